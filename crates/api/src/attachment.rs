@@ -67,6 +67,16 @@ pub struct AzVolumeAttachmentStatus {
     /// The VM, stored before the first cloud call so that a detach does not need the Node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vm: Option<VmRef>,
+    /// The epoch of the grant on which the record is, or last was, a Primary. No mount outlives its epoch. Absent
+    /// for a Primary that no grant of diskmoor's has made, which counts as epoch 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<i64>,
+    /// Another node that has the disk attached and may have it mounted. While this is set, the record is not usable.
+    #[serde(rename = "contendedBy", skip_serializing_if = "Option::is_none")]
+    pub contended_by: Option<String>,
+    /// The PersistentVolume is read-only, so the node writes nothing to the disk.
+    #[serde(rename = "readOnly", default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
     /// A copy of the AzVolume's, for the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content: Option<Content>,
@@ -100,7 +110,7 @@ impl AzVolumeAttachmentStatus {
     /// The role in which the node may use the disk now, if any.
     pub fn usable_as(&self) -> Option<Role> {
         let usable = self.state == Some(State::Attached) && self.detach.is_none() && self.fence.is_none();
-        self.detail.as_ref().filter(|_| usable).map(|detail| detail.role)
+        self.detail.as_ref().filter(|_| usable && self.contended_by.is_none()).map(|detail| detail.role)
     }
 
     pub fn condition(&self, type_: &str) -> Option<&Condition> {

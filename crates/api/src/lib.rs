@@ -24,7 +24,10 @@ pub use attachment::{
     Fence, FenceStep, Retry, Role, VmRef,
 };
 pub use crd::crds;
-pub use node::{AzDriverNode, AzDriverNodeSpec, AzDriverNodeStatus, FencedDisk, IoFault, NodeCondition};
+pub use node::{
+    AzDriverNode, AzDriverNodeSpec, AzDriverNodeStatus, DiskReport, FencedDisk, IoFault, NodeCondition, ReleaseOutcome,
+    ReleaseReply, ReleaseRequest,
+};
 pub use state::{Edge, ForbiddenTransition, State, TABLE};
 pub use volume::{
     Attempt, AttemptPhase, AzVolume, AzVolumeSpec, AzVolumeStatus, CapacityRange, Cleanup, Content, ContentSource,

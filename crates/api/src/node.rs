@@ -1,6 +1,8 @@
 //! AzDriverNode: what one node's plugin reports. It is the only object that a node may write.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,9 +23,68 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct AzDriverNodeSpec {
     pub node_name: String,
-    /// Written by the controller: disks that a failover took while the node may have had them mounted.
+    /// Written by the controller: disks that were taken while the node may have had them mounted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fenced: Vec<FencedDisk>,
+    /// Written by the controller: disks that the plugin is asked to release. At most one request for each disk.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub release_requests: Vec<ReleaseRequest>,
+}
+
+/// Asks the plugin to stop using a disk, and to say in status.disks whether anything on the node still has it open.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ReleaseRequest {
+    pub volume_id: String,
+    /// The plugin removes a staging mount of this epoch or an earlier one, if no pod has the volume. It leaves a
+    /// mount of a later epoch alone.
+    pub epoch: i64,
+    /// What the node needs to find the device: LUN.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub publish_context: BTreeMap<String, String>,
+    /// When the controller asked, by its own clock. The reply repeats it, and the plugin never compares it with the
+    /// node's clock.
+    pub time: MicroTime,
+}
+
+/// The plugin's first-hand report on one disk.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DiskReport {
+    pub volume_id: String,
+    /// Present while the node has the disk staged: the epoch of that mount. 0 for a mount made without an epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staged_epoch: Option<i64>,
+    /// The node has no mount of this epoch or an earlier one, and will never make one. This never becomes untrue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub released_epoch: Option<i64>,
+    /// The kubelet asks to stage the disk, and the record's epoch has been released. The controller answers by
+    /// granting a later epoch.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_epoch: bool,
+    /// The answer to the disk's entry in spec.releaseRequests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply: Option<ReleaseReply>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ReleaseReply {
+    /// The time of the request that this answers.
+    pub request_time: MicroTime,
+    pub outcome: ReleaseOutcome,
+    /// Unless the disk is Released: what has it open.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+/// Released: nothing on the node has the disk mounted or open. Published: a pod has the volume, or it is staged in a
+/// later epoch than the request names. Held: something else has it open, or the plugin could not find out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ReleaseOutcome {
+    Released,
+    Published,
+    Held,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -69,6 +130,12 @@ pub struct AzDriverNodeStatus {
     /// Staged disks that the node cannot read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<IoFault>,
+    /// The plugin keeps status.disks, and answers spec.releaseRequests.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reports_disks: bool,
+    /// The disks that are staged, that were released lately, or that the controller has asked about.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<DiskReport>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

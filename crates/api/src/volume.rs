@@ -114,6 +114,9 @@ pub struct AzVolumeStatus {
     /// Who has the right to write: one node, or several for a multi-node volume. Taken by compare-and-swap.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub writers: Vec<Writer>,
+    /// The epoch of the latest grant. It only rises.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<i64>,
     /// Absent if nothing is known, as for a disk that diskmoor did not create and no node of its has used.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content: Option<Content>,
@@ -230,6 +233,9 @@ pub struct Writer {
     pub uid: String,
     /// Only this generation of the record can become Primary on this grant.
     pub generation: i64,
+    /// Tells this grant from every other of the disk. Absent for a Primary that has no epoch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

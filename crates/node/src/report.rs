@@ -133,7 +133,7 @@ impl Report {
             None => {
                 let new = AzDriverNode::new(
                     &self.node,
-                    AzDriverNodeSpec { node_name: self.node.clone(), fenced: Vec::new() },
+                    AzDriverNodeSpec { node_name: self.node.clone(), ..Default::default() },
                 );
                 self.api.create(&PostParams::default(), &new).await?
             }

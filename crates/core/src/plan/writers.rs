@@ -41,6 +41,7 @@ impl<'a> Planner<'a> {
             uid: record.meta.uid.clone(),
             // A Primary that waits to be demoted will be in this generation, which has to end its grant.
             generation: record.meta.generation - i64::from(record.role == Role::Replica),
+            epoch: None,
         });
         Err(Stop::Later)
     }
