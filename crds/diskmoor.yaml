@@ -139,6 +139,12 @@ spec:
                   - type
                   type: object
                 type: array
+              contendedBy:
+                description: >-
+                  Another node that has the disk attached and may have it mounted. While this is
+                  set, the record is not usable.
+                nullable: true
+                type: string
               content:
                 description: A copy of the AzVolume's, for the node.
                 enum:
@@ -192,6 +198,13 @@ spec:
                 required:
                 - role
                 type: object
+              epoch:
+                description: |-
+                  The epoch of the grant on which the record is, or last was, a Primary. No mount outlives its epoch. Absent
+                  for a Primary that no grant of diskmoor's has made, which counts as epoch 0.
+                format: int64
+                nullable: true
+                type: integer
               error:
                 description: The last failure, until the operation succeeds.
                 nullable: true
@@ -239,6 +252,9 @@ spec:
                 - since
                 - step
                 type: object
+              readOnly:
+                description: The PersistentVolume is read-only, so the node writes nothing to the disk.
+                type: boolean
               retry:
                 nullable: true
                 properties:
@@ -643,6 +659,11 @@ spec:
                 - node_expansion_required
                 - volume_id
                 type: object
+              epoch:
+                description: The epoch of the latest grant. It only rises.
+                format: int64
+                nullable: true
+                type: integer
               error:
                 nullable: true
                 properties:
@@ -880,6 +901,13 @@ spec:
                     attachment:
                       description: The AzVolumeAttachment's name.
                       type: string
+                    epoch:
+                      description: >-
+                        Tells this grant from every other of the disk. Absent for a Primary that has no
+                        epoch.
+                      format: int64
+                      nullable: true
+                      type: integer
                     generation:
                       description: Only this generation of the record can become Primary on this grant.
                       format: int64
@@ -949,7 +977,7 @@ spec:
             description: The node that the report is from. The object has the same name.
             properties:
               fenced:
-                description: "Written by the controller: disks that a failover took while the node may have had them mounted."
+                description: "Written by the controller: disks that were taken while the node may have had them mounted."
                 items:
                   properties:
                     bootId:
@@ -975,6 +1003,38 @@ spec:
                 type: array
               nodeName:
                 type: string
+              releaseRequests:
+                description: "Written by the controller: disks that the plugin is asked to release. At most one request for each disk."
+                items:
+                  description: >-
+                    Asks the plugin to stop using a disk, and to say in status.disks whether
+                    anything on the node still has it open.
+                  properties:
+                    epoch:
+                      description: |-
+                        The plugin removes a staging mount of this epoch or an earlier one, if no pod has the volume. It leaves a
+                        mount of a later epoch alone.
+                      format: int64
+                      type: integer
+                    publishContext:
+                      additionalProperties:
+                        type: string
+                      description: "What the node needs to find the device: LUN."
+                      type: object
+                    time:
+                      description: |-
+                        When the controller asked, by its own clock. The reply repeats it, and the plugin never compares it with the
+                        node's clock.
+                      format: date-time
+                      type: string
+                    volumeId:
+                      type: string
+                  required:
+                  - epoch
+                  - time
+                  - volumeId
+                  type: object
+                type: array
             required:
             - nodeName
             type: object
@@ -1020,6 +1080,60 @@ spec:
                   - type
                   type: object
                 type: array
+              disks:
+                description: >-
+                  The disks that are staged, that were released lately, or that the controller
+                  has asked about.
+                items:
+                  description: The plugin's first-hand report on one disk.
+                  properties:
+                    needsEpoch:
+                      description: |-
+                        The kubelet asks to stage the disk, and the record's epoch has been released. The controller answers by
+                        granting a later epoch.
+                      type: boolean
+                    releasedEpoch:
+                      description: >-
+                        The node has no mount of this epoch or an earlier one, and will never make one.
+                        This never becomes untrue.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reply:
+                      description: The answer to the disk's entry in spec.releaseRequests.
+                      nullable: true
+                      properties:
+                        message:
+                          description: "Unless the disk is Released: what has it open."
+                          type: string
+                        outcome:
+                          description: |-
+                            Released: nothing on the node has the disk mounted or open. Published: a pod has the volume, or it is staged in a
+                            later epoch than the request names. Held: something else has it open, or the plugin could not find out.
+                          enum:
+                          - Released
+                          - Published
+                          - Held
+                          type: string
+                        requestTime:
+                          description: The time of the request that this answers.
+                          format: date-time
+                          type: string
+                      required:
+                      - outcome
+                      - requestTime
+                      type: object
+                    stagedEpoch:
+                      description: "Present while the node has the disk staged: the epoch of that mount. 0 for a mount made without an epoch."
+                      format: int64
+                      nullable: true
+                      type: integer
+                    volumeId:
+                      type: string
+                  required:
+                  - volumeId
+                  type: object
+                type: array
               faults:
                 description: Staged disks that the node cannot read.
                 items:
@@ -1048,6 +1162,9 @@ spec:
                 type: array
               readyForVolumeAllocation:
                 nullable: true
+                type: boolean
+              reportsDisks:
+                description: The plugin keeps status.disks, and answers spec.releaseRequests.
                 type: boolean
               statusMessage:
                 nullable: true
