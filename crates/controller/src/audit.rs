@@ -16,14 +16,16 @@ use diskmoor_core::{
 use tokio::time::MissedTickBehavior;
 use tracing::{Instrument, debug, info_span, warn};
 
-use crate::{context::Context, observe::in_time, reconcile, write};
+use crate::{context::Context, duplicate_nodes::DuplicateNodes, observe::in_time, reconcile, write};
 
 pub(crate) async fn run(context: Arc<Context>) {
     let mut ticks = tokio::time::interval(context.settings.audit_interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut reported = BTreeMap::new();
+    let mut duplicates = DuplicateNodes::default();
     loop {
         ticks.tick().await;
+        duplicates.report(&context);
         match context.policy.can.sight {
             Sight::Full => audit(&context, &mut reported).instrument(info_span!("audit")).await,
             Sight::Holders => audit_holders(&context).instrument(info_span!("audit")).await,

@@ -72,6 +72,7 @@ impl Context {
             failover: settings.failover.clone(),
             driver: settings.driver.clone(),
             cloud_timeout: settings.cloud_timeout,
+            allow_inline_volumes: settings.allow_inline_volumes,
             can: cloud.capabilities(),
             jobs: if settings.csi_endpoint.is_some() { Jobs::default() } else { cloud.capabilities().jobs() },
         };

@@ -15,6 +15,7 @@ mod client;
 mod clock;
 mod context;
 mod desk;
+mod duplicate_nodes;
 mod errands;
 mod events;
 mod failover;
@@ -69,6 +70,7 @@ pub struct Settings {
     pub cloud_timeout: Duration,
     pub audit_interval: Duration,
     pub failover: FailoverPolicy,
+    pub allow_inline_volumes: bool,
 }
 
 #[derive(Clone, Debug)]

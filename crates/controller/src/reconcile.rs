@@ -7,7 +7,6 @@ use std::{
     time::Duration,
 };
 
-use diskmoor_api::Role;
 use diskmoor_core::{
     backoff,
     plan::plan,
@@ -112,7 +111,6 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
     let mut failed: HashSet<(Kind, String)> = HashSet::new();
     for _ in 0..MAX_ROUNDS {
         let mut view = look(context, subject);
-        forget_past_use(context, &view);
         telemetry::follow(context, &view);
         view.fresh = std::mem::take(&mut fresh);
         view.refusal.clone_from(&refusal);
@@ -192,14 +190,4 @@ fn look(context: &Context, subject: &Subject) -> View {
 fn target(step: &Step) -> (Kind, String) {
     let (kind, name) = step.target();
     (kind, name.into())
-}
-
-/// Having seen a node use the disk is evidence about its current time as Primary, and about no later one.
-fn forget_past_use(context: &Context, view: &View) {
-    let Subject::Disk(disk) = &view.subject else { return };
-    for (name, _) in view.nodes.iter().filter(|(_, node)| node.was_in_use && !node.in_use) {
-        if view.record_on(name).is_none_or(|record| record.acting() != Some(Role::Primary)) {
-            context.cache.write().forget_use(name, disk);
-        }
-    }
 }

@@ -20,7 +20,7 @@ use k8s_openapi::api::{
 use kube::api::ListParams;
 
 use crate::{
-    cache::{self, Cached, RecordObject, Via, VolumeObject},
+    cache::{self, Cached, RecordObject, ReportObject, Via, VolumeObject},
     context::{ApiError, Context, call},
     pods, watch,
 };
@@ -51,6 +51,8 @@ pub(crate) async fn reread(context: &Arc<Context>, view: &View, extent: Reread) 
         pvs.insert(pv.to_string());
     }
     let unregistered = view.attachments.iter().filter(|va| va.node_id.is_none()).map(|va| va.node.clone()).collect();
+    // Whether a node has a plugin decides whether it is asked before a dangling disk is detached.
+    let reports = if extent == Reread::Listed { nodes.clone() } else { BTreeSet::new() };
     let (awaited_on, ..) = tokio::try_join!(
         pods::awaited_on(context, view),
         refresh_all::<VolumeObject>(context, volumes),
@@ -59,6 +61,7 @@ pub(crate) async fn reread(context: &Arc<Context>, view: &View, extent: Reread) 
         refresh_all::<PersistentVolume>(context, pvs.clone()),
         refresh_all::<Node>(context, nodes.clone()),
         refresh_all::<CSINode>(context, unregistered),
+        refresh_all::<ReportObject>(context, reports),
     )?;
 
     if let (Reread::Listed, Subject::Disk(disk)) = (extent, &view.subject) {

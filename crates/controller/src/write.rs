@@ -51,7 +51,9 @@ pub(crate) async fn carry_out(context: &Arc<Context>, subject: &Subject, step: &
         }
         Step::Create { object: New::Pv(pv), .. } => return create_pv(context, subject, pv).await,
         Step::Create { object: New::Report(report), spare_name } => {
-            let is_ours = |view: &View| view.vigil.as_ref().is_some_and(|vigil| vigil.report.is_some());
+            let is_ours = |view: &View| {
+                view.vigil.as_ref().is_some_and(|vigil| vigil.report.is_some()) || view.report_of(spare_name).is_some()
+            };
             return create(context, subject, report.as_ref().clone(), spare_name, is_ours).await;
         }
         Step::Change { kind, meta, change, notice } => (kind, meta, change, notice.as_ref()),
@@ -126,6 +128,7 @@ async fn apply<K: Cached>(
         Change::Edit(edit) | Change::Send(edit, _) => merge(patches::edit(edit)).await,
         Change::Taints(taints) => merge(json!({"spec": {"taints": taints}})).await,
         Change::Fenced(list) => merge(json!({"spec": {"fenced": list}})).await,
+        Change::ReleaseRequests(list) => merge(json!({"spec": {"releaseRequests": list}})).await,
         Change::InUse(names) => merge(json!({"status": {"volumesInUse": names}})).await,
         Change::Capacity { bytes, before } => merge(patches::capacity(*bytes, *before)).await,
         Change::AttributesClass(class) => merge(json!({"spec": {"volumeAttributesClassName": class}})).await,

@@ -4,8 +4,16 @@
 pub enum Safeguard {
     /// A failover waits until the cloud confirms that the node cannot write.
     Fence,
-    /// A Primary is demoted in place only if its node was seen to unmount the disk.
+    /// A Primary is demoted in place only on its plugin's word that it has released the disk.
     UnstageEvidence,
+    /// Nobody mounts a disk while another node that has it attached may have it mounted.
+    Contention,
+    /// A disk is not detached in one Node's name from a VM that another Node uses it on.
+    SameVm,
+    /// A disk that the node's plugin finds open is not detached as dangling.
+    OpenDevice,
+    /// A detach that overrides a use keeps the disk's LUN from other disks until the node is clean.
+    ReservedLun,
     /// A disk is let go only after its objects were read from the API server.
     FreshRead,
     /// A claim holds a detach or a demotion back.

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use diskmoor_api::{
-    AzDriverNode, AzVolume, AzVolumeAttachment, AzVolumeAttachmentStatus, AzVolumeStatus, FencedDisk, Role,
+    AzDriverNode, AzVolume, AzVolumeAttachment, AzVolumeAttachmentStatus, AzVolumeStatus, FencedDisk, ReleaseRequest,
+    Role,
 };
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -110,6 +111,8 @@ pub enum Change {
     /// A Node's `status.volumesInUse`.
     InUse(Vec<String>),
     Fenced(Vec<FencedDisk>),
+    /// An AzDriverNode's `spec.releaseRequests`.
+    ReleaseRequests(Vec<ReleaseRequest>),
     ClaimStatus(Box<ClaimStatus>),
     /// A PersistentVolume's, and what it was before if a node has yet to follow.
     Capacity {

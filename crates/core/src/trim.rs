@@ -13,6 +13,7 @@ use k8s_openapi::{
 
 use crate::{
     call::Publication,
+    ids::DiskId,
     in_tree, names,
     order::{Order, Original},
     quantity,
@@ -180,6 +181,9 @@ pub fn report(object: AzDriverNode) -> Report {
         cleaned: status.cleaned.into_iter().collect(),
         faults: status.faults.into_iter().map(|fault| (fault.uid, fault.message)).collect(),
         opened: status.opened.into_iter().collect(),
+        reports_disks: status.reports_disks,
+        disks: status.disks.into_iter().map(|mut it| (DiskId::new(&std::mem::take(&mut it.volume_id)), it)).collect(),
+        requests: object.spec.release_requests,
     }
 }
 
@@ -266,6 +270,7 @@ fn source(spec: PersistentVolumeSpec, driver: &str) -> Option<Source> {
                 flaw =
                     Some(format!("azureDisk.kind is {kind}; convert the disk to a managed one and use kind Managed"));
             }
+            usage.read_only = disk.read_only == Some(true);
             let given =
                 [("kind", Some("Managed".into())), ("cachingmode", disk.caching_mode), ("fstype", disk.fs_type)];
             let given =

@@ -78,6 +78,8 @@ pub struct Policy {
     pub jobs: Jobs,
     pub rules: Arc<dyn Rules>,
     pub failover: FailoverPolicy,
+    /// New inline volumes are attached.
+    pub allow_inline_volumes: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,9 +91,14 @@ pub struct View {
     pub volumes: Vec<Arc<Volume>>,
     pub records: Vec<Arc<Record>>,
     pub attachments: Vec<Arc<Attachment>>,
+    /// The VolumeAttachments of inline volumes that the planner has taken out of `attachments`, to refuse them.
+    pub refused_inline: Vec<Arc<Attachment>>,
     pub pvs: Vec<Arc<Pv>>,
-    /// The Nodes that exist among those that the objects name, that use the disk, or that were seen to hold it.
+    /// The Nodes that exist among those that the objects name, that use the disk, that were seen to hold it, or that
+    /// name the VM of one of those.
     pub nodes: BTreeMap<String, Node>,
+    /// The AzDriverNodes of the nodes that the objects name and whose Nodes do not exist.
+    pub reports_without_node: BTreeMap<String, Arc<Report>>,
     /// The annotations of ours on the disk's claim.
     pub wishes: Attributes,
     /// That claim, once it is bound.
@@ -178,8 +185,10 @@ impl View {
             volumes: Vec::new(),
             records: Vec::new(),
             attachments: Vec::new(),
+            refused_inline: Vec::new(),
             pvs: Vec::new(),
             nodes: BTreeMap::new(),
+            reports_without_node: BTreeMap::new(),
             wishes: Attributes::new(),
             bound: None,
             classes: BTreeMap::new(),
@@ -208,6 +217,12 @@ impl View {
     pub fn record_on(&self, node: &str) -> Option<&Record> {
         let here = self.records.iter().filter(|record| record.node == node);
         here.min_by_key(|record| (!record.has_begun(), record.meta.created, &record.meta.name)).map(Arc::as_ref)
+    }
+
+    /// The node's AzDriverNode.
+    pub fn report_of(&self, node: &str) -> Option<&Report> {
+        let report = self.nodes.get(node).and_then(|node| node.report.as_ref());
+        report.or_else(|| self.reports_without_node.get(node)).map(Arc::as_ref)
     }
 
     pub fn attachments_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Attachment> {
@@ -291,12 +306,17 @@ impl View {
     }
 
     /// Whether the cluster uses the disk, so that an attachment which nothing wants may be cleared. A call to grow,
-    /// delete or unpublish it shows no such thing: someone may have attached it by hand.
+    /// delete or unpublish it shows no such thing: someone may have attached it by hand. Nor does an inline volume.
     pub fn is_ours(&self) -> bool {
         let only_unpublishes = |record: &Record| record.publication.as_ref().is_some_and(|it| it.mode.is_none());
-        self.sources().next().is_some()
-            || self.attachments.iter().any(|attachment| attachment.handle.is_some())
-            || self.records.iter().any(|record| !only_unpublishes(record))
+        // The record of a VolumeAttachment says no more than the VolumeAttachment did.
+        let is_for_attachment = |record: &Record| {
+            record.origin == Origin::Bridge
+                || (record.publication.is_some() && self.attachments_on(&record.node).any(|va| va.inline.is_some()))
+        };
+        !self.pvs.is_empty()
+            || self.attachments.iter().any(|attachment| attachment.handle.is_some() && attachment.inline.is_none())
+            || self.records.iter().any(|record| !only_unpublishes(record) && !is_for_attachment(record))
             || self.volumes.iter().any(|volume| volume.handle.is_some() && !volume.borrowed)
             || !Safeguard::Ownership.stands()
     }

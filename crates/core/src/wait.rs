@@ -53,6 +53,9 @@ reasons! {
     HeldOutsideCluster => PRECONDITION,
     NoFreeShare => Some(Code::ResourceExhausted),
     StillMounted => PRECONDITION,
+    HeldOpen => PRECONDITION,
+    Contended => PRECONDITION,
+    DuplicateNode => PRECONDITION,
     Fenced => PRECONDITION,
     Claimed => PRECONDITION,
     DanglingRecurs => PRECONDITION,
@@ -65,6 +68,7 @@ reasons! {
     NeedsDetach => None,
     CreateMayLand => None,
     Fencing => None,
+    AwaitingPlugin => None,
     ClearingDangling => None,
     DiskBusy => None,
     VmBusy => None,
@@ -85,6 +89,7 @@ impl Reason {
                 | VmReplaced
                 | Unproven
                 | HeldByNode
+                | Contended
                 | HeldOutsideCluster
                 | NoFreeShare
                 | DanglingRecurs
@@ -226,6 +231,53 @@ impl Wait {
             keys::FORCE_DETACH
         );
         Self::new(Reason::StillMounted, message)
+    }
+
+    pub(crate) fn awaiting_plugin(node: &str) -> Self {
+        let message = format!("The plugin on node {node} is asked to release the disk. No action is needed.");
+        Self::new(Reason::AwaitingPlugin, message)
+    }
+
+    /// `cause` is the plugin's text.
+    pub(crate) fn held_open(node: &str, cause: &str) -> Self {
+        let cause = cause[..cause.floor_char_boundary(300)].escape_debug();
+        let message = format!(
+            "The disk stays attached to node {node}, whose plugin finds it in use: {cause}. Unmount or close it there."
+        );
+        Self::new(Reason::HeldOpen, message)
+    }
+
+    pub(crate) fn plugin_silent(node: &str) -> Self {
+        let message = format!(
+            "The disk stays attached to node {node}, whose plugin does not say whether it is in use. Check that the \
+             plugin runs there."
+        );
+        Self::new(Reason::HeldOpen, message)
+    }
+
+    pub(crate) fn contended(node: &str, sign: &str) -> Self {
+        let message = format!(
+            "Node {node} has the disk attached and may have it mounted: {sign}. No other node may mount it meanwhile. \
+             Stop the pod that uses it there; if the node is dead, set the annotation {}=true on its AzVolumeAttachment.",
+            keys::FORCE_DETACH
+        );
+        Self::new(Reason::Contended, message)
+    }
+
+    pub(crate) fn same_vm(node: &str, other: &str, vm: &VmId) -> Self {
+        let message = format!(
+            "Nodes {node} and {other} both name VM {vm}, so the disk is left as it is while {other} has it. Delete the \
+             Node that is stale, with its pods and its AzVolumeAttachments."
+        );
+        Self::new(Reason::DuplicateNode, message)
+    }
+
+    pub(crate) fn attached_by_others(node: &str) -> Self {
+        let message = format!(
+            "The disk is attached to node {node} already, and no PersistentVolume names it, so it is left alone. Give it \
+             a PersistentVolume, or detach it in the cloud once nothing there uses it."
+        );
+        Self::new(Reason::HeldByNode, message)
     }
 
     pub(crate) fn claimed(request: &str, node: &str, attachment: Option<&str>) -> Self {

@@ -59,6 +59,9 @@ pub struct Args {
     /// How many nodes may be being fenced at once
     #[arg(long, value_name = "COUNT", default_value = "3")]
     max_failovers: NonZeroUsize,
+    /// Attach new inline volumes. Whoever may create a pod can then name any disk in one
+    #[arg(long)]
+    allow_inline_volumes: bool,
     /// The node that this controller runs on. It hands over rather than fence that one
     #[arg(long, env = "NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
@@ -118,6 +121,7 @@ async fn control(args: Args, monitor: Monitor) -> anyhow::Result<()> {
         csi_endpoint: args.csi_endpoint,
         cloud_timeout: args.cloud_timeout,
         audit_interval: args.audit_interval,
+        allow_inline_volumes: args.allow_inline_volumes,
         failover: FailoverPolicy {
             fence_after: args.fence_after,
             method: match args.fence_method {

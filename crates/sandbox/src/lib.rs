@@ -11,6 +11,7 @@ mod home;
 mod interrupt;
 mod node;
 pub mod objects;
+mod plugin;
 mod process;
 mod sandbox;
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! A node without a machine: it does the part of a kubelet's work that the attach-detach logic can see.
 //!
 //! The order is the kubelet's. A volume is listed in `volumesInUse` before its pod starts, the pod starts only
-//! when the volume is in `volumesAttached`, and the entry goes only after the pod has stopped.
+//! when the volume is in `volumesAttached`, and its plugin has staged it, and the entry goes only after the pod has
+//! stopped and the plugin has unstaged it.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -25,9 +26,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::task::JoinHandle;
 
-use crate::objects::{self, NodeSpec, now};
+use crate::{
+    objects::{self, NodeSpec, now},
+    plugin::SimulatedPlugin,
+};
 
-const RETRY: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_millis(200);
 
 /// Runs on the runtime that started it. Dropping it is a power cut: the heartbeats stop and the objects stay.
 #[derive(Debug)]
@@ -39,7 +43,11 @@ pub struct SimulatedNode {
 impl SimulatedNode {
     /// Registers the Node and its CSINode, or takes over existing ones as a restarted kubelet does.
     pub async fn start(client: Client, spec: NodeSpec) -> Result<Self> {
-        let kubelet = Kubelet { client: client.clone(), name: spec.name.clone(), volumes: HashMap::new() };
+        let plugin = match &spec.plugin_namespace {
+            Some(namespace) => Some(SimulatedPlugin::start(client.clone(), namespace, &spec.name, &spec.driver).await?),
+            None => None,
+        };
+        let kubelet = Kubelet { client: client.clone(), name: spec.name.clone(), volumes: HashMap::new(), plugin };
         Self::register(client, spec, kubelet.run()).await
     }
 
@@ -111,6 +119,7 @@ struct Kubelet {
     name: String,
     /// The unique names of each pod's volumes, by pod UID. A running pod keeps them even if its PV goes.
     volumes: HashMap<String, Vec<String>>,
+    plugin: Option<SimulatedPlugin>,
 }
 
 impl Kubelet {
@@ -119,9 +128,11 @@ impl Kubelet {
         let (pods, writer) = reflector::store::<Pod>();
         let pod_events = watcher(Api::all(self.client.clone()), only("spec.nodeName")).default_backoff();
         let node_events = watcher(Api::<Node>::all(self.client.clone()), only("metadata.name")).default_backoff();
+        let reports = self.plugin.as_ref().map(|plugin| watcher(plugin.reports.clone(), only("metadata.name")));
+        let report_events = stream::iter(reports).flat_map(WatchStreamExt::default_backoff);
         let mut changes = stream::select(
             pod_events.reflect(writer).map(|event| matches!(event, Ok(watcher::Event::InitDone))),
-            node_events.map(|_| false),
+            stream::select(node_events.map(|_| false), report_events.map(|_| false)),
         )
         .ready_chunks(256)
         .boxed();
@@ -161,6 +172,10 @@ impl Kubelet {
             }
         }
         self.volumes = volumes;
+        if let Some(plugin) = &mut self.plugin {
+            plugin.unstage_all_but(self.volumes.values().flatten());
+            outcome = outcome.and(plugin.report().await);
+        }
         for pod in pods.iter().filter(|pod| pod.metadata.deletion_grace_period_seconds.is_some_and(|grace| grace > 0)) {
             self.finish(pod).await?;
         }
@@ -169,10 +184,21 @@ impl Kubelet {
         let attached: BTreeSet<_> = status.volumes_attached.iter().flatten().map(|volume| &volume.name).collect();
         for (pod, names) in live {
             if phase(pod) == "Pending" && names.iter().all(|name| attached.contains(name)) {
-                outcome = outcome.and(self.mark_running(pod).await);
+                outcome = outcome.and(self.start_pod(pod, &names).await);
             }
         }
         outcome
+    }
+
+    async fn start_pod(&mut self, pod: &Pod, volumes: &[String]) -> Result<()> {
+        if let Some(plugin) = self.plugin.as_mut().filter(|_| !volumes.is_empty()) {
+            let mut staged = Ok(());
+            for name in volumes {
+                staged = staged.and(plugin.stage(name).await);
+            }
+            plugin.report().await.and(staged)?;
+        }
+        self.mark_running(pod).await
     }
 
     async fn look_up_volumes(&self, pod: &Pod) -> Result<Vec<String>> {

@@ -29,6 +29,8 @@ pub struct NodeSpec {
     pub slots: Option<u32>,
     /// How often a simulated node renews its Lease.
     pub heartbeat: Duration,
+    /// The records' namespace, if a simulated node plays the node plugin's part too.
+    pub plugin_namespace: Option<String>,
 }
 
 impl NodeSpec {
@@ -53,6 +55,7 @@ impl Default for NodeSpec {
             labels: BTreeMap::new(),
             slots: None,
             heartbeat: Duration::from_secs(5),
+            plugin_namespace: None,
         }
     }
 }

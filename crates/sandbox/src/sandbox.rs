@@ -64,7 +64,9 @@ impl Sandbox {
         let cloud = Cloud::start(kind, profile, dir).await?;
         let mut nodes = Vec::new();
         for spec in cloud.specs.clone() {
-            nodes.push(SimulatedNode::start(client.clone(), NodeSpec { heartbeat: Self::HEARTBEAT, ..spec }).await?);
+            let spec =
+                NodeSpec { heartbeat: Self::HEARTBEAT, plugin_namespace: Some(DEFAULT_NAMESPACE.into()), ..spec };
+            nodes.push(SimulatedNode::start(client.clone(), spec).await?);
         }
         let [port] = free_ports()?;
         let webhook = (Ipv4Addr::LOCALHOST, port).into();

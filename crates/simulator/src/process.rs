@@ -85,6 +85,7 @@ impl World {
             csi_endpoint: None,
             cloud_timeout: CLOUD_TIMEOUT,
             audit_interval: AUDIT_INTERVAL,
+            allow_inline_volumes: false,
             failover: FailoverPolicy { fence_after, method, at_once: 3, own_node: None },
         };
         let shared = shared.clone();

@@ -67,7 +67,12 @@ const FAILED_UPDATE: &str = "a VM update fails and leaves the VM failed";
 removals! {
     a_failover_without_a_fence_is_caught: Fence breaks OneWriter in [CUT_OFF];
     a_demotion_without_evidence_is_caught: UnstageEvidence breaks OneWriter
-        in [CUT_OFF, "a Node is deleted", "force-delete a pod", "a detach hangs"];
+        in ["a kubelet restarts between unpublish and unstage"];
+    deciding_by_a_nodes_name_is_caught: SameVm breaks NothingDestructiveOnACache in ["a stale Node names a running VM"];
+    a_detach_of_an_open_device_is_caught: OpenDevice breaks NothingDestructiveOnACache
+        in ["a disk is attached out of band and opened"];
+    an_override_that_leaves_its_lun_free_is_caught: ReservedLun breaks NothingDestructiveOnACache
+        in ["force a record's detach"];
     a_detach_of_a_claimed_disk_is_caught: Claim breaks NothingDestructiveOnACache in ["delete a record"];
     a_second_grant_is_caught: SoleWriter breaks OneWriter in ["edit a record's role"];
     taking_a_listed_disk_for_attached_is_caught: ProofOfAttach breaks AttachedMeansAttached in [MOVE, FAILED_UPDATE];

@@ -14,7 +14,7 @@ mod store;
 mod tally;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -81,9 +81,6 @@ pub(crate) struct Cache {
     fenced_by_node: Index<String>,
     /// The AzVolumes that have fewer replicas than they want.
     wanting: BTreeSet<String>,
-    /// The disks that each Node object has been seen to use. A restart forgets those that it has since stopped
-    /// using, which only makes a demotion into a detach.
-    past_use: HashMap<String, HashSet<DiskId>>,
     tally: Tally,
 }
 
@@ -118,7 +115,6 @@ impl Cache {
             nodes_by_use: Index::default(),
             fenced_by_node: Index::default(),
             wanting: BTreeSet::new(),
-            past_use: HashMap::new(),
             tally: Tally::default(),
         }
     }
@@ -161,6 +157,10 @@ impl Cache {
         names.extend(nodes.iter().cloned());
         let others = self.nodes_by_use.get(disk).iter().chain(vms.flat_map(|vm| self.nodes_by_vm.get(vm)));
         names.extend(others.map(|name| name.to_string()));
+        names.extend(self.names_of_same_vms(&names, &view.records));
+        let without_node = names.iter().filter(|name| self.nodes.get(name).is_none());
+        view.reports_without_node =
+            without_node.filter_map(|name| Some((name.clone(), self.reports.get(name)?.clone()))).collect();
         view.nodes = names.into_iter().filter_map(|name| self.node(&name, disk).map(|node| (name, node))).collect();
 
         // A VolumeAttachment whose PersistentVolume has vanished still claims the disk.
@@ -189,7 +189,7 @@ impl Cache {
             vm: registered.or_else(|| node.vm.clone()),
             csi_id: csi_id.cloned(),
             in_use: node.in_use.contains(disk),
-            was_in_use: self.past_use.get(name).is_some_and(|disks| disks.contains(disk)),
+            boot_id: node.boot_id.clone(),
             report: self.reports.get(name).cloned(),
         })
     }
@@ -229,12 +229,6 @@ impl Cache {
     pub(crate) fn reserved_luns(&self, node: &str) -> Vec<Lun> {
         let fenced = self.reports.get(node).into_iter().flat_map(|report| &report.fenced);
         fenced.filter_map(|entry| entry.lun).map(Lun::new).collect()
-    }
-
-    pub(crate) fn forget_use(&mut self, node: &str, disk: &DiskId) {
-        if self.nodes.get(node).is_none_or(|node| !node.in_use.contains(disk)) {
-            self.past_use.get_mut(node).map(|disks| disks.remove(disk));
-        }
     }
 
     pub(crate) fn subjects(&self) -> BTreeSet<Subject> {

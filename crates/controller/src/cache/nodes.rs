@@ -7,7 +7,7 @@ use diskmoor_core::{
     ids::{DiskId, VmId},
     site::Standing,
     trim::{self, Registration},
-    view::{Report, Subject},
+    view::{Record, Report, Subject},
 };
 use k8s_openapi::api::{core::v1::Node, storage::v1::CSINode};
 use kube::{Api, Client, core::DeserializeGuard};
@@ -33,6 +33,23 @@ pub(crate) struct NodeEntry {
 }
 
 impl Cache {
+    /// Every Node that names the VM of one of these nodes or records.
+    pub(super) fn names_of_same_vms(&self, nodes: &BTreeSet<String>, records: &[Arc<Record>]) -> Vec<String> {
+        let of_nodes = nodes.iter().filter_map(|name| self.nodes.get(name)?.vm.clone());
+        let vms = of_nodes.chain(records.iter().filter_map(|record| record.vm()));
+        vms.flat_map(|vm| self.nodes_by_vm.get(&vm).iter().map(ToString::to_string).collect::<Vec<_>>()).collect()
+    }
+
+    /// Each Node whose VM another Node names too, with that VM and that other Node.
+    pub(crate) fn duplicate_nodes(&self) -> BTreeSet<(String, VmId, String)> {
+        let pairs = self.nodes.iter().filter_map(|(name, node)| {
+            let vm = node.vm.as_ref()?;
+            let other = self.nodes_by_vm.get(vm).iter().filter(|other| ***other != *name).min()?;
+            Some((name.into(), vm.clone(), other.to_string()))
+        });
+        pairs.collect()
+    }
+
     /// After a change to what the node can run: whatever is on it, and whatever looks for a place.
     fn resurvey(&mut self, node: &str) -> Vec<Subject> {
         self.survey(node);
@@ -74,9 +91,6 @@ impl Cached for Node {
             return Changes::default();
         }
         let same_object = old.as_ref().map(|node| &node.uid) == new.as_ref().map(|node| &node.uid);
-        if !same_object {
-            cache.past_use.remove(name);
-        }
         if let Some(old) = &old {
             old.vm.as_ref().inspect(|vm| cache.nodes_by_vm.remove(vm, name));
             old.in_use.iter().for_each(|disk| cache.nodes_by_use.remove(disk, name));
@@ -84,21 +98,19 @@ impl Cached for Node {
         if let Some(new) = &new {
             new.vm.as_ref().inspect(|vm| cache.nodes_by_vm.insert((*vm).clone(), cache.nodes.shared(name)));
             new.in_use.iter().for_each(|disk| cache.nodes_by_use.insert(disk.clone(), cache.nodes.shared(name)));
-            cache.past_use.entry(name.into()).or_default().extend(new.in_use.iter().cloned());
         }
 
         let in_use = |node: &Option<Arc<NodeEntry>>| node.as_ref().map(|node| node.in_use.clone()).unwrap_or_default();
         let mut subjects: Vec<Subject> =
             in_use(&old).symmetric_difference(&in_use(&new)).cloned().map(Subject::Disk).collect();
-        let recorded: Vec<&Subject> = cache.records.subjects_on(name).collect();
-        if let (Some(past), Some(new)) = (cache.past_use.get_mut(name), &new) {
-            past.retain(|disk| new.in_use.contains(disk) || recorded.contains(&&Subject::Disk(disk.clone())));
-        }
         let standing = |node: &Option<Arc<NodeEntry>>| {
             node.as_ref().map(|node| (node.standing.clone(), node.vm.clone(), node.csi_id.clone()))
         };
         if !same_object || standing(&old) != standing(&new) {
             subjects.extend(cache.resurvey(name));
+            let vms = old.iter().chain(&new).filter_map(|node| node.vm.as_ref());
+            let others = vms.flat_map(|vm| cache.nodes_by_vm.get(vm)).filter(|other| ***other != *name);
+            subjects.extend(others.flat_map(|other| cache.subjects_on(other)));
         }
         if new.is_none() {
             cache.heartbeats.forget(name);
@@ -147,7 +159,14 @@ impl Cached for ReportObject {
     }
 
     fn refile(cache: &mut Cache, name: &str, (old, new): Swap<Report>) -> Changes {
-        let mut subjects = Vec::from_iter(cache.subjects_on(name).into_iter().chain(cache.failover_of(name)));
+        let [before, after] = [&old, &new].map(|report| report.clone().unwrap_or_default());
+        let mut subjects = Vec::from_iter(cache.failover_of(name));
+        let changed = |disk: &&DiskId| before.disks.get(disk) != after.disks.get(disk);
+        subjects.extend(before.disks.keys().chain(after.disks.keys()).filter(changed).cloned().map(Subject::Disk));
+        // Each stage and unstage is reported, and concerns no other disk of the node.
+        if !before.differs_only_by_disks(&after) {
+            subjects.extend(cache.subjects_on(name));
+        }
         let is_faulty = |report: &Option<Arc<Report>>| report.as_ref().is_some_and(|report| !report.faults.is_empty());
         if is_faulty(&old) != is_faulty(&new) {
             subjects.extend(cache.resurvey(name));

@@ -24,6 +24,9 @@ impl<'a> Planner<'a> {
             return draft.enter(State::Pending);
         }
         self.admit(record)?;
+        if let Some(vm) = self.view.nodes.get(&record.node).and_then(|node| node.vm.as_ref()) {
+            self.check_sole_record(record, role, vm)?;
+        }
         if role == Role::Primary {
             self.check_other_writers(record)?;
         }
@@ -51,6 +54,10 @@ impl<'a> Planner<'a> {
         let Some(vm) = seen.machine.vm.as_ref().filter(|vm| vm.health != Health::Deleting) else {
             return Err(Wait::no_vm(&record.node, seen.machine.id.as_ref()).into());
         };
+        self.check_sole_record(record, role, &vm.id)?;
+        if seen.is_held() && self.is_new_for_foreign_disk(record) {
+            return Err(Wait::attached_by_others(&record.node).into());
+        }
         if let Some(disk) = seen.disk {
             self.clear_the_way(record, role, disk, seen)?;
         }
@@ -172,6 +179,9 @@ impl<'a> Planner<'a> {
         }
         let role = if self.holds_right_to_write(record) { Role::Primary } else { Role::Replica };
         draft.enter(State::Attached)?;
+        if role == Role::Primary {
+            draft.status.epoch = self.grant_of(record).and_then(|grant| grant.epoch);
+        }
         draft.status.detail = Some(AttachmentDetail { role, previous_role: None, publish_context });
         draft.status.annotation.remove(names::UNUSED_NOTE);
         draft.status.error = None;

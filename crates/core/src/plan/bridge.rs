@@ -203,6 +203,12 @@ impl<'a> Planner<'a> {
             }
             return;
         }
+        if self.has_nothing_to_detach(record) {
+            if self.fresh(node, Reread::Known).is_ok() {
+                self.drop_finalizer(Kind::Attachment, &attachment.meta);
+            }
+            return;
+        }
         if self.is_awaited_again(record).is_ok() {
             let message = "A new pod on the same node needs the disk, so it stays attached for that pod.".into();
             let edit = Edit::removing_finalizer(&attachment.meta, &self.attacher_finalizer);

@@ -2,17 +2,24 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use diskmoor_api::{Cleanup, keys};
+use diskmoor_api::{Cleanup, ReleaseOutcome, keys};
 
-use super::{Flow, Planner, Stop, intent::Intent, objects};
+use super::{
+    Flow, Planner, Stop,
+    intent::Intent,
+    objects,
+    release::{Asked, REPLY_TIMEOUT},
+};
 use crate::{
+    batch,
     capabilities::Sight,
     cloud::Priority,
     ids::DiskId,
     names,
+    safeguard::Safeguard,
     sighting::Depth,
     step::{Edit, Kind, Reread},
-    view::{Origin, Record},
+    view::{Meta, Origin, Record},
     wait::Wait,
 };
 
@@ -44,8 +51,42 @@ impl<'a> Planner<'a> {
         suspects.extend(holders.filter_map(|holder| self.node_of(holder)));
         for node in suspects {
             if self.is_unwanted_on(node) && self.cleanups_on(node).count() < MAX_CLEANUPS {
-                let _ = self.start_cleanup(disk, node);
+                let _ = self.check_not_open(disk, node).and_then(|()| self.start_cleanup(disk, node));
             }
+        }
+        for node in view.doubts.iter().filter(|node| self.is_unwanted_on(node)).collect::<Vec<_>>() {
+            if let Some(Wait { reason, message }) = self.open_device_wait(node) {
+                let node = Meta { name: node.clone(), ..Meta::default() };
+                self.remark(Kind::Node, &node, true, reason.name(), format!("Disk {disk}: {message}"));
+            }
+        }
+    }
+
+    /// Passes once the node's plugin has found nothing that has the disk open, or if there is no plugin to ask.
+    fn check_not_open(&mut self, disk: &DiskId, node: &str) -> Flow {
+        if !self.can_ask(node) || !Safeguard::OpenDevice.stands() {
+            return Ok(());
+        }
+        let seen = self.look(node, Depth::Glance, Priority::Upkeep)?;
+        let entry = seen.machine.vm.as_ref().and_then(|vm| vm.entry(disk));
+        // Without an entry the node has no device, and a disk that does not exist cannot be open.
+        let Some((entry, found)) = entry.zip(seen.disk) else { return Ok(()) };
+        match self.ask_to_release(node, self.latest_epoch(), batch::publish_context(found, entry.lun)) {
+            Asked::Answered(reply) if reply.outcome == ReleaseOutcome::Released => Ok(()),
+            _ => {
+                self.plan.open_doubts.insert(node.into());
+                Err(Stop::Later)
+            }
+        }
+    }
+
+    /// Why a dangling disk stays on a node, if its plugin has refused to release it or has not answered in time.
+    fn open_device_wait(&self, node: &str) -> Option<Wait> {
+        let request = self.release_request(node).filter(|_| self.can_ask(node))?;
+        match self.disk_report(node).and_then(|report| report.reply.as_ref()) {
+            Some(reply) if reply.outcome != ReleaseOutcome::Released => Some(Wait::held_open(node, &reply.message)),
+            Some(reply) if reply.request_time == request.time => None,
+            _ => (self.since(request.time.0) >= REPLY_TIMEOUT).then(|| Wait::plugin_silent(node)),
         }
     }
 
@@ -65,6 +106,7 @@ impl<'a> Planner<'a> {
             && self.view.record_on(node).is_none_or(|record| self.intent(record) == Intent::Idle)
             && self.view.attachments_on(node).next().is_none()
             && !self.is_in_use(node)
+            && self.other_name_of(node).is_none()
     }
 
     /// What a request that `node` stands in the way of should say, if the disk dangles there.
@@ -73,8 +115,10 @@ impl<'a> Planner<'a> {
             Some(record) => {
                 (record.origin == Origin::Cleanup && record.status.error.is_none()).then(|| Wait::clearing(node))
             }
-            None if !self.is_unwanted_on(node) => None,
-            None if self.cleanups_on(node).count() < MAX_CLEANUPS => Some(Wait::clearing(node)),
+            None if !self.is_unwanted_on(node) || !self.view.is_ours() => None,
+            None if self.cleanups_on(node).count() < MAX_CLEANUPS => {
+                self.open_device_wait(node).or_else(|| Some(Wait::clearing(node)))
+            }
             None => Some(Wait::dangling_recurs(node)),
         }
     }
@@ -84,7 +128,7 @@ impl<'a> Planner<'a> {
         if record.origin != Origin::Cleanup || record.detach_has_begun() {
             return Ok(());
         }
-        if self.is_claimed(&record.node) {
+        if self.is_claimed(&record.node) || self.other_name_of(&record.node).is_some() {
             return self.discard(record);
         }
         let counted = self.recent_cleanups().any(|cleanup| cleanup.uid == record.meta.uid);

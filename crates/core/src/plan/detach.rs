@@ -2,7 +2,7 @@
 
 use diskmoor_api::{DetachProgress, FenceStep, State, VmRef};
 
-use super::{Flow, Planner, record::Draft};
+use super::{Flow, Planner, Stop, record::Draft};
 use crate::{
     batch::{Job, Outcome, Work},
     cloud::{CloudError, Code, ErrorKind},
@@ -10,7 +10,7 @@ use crate::{
     safeguard::Safeguard,
     sighting::Depth,
     step::Reread,
-    view::Origin,
+    view::{Origin, Record},
     wait::Wait,
 };
 
@@ -27,8 +27,15 @@ impl<'a> Planner<'a> {
         if spared || (!Safeguard::Fence.stands() && fence.is_some()) {
             return Err(Wait::fencing(&record.node).into());
         }
+        if self.has_nothing_to_detach(record) {
+            self.fresh(&record.node, Reread::Known)?;
+            return if self.departing_on(&record.node).is_some() { Err(Stop::Later) } else { self.discard(record) };
+        }
         if record.state() == Some(State::DetachmentFailed) {
             self.await_retry(draft)?;
+        }
+        if !begun {
+            self.await_release(record)?;
         }
         if fence.is_none() {
             self.await_turn(record)?;
@@ -44,6 +51,10 @@ impl<'a> Planner<'a> {
             }
         };
 
+        if let Some(vm) = &vm {
+            self.check_no_other_user(record, &VmId::exact(&vm.id))?;
+        }
+
         // A claim that appears once the detach has begun does not stop it: the node was never told that it could
         // mount again, and the new request can be served only when this record is gone. It does stop force.
         let struck_out = begun && record.status.retry.as_ref().is_some_and(|retry| retry.strikes >= STRIKES);
@@ -52,6 +63,9 @@ impl<'a> Planner<'a> {
             let extent = if record.origin == Origin::Cleanup { Reread::Listed } else { Reread::Known };
             self.turn = Some(record.node.clone());
             self.fresh(&record.node, extent)?;
+        }
+        if !begun {
+            self.list_override(record)?;
         }
         let may_force = due && (!self.is_claimed(&record.node) || self.overrides_claim(record));
         if may_force && fence.is_some() && matches!(record.state(), Some(State::Attached | State::DetachmentFailed)) {
@@ -72,11 +86,11 @@ impl<'a> Planner<'a> {
                 let message =
                     format!("The disk is attached to node {}, where nothing claims it. Detaching it.", record.node);
                 draft.tell(true, "DanglingAttachment", message);
-            } else if self.is_claimed(&record.node) && fence.is_none() {
-                let cause = if record.force_detach {
-                    "an operator forced it"
-                } else {
-                    "its VolumeAttachment was deleted and it is not Ready"
+            } else if (self.is_claimed(&record.node) || self.is_staged(&record.node)) && fence.is_none() {
+                let cause = match self.view.nodes.get(&record.node) {
+                    _ if record.force_detach => "an operator forced it",
+                    Some(node) if node.ready => "no pod has it there, and its plugin has not released it",
+                    _ => "its VolumeAttachment was deleted and it is not Ready",
                 };
                 draft.tell(
                     true,
@@ -98,6 +112,14 @@ impl<'a> Planner<'a> {
         });
         draft.status.vm = vm;
         Ok(())
+    }
+
+    /// Whether no call was made for the record, and any attachment that its node has is not its own to end.
+    pub(super) fn has_nothing_to_detach(&self, record: &Record) -> bool {
+        let vm = self.view.nodes.get(&record.node).and_then(|node| node.vm.as_ref());
+        let is_new = !record.has_begun() && !self.is_writing(record) && self.grant_of(record).is_none();
+        let is_anothers = vm.is_some_and(|vm| self.other_record_on(vm, &record.node).is_some());
+        record.publication.is_none() && ((is_new && is_anothers) || self.is_new_for_foreign_disk(record))
     }
 
     pub(super) fn detach_ended(&mut self, draft: &mut Draft<'a>, outcome: &Outcome) -> Flow {

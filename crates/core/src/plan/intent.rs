@@ -47,6 +47,9 @@ impl<'a> Planner<'a> {
         if record.detach_has_begun() || record.force_detach || record.status.fence.is_some() {
             return Intent::Leave;
         }
+        if self.is_unanswerable_replica(record) {
+            return Intent::Leave;
+        }
         let released = self.is_released(record);
         let asked_to_detach = record.meta.deleting || record.detach_requested;
         // A replica that a VolumeAttachment promoted goes back to being one.
@@ -96,11 +99,11 @@ impl<'a> Planner<'a> {
 
     /// Called only where there is no claim.
     fn unstaged(&self, record: &Record, released: bool) -> Option<Unstaged> {
-        if !released || !Safeguard::UnstageEvidence.stands() {
-            return Some(Unstaged("no VolumeAttachment used it, and spec.role was edited"));
+        if self.has_released_record(record) || !Safeguard::UnstageEvidence.stands() {
+            return Some(Unstaged("its plugin has released the device"));
         }
-        let node = self.view.nodes.get(&record.node)?;
-        (node.ready && node.was_in_use && !node.in_use).then_some(Unstaged("the kubelet reported it unmounted"))
+        let never_used = !released && !self.is_staged(&record.node);
+        never_used.then_some(Unstaged("no VolumeAttachment used it, and spec.role was edited"))
     }
 
     pub(super) fn is_claimed(&self, node: &str) -> bool {
@@ -111,7 +114,10 @@ impl<'a> Planner<'a> {
     /// The cases in which a claim does not stop a detach.
     pub(super) fn overrides_claim(&self, record: &Record) -> bool {
         let node_is_down = self.view.nodes.get(&record.node).is_none_or(|node| !node.ready);
-        record.force_detach || record.status.fence.is_some() || (node_is_down && self.is_released(record))
+        record.force_detach
+            || record.status.fence.is_some()
+            || (node_is_down && self.is_released(record))
+            || self.is_unanswerable_replica(record)
     }
 
     pub(super) fn is_in_use(&self, node: &str) -> bool {

@@ -9,22 +9,28 @@ mod attach;
 mod bridge;
 mod chore;
 mod content;
+mod contention;
 mod dangling;
 mod deleting;
 mod detach;
+mod epochs;
 mod failover;
 mod failure;
+mod inline;
 mod intent;
 mod objects;
+mod overrides;
 mod provision;
 mod publishing;
 mod reclaim;
 mod record;
 mod recovery;
+mod release;
 mod replicas;
 mod replies;
 mod resizer;
 mod roles;
+mod same_vm;
 mod sight;
 mod snapshots;
 mod unresolved;
@@ -52,20 +58,9 @@ use crate::{
 };
 
 pub fn plan(view: &View, policy: &Policy, now: Timestamp) -> Plan {
-    let mut planner = Planner {
-        view,
-        policy,
-        now,
-        attacher_finalizer: names::attacher_finalizer(&policy.driver),
-        keeps_warm: replicas::keeps_warm(view, policy),
-        plan: Plan::default(),
-        asked: None,
-        unanswered: false,
-        grants: Vec::new(),
-        turn: None,
-        alterations: view.request.iter().map(|(_, alteration)| alteration.clone()).collect(),
-        altering: false,
-    };
+    let view = &*inline::set_aside(view, policy);
+    let mut planner = Planner::new(view, policy, now);
+    planner.refuse_inline();
     match &view.subject {
         Subject::Disk(disk) => {
             planner.plan_records(disk);
@@ -127,6 +122,25 @@ type Flow<T = ()> = Result<T, Stop>;
 impl From<Wait> for Stop {
     fn from(wait: Wait) -> Self {
         Self::Wait(wait)
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn new(view: &'a View, policy: &'a Policy, now: Timestamp) -> Self {
+        Self {
+            view,
+            policy,
+            now,
+            attacher_finalizer: names::attacher_finalizer(&policy.driver),
+            keeps_warm: replicas::keeps_warm(view, policy),
+            plan: Plan::default(),
+            asked: None,
+            unanswered: false,
+            grants: Vec::new(),
+            turn: None,
+            alterations: view.request.iter().map(|(_, alteration)| alteration.clone()).collect(),
+            altering: false,
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use diskmoor_api::{Role, State, keys};
 use super::{
     Flow, Planner, Stop,
     bridge::{Complaint, blockage, last_error},
+    inline,
     intent::Intent,
     objects,
 };
@@ -23,6 +24,11 @@ impl<'a> Planner<'a> {
         self.follow_attachments();
         for call in &self.view.calls {
             let answer = match &call.wish {
+                Wish::Publish { to, .. } if self.has_refused_inline_on(&to.node) => {
+                    Ok(Answer::Refused(Code::PermissionDenied, inline::REFUSAL.into()))
+                }
+                // Nothing was attached for it, and a disk that the node has anyway is not its to detach.
+                Wish::Unpublish(from) if self.has_refused_inline_on(&from.node) => Ok(Answer::Done(Attributes::new())),
                 Wish::Publish { to, mode, context } => self.publish(disk, call, to, *mode, context),
                 Wish::Retract(target) => self.retract(target),
                 Wish::Unpublish(from) => self.unpublish(disk, call, from),

@@ -90,7 +90,11 @@ impl<'a> Planner<'a> {
             return Some(wait);
         }
         let recorded = view.records.iter().map(|record| &record.node);
-        let claiming = view.nodes.iter().filter(|(_, node)| node.in_use).map(|(name, _)| name);
+        let claiming = view
+            .nodes
+            .iter()
+            .filter(|(name, node)| node.in_use && !self.has_refused_inline_on(name))
+            .map(|(name, _)| name);
         let is_leaving = |node: &&String| {
             view.record_on(node).is_some_and(|record| {
                 let failing = record.status.error.is_some() && record.state() != Some(State::AttachmentFailed);

@@ -194,7 +194,8 @@ impl<'a> Planner<'a> {
             self.fresh(&record.node, Reread::Known)?;
         }
         let granted = self.view.writers().any(|writer| writer.node_name == record.node);
-        if granted || self.departing_on(&record.node).is_some() { Err(Stop::Later) } else { self.discard(record) }
+        let is_needed = granted || self.departing_on(&record.node).is_some() || self.is_attached_by_other(record);
+        if is_needed { Err(Stop::Later) } else { self.discard(record) }
     }
 
     /// Removes a record without a word to the cloud.
@@ -319,6 +320,10 @@ impl<'a> Planner<'a> {
             notes.insert(keys::VOLUME_ATTACHMENT.into(), user.meta.name.clone());
             let uids: Vec<&str> = self.view.attachments_on(node).map(|va| va.meta.uid.as_str()).collect();
             notes.insert(names::USERS_NOTE.into(), uids.join(","));
+            // A volume that is attached may be mounted, and keeps the setting that it was mounted with.
+            if let Some(source) = self.view.source_of(user).filter(|_| !user.attached && !user.meta.deleting) {
+                draft.status.read_only = source.usage.read_only;
+            }
         }
     }
 }

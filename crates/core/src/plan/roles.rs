@@ -17,17 +17,23 @@ use crate::{
 impl<'a> Planner<'a> {
     pub(super) fn keep_attached(&mut self, draft: &mut Draft<'a>) -> Flow {
         let record = draft.record;
+        let stays_primary = record.acting() == Some(Role::Primary) && !matches!(draft.intent, Intent::Demote(_));
+        draft.status.contended_by = if stays_primary { self.contender(record)? } else { None };
+        let contended = draft.status.contended_by.as_deref().map(|node| self.contended(node));
+        // The record stops being usable at once, without a read of the cloud.
+        if let Some(wait) = contended.clone().filter(|_| record.status.contended_by.is_none()) {
+            return Err(wait.into());
+        }
         // Whether the disk is still on a known VM has no bearing on its demotion, for which another node may wait.
         let known = record.status.vm.is_some() && self.former_vm(record).is_none();
         if !(known && matches!(draft.intent, Intent::Demote(_))) && self.verify(draft)? {
-            return Ok(());
+            return contended.filter(|_| draft.status.detail.is_some()).map_or(Ok(()), |wait| Err(wait.into()));
         }
         match (record.acting(), draft.intent.clone()) {
             (Some(Role::Primary), Intent::Demote(evidence)) => self.demote(draft, evidence),
             // A Primary that the upstream driver made, or whose AzVolume was removed, has no grant yet.
-            (Some(Role::Primary), _) if self.view.writers().all(|writer| writer.uid != record.meta.uid) => {
-                self.take_right_to_write(record)
-            }
+            (Some(Role::Primary), _) if self.grant_of(record).is_none() => self.take_right_to_write(record),
+            (Some(Role::Primary), _) => contended.map_or_else(|| self.renew_epoch(draft), |wait| Err(wait.into())),
             (Some(Role::Replica), intent) if intent.role() == Some(Role::Primary) => self.promote(draft),
             _ => Ok(()),
         }
@@ -39,12 +45,20 @@ impl<'a> Planner<'a> {
             return self.verify_reply(draft);
         }
         let record = draft.record;
+        let doubted = self.view.doubts.contains(&record.node)
+            || self.former_vm(record).is_some()
+            || self.is_detached_by_other(record);
+        if doubted || record.status.vm.is_none() || record.status.detail.is_none() {
+            return self.compare_with_cloud(draft, doubted);
+        }
+        Ok(false)
+    }
+
+    /// Says whether that changed the record's attachment.
+    pub(super) fn compare_with_cloud(&mut self, draft: &mut Draft<'a>, doubted: bool) -> Flow<bool> {
+        let record = draft.record;
         let former_vm = self.former_vm(record);
         let inherited = record.status.vm.is_none() || record.status.detail.is_none();
-        let doubted = self.view.doubts.contains(&record.node) || former_vm.is_some();
-        if !inherited && !doubted {
-            return Ok(false);
-        }
         let awaited = draft.intent.role() == Some(Role::Primary) && !self.is_writing(record);
         let priority = if awaited { Priority::Primary } else { Priority::Upkeep };
         let (seen, presence) = if doubted {
@@ -92,11 +106,14 @@ impl<'a> Planner<'a> {
                 format!("The cloud shows the disk at another slot of node {}: LUN {lun}.", record.node),
             );
         }
-        Ok(draft.status != record.status)
+        Ok((&draft.status.vm, &draft.status.detail) != (&record.status.vm, &record.status.detail))
     }
 
     fn promote(&mut self, draft: &mut Draft<'a>) -> Flow {
         let record = draft.record;
+        if self.is_detached_by_other(record) {
+            return Err(Wait::vm_busy().into());
+        }
         self.check_other_writers(record)?;
         // Records tell who writes, so the cloud is asked only about a node that claims the disk without one.
         let unrecorded =
@@ -109,6 +126,7 @@ impl<'a> Planner<'a> {
         }
         self.take_right_to_write(record)?;
         set_role(draft, Role::Primary);
+        draft.status.epoch = self.grant_of(record).and_then(|grant| grant.epoch);
         draft.tell(false, "Promoted", format!("Node {} is now a Primary.", record.node));
         Ok(())
     }
@@ -126,6 +144,7 @@ impl Draft<'_> {
     pub(super) fn drift(&mut self) -> Flow {
         self.enter(State::Pending)?;
         self.status.detail = None;
+        self.status.contended_by = None;
         let node = &self.record.node;
         let message = format!("The cloud no longer shows the disk on node {node}. It will be attached again.");
         self.tell(true, "Drift", message);

@@ -93,6 +93,7 @@ impl<'a> Planner<'a> {
         status.writers.retain(|writer| self.keeps_grant(writer));
         if first {
             status.writers.extend(self.grants.iter().cloned());
+            status.epoch = self.grants.iter().map(|grant| grant.epoch).fold(status.epoch, Ord::max);
             if let Some(cleanups) = self.updated_cleanups() {
                 status.cleanups = cleanups;
             }

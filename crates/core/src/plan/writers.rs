@@ -28,6 +28,12 @@ impl<'a> Planner<'a> {
         record.acting() == Some(Role::Primary) || self.view.attachments_on(&record.node).any(|va| va.attached)
     }
 
+    /// The same, and not only in an attachment that has since ended: a disk that is attached again is a new writer.
+    fn is_adopted_as_writer(&self, record: &Record) -> bool {
+        let starts_again = record.status.vm.is_some() && record.state() == Some(State::Pending);
+        self.is_writing(record) && !starts_again
+    }
+
     /// Passes once the grant is stored. The caller has checked the disk's holders, where that is needed.
     pub(super) fn take_right_to_write(&mut self, record: &Record) -> Flow {
         if self.holds_right_to_write(record) {
@@ -35,25 +41,28 @@ impl<'a> Planner<'a> {
         }
         self.volume()?;
         self.check_other_writers(record)?;
+        // A Primary may have a mount of its epoch, so a grant that only catches up with it keeps that.
+        let epoch = if record.acting() == Some(Role::Primary) { record.status.epoch } else { Some(self.next_epoch()) };
         self.grants.push(Writer {
             node_name: record.node.clone(),
             attachment: record.meta.name.clone(),
             uid: record.meta.uid.clone(),
             // A Primary that waits to be demoted will be in this generation, which has to end its grant.
             generation: record.meta.generation - i64::from(record.role == Role::Replica),
-            epoch: None,
+            epoch,
         });
         Err(Stop::Later)
     }
 
     /// Passes if nothing in Kubernetes shows another node writing to a single-node disk.
-    pub(super) fn check_other_writers(&self, record: &Record) -> Flow {
+    pub(super) fn check_other_writers(&mut self, record: &Record) -> Flow {
         if self.view.is_multi_node() || !Safeguard::SoleWriter.stands() {
             return Ok(());
         }
         let granted = self.view.writers().chain(&self.grants).map(|writer| &writer.node_name);
         let mut rivals: Vec<&String> = granted.collect();
-        if !self.is_writing(record) {
+        let is_new = !self.is_adopted_as_writer(record);
+        if is_new {
             let acting = self.view.records.iter().filter(|other| other.acting() == Some(Role::Primary));
             rivals.extend(acting.map(|other| &other.node));
             rivals.extend(self.view.attachments.iter().filter(|va| va.attached).map(|va| &va.node));
@@ -78,7 +87,10 @@ impl<'a> Planner<'a> {
                 .into());
             }
         }
-        let Some(rival) = rivals.into_iter().find(|node| **node != record.node) else { return Ok(()) };
+        let Some(rival) = rivals.into_iter().find(|node| **node != record.node) else {
+            let is_due = is_new && !self.holds_right_to_write(record);
+            return if is_due { self.check_replicas_unused(record) } else { Ok(()) };
+        };
         let going = self.view.record_on(rival).is_some_and(|other| {
             matches!(self.intent(other), Intent::Leave | Intent::Demote(_) | Intent::Keep(Role::Replica))
                 && other.status.error.is_none()

@@ -7,14 +7,17 @@ use std::{
     sync::Arc,
 };
 
-use diskmoor_api::{AttemptPhase, AzVolumeAttachmentStatus, AzVolumeStatus, FenceStep, FencedDisk, Role, State, keys};
+use diskmoor_api::{
+    AttemptPhase, AzVolumeAttachmentStatus, AzVolumeStatus, DiskReport, FenceStep, FencedDisk, ReleaseRequest, Role,
+    State, keys,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Attributes;
 use crate::{
     call::{Publication, Standing},
-    ids::VmId,
+    ids::{DiskId, VmId},
     order::{Order, state},
     selector::NodeTerms,
     site::SLOTS_HELD,
@@ -86,6 +89,11 @@ impl Record {
     /// The role last granted. It stands until the cloud confirms that the disk is gone or the VM is off.
     pub fn acting(&self) -> Option<Role> {
         self.status.detail.as_ref().filter(|_| !self.is_cut_off()).map(|detail| detail.role)
+    }
+
+    /// The epoch in which it is, or last was, a Primary.
+    pub fn epoch(&self) -> i64 {
+        self.status.epoch.unwrap_or(0)
     }
 
     /// The cloud has confirmed that the node can no longer write through it.
@@ -275,8 +283,7 @@ pub struct Node {
     pub csi_id: Option<String>,
     /// `status.volumesInUse` names the disk.
     pub in_use: bool,
-    /// It did so at some time since the disk was last demoted here, on this same Node object.
-    pub was_in_use: bool,
+    pub boot_id: String,
     pub report: Option<Arc<Report>>,
 }
 
@@ -292,4 +299,19 @@ pub struct Report {
     pub faults: BTreeMap<String, String>,
     /// The uids of the records whose disks the node is about to use, or has.
     pub opened: BTreeSet<String>,
+    /// The plugin keeps `disks` and answers `requests`.
+    pub reports_disks: bool,
+    /// Their `volume_id` is left empty.
+    pub disks: BTreeMap<DiskId, DiskReport>,
+    pub requests: Vec<ReleaseRequest>,
+}
+
+impl Report {
+    /// Whether the two are the same but for `disks`, `requests` and their versions.
+    pub fn differs_only_by_disks(&self, other: &Self) -> bool {
+        let Self { meta, by_plugin, fenced, cleaned, faults, opened, reports_disks, disks: _, requests: _ } = self;
+        (&meta.uid, meta.deleting, by_plugin, reports_disks)
+            == (&other.meta.uid, other.meta.deleting, &other.by_plugin, &other.reports_disks)
+            && (fenced, cleaned, faults, opened) == (&other.fenced, &other.cleaned, &other.faults, &other.opened)
+    }
 }

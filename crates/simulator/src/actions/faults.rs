@@ -80,19 +80,22 @@ pub(super) const ACTIONS: &[Action] = &[
             .pick(disks.into_keys().filter(|disk| disk != FOREIGN_DISK))
             .map(|disk| world.set_attached(&name, &disk, None))
     }),
-    ("a disk is attached out of band", 1, |world, _| {
-        let name = world.pick(Vec::from_iter(world.kubelets.keys().cloned().chain([OUTSIDER.into()])))?;
-        let pv = world.any(Kind::Pv).filter(|pv| world.has_share_for(&name, pv.disk()))?;
-        let vm = world.cloud.vms.get(&name).filter(|vm| !vm.is_busy() && !vm.model.contains_key(pv.disk()))?;
-        let lun = (0..world.cloud.slots).rfind(|lun| vm.model.values().all(|(taken, _)| taken != lun))?;
-        world.set_attached(&name, pv.disk(), Some(lun));
-        Some(())
-    }),
+    ("a disk is attached out of band", 1, |world, _| world.attach_out_of_band(|_, _, _| true).map(drop)),
 ];
 
 impl World {
+    /// Attaches some disk to some VM, if `suits` accepts their names, and returns those.
+    pub(super) fn attach_out_of_band(&mut self, suits: fn(&Self, &str, &str) -> bool) -> Option<(String, String)> {
+        let name = self.pick(Vec::from_iter(self.kubelets.keys().cloned().chain([OUTSIDER.into()])))?;
+        let pv = self.any(Kind::Pv).filter(|pv| self.has_share_for(&name, pv.disk()))?;
+        let vm = self.cloud.vms.get(&name).filter(|vm| !vm.is_busy() && !vm.model.contains_key(pv.disk()))?;
+        let lun = (0..self.cloud.slots).rfind(|lun| vm.model.values().all(|(taken, _)| taken != lun))?;
+        suits(self, &name, pv.disk()).then(|| self.set_attached(&name, pv.disk(), Some(lun)))?;
+        Some((name, pv.disk().into()))
+    }
+
     /// Mostly one that has a pod.
-    fn any_node(&mut self) -> Option<String> {
+    pub(super) fn any_node(&mut self) -> Option<String> {
         let busy = self.any(Kind::Pod).filter(|_| self.chance(0.75)).map(|pod| pod.node().to_owned());
         busy.or_else(|| self.pick(Vec::from_iter(self.kubelets.keys().cloned())))
     }

@@ -30,6 +30,7 @@ impl World {
         for name in Vec::from_iter(self.kubelets.keys().cloned()) {
             self.mend_node(&name);
         }
+        self.tidy_nodes();
         for disk in self.cloud.vms[OUTSIDER].attached.clone().keys() {
             self.set_attached(OUTSIDER, disk, None);
         }

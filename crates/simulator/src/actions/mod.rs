@@ -2,11 +2,13 @@
 
 mod faults;
 mod mending;
+mod nodes;
 mod operator;
 mod workload;
 
 use fastrand::Rng;
 
+pub(crate) use self::nodes::vm_of;
 use crate::world::{Shared, World, trace};
 
 pub(crate) const FAULT: &str = "fault";
@@ -15,8 +17,12 @@ pub(crate) const FAULT: &str = "fault";
 type Action = (&'static str, u8, fn(&mut World, &Shared) -> Option<()>);
 
 /// Each with the chance that a seed has one of its actions.
-const GROUPS: [(&str, f32, &[Action]); 3] =
-    [("workload", 0.7, workload::ACTIONS), ("operator", 0.25, operator::ACTIONS), (FAULT, 0.4, faults::ACTIONS)];
+const GROUPS: [(&str, f32, &[Action]); 4] = [
+    ("workload", 0.7, workload::ACTIONS),
+    ("operator", 0.25, operator::ACTIONS),
+    (FAULT, 0.4, faults::ACTIONS),
+    (FAULT, 0.4, nodes::ACTIONS),
+];
 
 pub(crate) fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
     GROUPS.into_iter().flat_map(|(group, _, actions)| actions.iter().map(move |(name, ..)| (group, *name)))

@@ -20,6 +20,9 @@ pub(super) const ACTIONS: &[Action] = &[
         world.delete(Operator, Kind::Pod, pod.name()).map(drop)
     }),
     ("add a database", 1, |world, _| (world.apps.len() < MOST_APPS).then(|| world.add_app(None))),
+    ("add two databases on one multi-node volume", 1, |world, _| {
+        (world.apps.len() + 2 <= MOST_APPS).then(|| world.add_sharing_apps())
+    }),
     ("stop or start a database", 2, |world, _| {
         world.want(|was| if was == Wanted::Running { Wanted::Stopped } else { Wanted::Running })
     }),

@@ -5,7 +5,8 @@ use diskmoor_core::{cloud::Update, names};
 
 use super::Promise;
 use crate::{
-    api::Kind,
+    actions::vm_of,
+    api::{Kind, Object},
     cloud::{FOREIGN_DISK, OUTSIDER},
     world::{DRIVER, World},
 };
@@ -29,6 +30,8 @@ impl World {
                 "which is none of our business"
             } else if mount.is_some_and(|mount| mount.is_live && !mount.is_forfeit) {
                 "which has it mounted"
+            } else if self.kubelets.get(node).is_some_and(|it| it.plugin.opened_by_hand.get(disk) == Some(&false)) {
+                "whose plugin finds it open"
             } else if !self.history.may_detach.contains(&key) && !self.history.may_attach.contains(&key) {
                 "with no intent stored"
             } else {
@@ -79,6 +82,16 @@ impl World {
     pub(crate) fn note_forfeits(&mut self) {
         let mut kubelets = std::mem::take(&mut self.kubelets);
         for (node, kubelet) in &mut kubelets {
+            // A disk that was opened by hand is safe only as a dangling one, and only where a plugin can be asked.
+            for (disk, is_forfeit) in &mut kubelet.plugin.opened_by_hand {
+                let can_ask = self.api.get(Kind::Node, node).is_some_and(|it| it.is_ready())
+                    && self.api.get(Kind::CsiNode, node).is_some()
+                    && self.api.get(Kind::Report, node).is_some_and(|it| *it.at("status.reportsDisks") == true);
+                let is_cleanup = |it: &Object| it.note(keys::DETACH_REQUEST) == Some(names::CLEANUP_REQUESTER);
+                let mut records =
+                    self.api.iter(Kind::Record).filter(|it| (vm_of(it.node()), it.disk()) == (node, disk));
+                *is_forfeit |= !can_ask || records.any(|it| !is_cleanup(it));
+            }
             for (disk, mount) in kubelet.mounts.iter_mut().filter(|(_, mount)| mount.is_live && !mount.is_forfeit) {
                 let forced = self
                     .record_on(node, disk)

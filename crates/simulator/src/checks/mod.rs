@@ -51,6 +51,8 @@ pub(crate) struct History {
     may_attach: BTreeSet<(String, String)>,
     may_detach: BTreeSet<(String, String)>,
     may_power_off: BTreeSet<String>,
+    /// The uids of the records that an AzDriverNode has listed in `spec.fenced`.
+    listed: BTreeSet<String>,
     /// The disks and snapshots that an object has stood for, and those whose deletion has since been asked for.
     owned: BTreeSet<String>,
     condemned: BTreeSet<String>,
@@ -81,7 +83,8 @@ impl World {
             .iter()
             .flat_map(|(name, it)| it.mounts.iter().filter(|it| it.1.is_live).map(move |it| (it.0, name)));
         let mut writers = BTreeMap::new();
-        let twice = live.into_iter().find_map(|(disk, name)| Some((disk, writers.insert(disk, name)?, name)));
+        let single_node = live.filter(|(disk, _)| !self.is_multi_node(disk));
+        let twice = single_node.into_iter().find_map(|(disk, name)| Some((disk, writers.insert(disk, name)?, name)));
         if let Some((disk, one, other)) = twice {
             self.violate(Promise::OneWriter, format!("nodes {one} and {other} both write to {disk}"));
         }

@@ -63,7 +63,12 @@ impl World {
         let bytes = |path: &str| quantity::bytes(claim.text(path));
         let records = Vec::from_iter(self.api.iter(Kind::Record).filter(|record| record.disk() == pv.disk()));
         let asked: usize = claim.note(keys::REPLICAS)?.parse().ok()?;
-        let wanted = 1 + asked.min(disk.max_shares as usize - 1);
+        let wanted = match self.is_multi_node(pv.disk()) {
+            true => {
+                records.iter().filter(|record| self.api.iter(Kind::Pod).any(|pod| pod.node() == record.node())).count()
+            }
+            false => 1 + asked.min(disk.max_shares as usize - 1),
+        };
         // A node that has failed or evicted a replica is avoided for ten minutes.
         let going = self.api.iter(Kind::Volume).any(|volume| volume.is_deleting());
         let roomy = self.history.patient

@@ -6,7 +6,8 @@ use diskmoor_api::{State, keys};
 
 use super::Promise;
 use crate::{
-    api::{Kind, Object},
+    actions::vm_of,
+    api::{Kind, Namespace, Object},
     world::{Actor, World},
 };
 
@@ -22,11 +23,17 @@ impl World {
         match (kind, old, new) {
             (Kind::Record, Some(old), Some(new)) => self.check_record(actor, old, new),
             (Kind::Record, Some(old), None) if by_us => self.check_removal(old),
-            (Kind::Volume, _, Some(new)) if new.list("status.writers").len() > 1 => {
+            (Kind::Volume, _, Some(new))
+                if new.list("status.writers").len() > 1 && !self.is_multi_node(new.text("status.detail.volume_id")) =>
+            {
                 self.violate(Promise::OneWriter, format!("AzVolume {} has two writers", new.name()));
             }
             (Kind::Attachment, Some(old), Some(new)) if old.at("status.attached") != new.at("status.attached") => {
                 self.check_attachment(new);
+            }
+            (Kind::Report, _, Some(report)) => {
+                let uids = report.list("spec.fenced").iter().filter_map(|entry| entry["uid"].as_str());
+                self.history.listed.extend(uids.map(String::from));
             }
             (Kind::Pod, Some(pod), None) if by_us => self.check_force_deletion(pod),
             (Kind::Pv, _, Some(pv)) => {
@@ -43,7 +50,7 @@ impl World {
             }
             _ => {}
         }
-        if matches!(kind, Kind::Record | Kind::Attachment | Kind::Node) {
+        if matches!(kind, Kind::Record | Kind::Attachment | Kind::Node | Kind::CsiNode | Kind::Report) {
             self.note_forfeits();
         }
     }
@@ -54,7 +61,7 @@ impl World {
     }
 
     fn check_record(&mut self, actor: Actor, old: &Object, new: &Object) {
-        let (now, uid, key) = (self.now(), new.uid().to_owned(), (new.node().to_owned(), new.disk().to_owned()));
+        let (now, uid, key) = (self.now(), new.uid().to_owned(), (vm_of(new.node()).to_owned(), new.disk().to_owned()));
         if actor == Actor::Operator && old["spec"] != new["spec"] {
             self.history.edited.insert(uid.clone());
         }
@@ -62,7 +69,7 @@ impl World {
             self.history.may_power_off.insert(key.0.clone());
         }
         self.history.primaries.extend(new.allows_staging().then(|| uid.clone()));
-        if is_primary(new) && !is_primary(old) {
+        if is_primary(new) && !is_primary(old) && !self.is_multi_node(new.disk()) {
             let rivals = self.api.iter(Kind::Record).filter(|it| it.disk() == new.disk() && is_primary(it));
             if let [one, other, ..] = Vec::from_iter(rivals.map(|it| it.node().to_owned())).as_slice() {
                 self.violate(Promise::OneWriter, format!("{} is Primary on both {one} and {other}", new.disk()));
@@ -77,6 +84,7 @@ impl World {
                 self.history.may_attach.insert(key);
             }
             State::Detaching => {
+                self.check_listed(old);
                 self.history.detach_began.entry(uid).or_insert(now);
                 self.history.may_detach.insert(key);
             }
@@ -93,6 +101,21 @@ impl World {
                 );
             }
             _ => {}
+        }
+    }
+
+    /// A detach that begins under a mount which the Node lists has to reserve the LUN first.
+    fn check_listed(&mut self, record: &Object) {
+        let mount = self.kubelets.get(record.node()).and_then(|kubelet| kubelet.mounts.get(record.disk()));
+        let node = self.api.get(Kind::Node, record.node());
+        let is_listed_in_use = mount.zip(node).is_some_and(|(mount, node)| {
+            mount.is_live && mount.record == record.uid() && mount.listed_by.as_deref() == Some(node.uid())
+        });
+        let can_list = self.api.namespace == Namespace::Active;
+        if is_listed_in_use && can_list && !self.history.listed.contains(record.uid()) {
+            let detail =
+                format!("{} is taken from under a mount on {} with its LUN free", record.disk(), record.node());
+            self.violate(Promise::NothingDestructiveOnACache, detail);
         }
     }
 

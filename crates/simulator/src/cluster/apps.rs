@@ -11,6 +11,9 @@ use crate::{
     world::{Actor, DRIVER, World},
 };
 
+/// Begins the name of each multi-node disk.
+const MULTI_NODE_PREFIX: &str = "cluster";
+
 pub(crate) struct App {
     /// Also its pod's and its first claim's.
     pub(crate) name: String,
@@ -33,6 +36,28 @@ impl World {
         let claims = Vec::from_iter([name.clone()].into_iter().chain(log));
         claims.iter().for_each(|claim| self.add_claim(claim, source.as_ref()));
         self.apps.push(App { name, claims, wanted: Wanted::Running });
+    }
+
+    /// Two databases, each of which writes to the same raw block volume from its own node.
+    pub(crate) fn add_sharing_apps(&mut self) {
+        let name = format!("{MULTI_NODE_PREFIX}{}", self.apps.len());
+        let claim = json!({
+            "metadata": {"name": name, "annotations": {keys::REPLICAS: "0"}, "finalizers": [super::controllers::CLAIM_PROTECTION]},
+            "spec": {
+                "accessModes": ["ReadWriteMany"], "volumeMode": "Block", "resources": {"requests": {"storage": "1Gi"}},
+                "storageClassName": "", "volumeName": name,
+            },
+            "status": {"phase": "Pending"},
+        });
+        let Ok(claim) = self.create(Actor::Operator, Kind::Claim, claim) else { return };
+        self.add_existing_volume(&claim, 3);
+        for pod in [name.clone(), format!("{name}-peer")] {
+            self.apps.push(App { name: pod, claims: vec![name.clone()], wanted: Wanted::Running });
+        }
+    }
+
+    pub(crate) fn is_multi_node(&self, disk: &str) -> bool {
+        disk.strip_prefix("/disks/").is_some_and(|name| name.starts_with(MULTI_NODE_PREFIX))
     }
 
     fn add_claim(&mut self, name: &str, source: Option<&Value>) {
@@ -63,7 +88,8 @@ impl World {
         let handle = format!("/disks/{name}");
         self.cloud.disks.insert(handle.clone(), Disk { bytes: GIB, max_shares, made_for: None, has_data: true });
         let pv = json!({"metadata": {"name": name}, "spec": {
-            "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, "persistentVolumeReclaimPolicy": policy,
+            "accessModes": claim.at("spec.accessModes"), "volumeMode": claim.at("spec.volumeMode"),
+            "capacity": {"storage": "1Gi"}, "persistentVolumeReclaimPolicy": policy,
             "csi": {"driver": DRIVER, "volumeHandle": handle},
             "claimRef": {"namespace": "default", "name": name, "uid": claim.uid()},
         }});
@@ -92,6 +118,8 @@ impl World {
             if wanted == Wanted::Deleted {
                 for claim in self.apps[index].claims.clone() {
                     self.delete(Actor::Operator, Kind::Claim, &claim);
+                    let sharing = self.apps.iter_mut().filter(|app| app.claims.contains(&claim));
+                    sharing.for_each(|app| app.wanted = Wanted::Deleted);
                 }
             }
         }

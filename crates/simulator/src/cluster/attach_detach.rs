@@ -46,7 +46,8 @@ impl World {
         let pv_name = |attachment: &Object| attachment.text("spec.source.persistentVolumeName").to_owned();
         let mut decided = Vec::new();
         for (pv, node) in &wanted {
-            if self.api.iter(Kind::Attachment).all(|other| pv_name(other) != pv.name()) {
+            let is_in_the_way = |other: &Object| other.node() == *node || !self.is_multi_node(pv.disk());
+            if !self.api.iter(Kind::Attachment).any(|other| pv_name(other) == pv.name() && is_in_the_way(other)) {
                 decided.push(Decision::Attach(attachment(pv, node)));
             }
         }

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::staging::{Mount, Staging};
+use super::{
+    plugin::Plugin,
+    staging::{Mount, Staging},
+};
 use crate::{
     api::{Kind, Object},
     weather::Fault,
@@ -18,6 +21,9 @@ pub(crate) struct Kubelet {
     /// By disk.
     pub(crate) mounts: BTreeMap<String, Mount>,
     pub(super) staging: BTreeMap<String, Staging>,
+    pub(crate) plugin: Plugin,
+    /// It restarts before its next unstage. It then knows nothing of that mount, which no pod has.
+    pub(crate) will_forget: bool,
     pub(crate) cut_off: bool,
     /// A kubelet registers when it starts, and not again if its Node is deleted.
     pub(crate) registered: bool,
@@ -37,7 +43,10 @@ impl World {
         let idle_until = self.now() + self.millis(0..if self.processes.is_empty() { 1 } else { 20_000 });
         if let Some(old) = self.kubelets.get_mut(name) {
             let Kubelet { cut_off, last_heartbeat, boots, .. } = *old;
-            *old = Kubelet { cut_off, last_heartbeat, boots: boots + 1, idle_until, ..Kubelet::default() };
+            let mut plugin = std::mem::take(&mut old.plugin);
+            old.mounts.iter().for_each(|(disk, mount)| plugin.release(disk, mount.epoch));
+            plugin.opened_by_hand.clear();
+            *old = Kubelet { plugin, cut_off, last_heartbeat, boots: boots + 1, idle_until, ..Kubelet::default() };
         }
         self.look_again_in(0);
     }
@@ -85,10 +94,11 @@ impl World {
         self.report_as_plugin(name);
 
         self.kubelet(name).staging.retain(|disk, _| wanted.contains_key(disk));
+        self.kubelet(name).plugin.needs_epoch.retain(|disk| wanted.contains_key(disk));
         for (disk, mount) in self.kubelets[name].mounts.clone() {
             let used = wanted.get(&disk).is_some_and(|pod| pod.uid() == mount.pod || mount.is_live);
-            if !used && self.gets_round_to_it() {
-                self.unmount(name, &disk);
+            if !used && !mount.is_forgotten && !self.plugin_hangs(name) && self.gets_round_to_it() {
+                self.unstage(name, &disk);
             }
         }
         for (disk, pod) in &wanted {
@@ -105,11 +115,11 @@ impl World {
         }
     }
 
-    /// A volume is listed as in use before it is mounted, and until after it is unmounted.
+    /// A volume is listed as in use before it is mounted, and until it is unmounted or forgotten.
     fn report_status<'a>(&mut self, name: &str, wanted: impl Iterator<Item = &'a String>) {
         let kubelet = &self.kubelets[name];
         let mut disks = Vec::from_iter(wanted.map(String::as_str));
-        disks.extend(kubelet.mounts.keys().map(String::as_str));
+        disks.extend(kubelet.mounts.iter().filter(|(_, mount)| !mount.is_forgotten).map(|(disk, _)| disk.as_str()));
         disks.sort_unstable();
         disks.dedup();
         let in_use = Vec::from_iter(disks.into_iter().map(unique_name));
@@ -132,7 +142,9 @@ impl World {
     }
 
     fn run_pod(&mut self, name: &str, disk: &str, pod: &Object) {
-        let Some(mount) = self.kubelet(name).mounts.get_mut(disk) else { return self.stage(name, disk, pod) };
+        let Some(mount) = self.kubelet(name).mounts.get_mut(disk).filter(|mount| !mount.is_forgotten) else {
+            return self.stage(name, disk, pod);
+        };
         if !mount.is_live {
             return;
         }
@@ -152,8 +164,24 @@ impl World {
         }
     }
 
+    fn unstage(&mut self, name: &str, disk: &str) {
+        if !std::mem::take(&mut self.kubelet(name).will_forget) {
+            return self.unmount(name, disk);
+        }
+        let held_until = self.now() + if self.rng.bool() { self.millis(0..60_000) } else { Duration::ZERO };
+        if let Some(mount) = self.kubelet(name).mounts.get_mut(disk) {
+            (mount.is_forgotten, mount.is_forfeit, mount.held_until) = (true, true, held_until);
+            (mount.pod, mount.listed_by) = Default::default();
+        }
+        trace!(self, "node {name} forgets its mount of {disk}, which is held until {:.1} s", held_until.as_secs_f64());
+        self.step((name, disk));
+    }
+
     pub(super) fn unmount(&mut self, name: &str, disk: &str) {
-        self.kubelet(name).mounts.remove(disk);
+        let kubelet = self.kubelet(name);
+        if let Some(mount) = kubelet.mounts.remove(disk).filter(|mount| mount.epoch > 0) {
+            kubelet.plugin.release(disk, mount.epoch);
+        }
         trace!(self, "node {name} unmounts {disk}");
         self.step((name, disk));
     }

@@ -4,6 +4,7 @@ mod apps;
 mod attach_detach;
 mod controllers;
 mod kubelet;
+mod plugin;
 mod staging;
 
 use serde_json::json;
@@ -23,7 +24,9 @@ use crate::{
 impl World {
     pub(crate) fn set_up(&mut self, shared: &Shared) {
         for name in &["a", "b", "c", "d"][..self.rng.usize(3..5)] {
-            self.kubelets.insert((*name).into(), Kubelet::default());
+            let mut kubelet = Kubelet::default();
+            kubelet.plugin.is_old = self.chance(0.1);
+            self.kubelets.insert((*name).into(), kubelet);
             self.add_vm(name);
         }
         self.add_vm(OUTSIDER);

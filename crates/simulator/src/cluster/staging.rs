@@ -1,7 +1,9 @@
-//! Mounting, in steps that anything can come between, and the node plugin's reports.
+//! Mounting, in steps that anything can come between.
+
+use std::time::Duration;
 
 use diskmoor_core::names;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::kubelet::unique_name;
 use crate::{
@@ -9,7 +11,7 @@ use crate::{
     world::{Actor::Kubernetes, DRIVER, World, trace},
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Mount {
     /// The uids of the record that allowed it, and of the pod that uses it.
     pub(crate) record: String,
@@ -18,14 +20,21 @@ pub(crate) struct Mount {
     pub(crate) is_live: bool,
     /// One of the exceptions under which a claimed disk may be detached has applied to it.
     pub(crate) is_forfeit: bool,
+    pub(crate) epoch: i64,
+    /// The kubelet does not know of it.
+    pub(crate) is_forgotten: bool,
+    /// Until then a process that is no pod's keeps it from being unmounted.
+    pub(crate) held_until: Duration,
+    /// The uid of the Node that has listed it as in use all along.
+    pub(crate) listed_by: Option<String>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Staging {
     /// The kubelet has seen the VolumeAttachment attached, and calls the plugin.
     Called,
-    /// The plugin has read this record as Primary, and mounts what is at this LUN if that is the disk.
-    Granted(String, u8),
+    /// The plugin has read this record as Primary in this epoch, and mounts what is at this LUN if that is the disk.
+    Granted(String, i64, u8),
 }
 
 impl World {
@@ -36,11 +45,14 @@ impl World {
     pub(super) fn stage(&mut self, name: &str, disk: &str, pod: &Object) {
         let next = match self.kubelets[name].staging.get(disk).cloned() {
             None => self.may_call_plugin(name, disk).then_some(Staging::Called),
-            Some(_) if !self.gets_round_to_it() => return,
+            Some(_) if self.plugin_hangs(name) || !self.gets_round_to_it() => return,
             Some(Staging::Called) => self.read_grant(name, disk),
-            Some(Staging::Granted(record, lun)) => {
+            Some(Staging::Granted(record, epoch, lun)) => {
                 if self.cloud.vms[name].attached.get(disk) == Some(&lun) {
-                    self.mount(name, disk, Mount { record, pod: pod.uid().into(), is_live: true, is_forfeit: false });
+                    let listed_by = self.api.get(Kind::Node, name).map(|node| node.uid().to_owned());
+                    let mount =
+                        Mount { record, epoch, pod: pod.uid().into(), is_live: true, listed_by, ..Mount::default() };
+                    self.mount(name, disk, mount);
                 }
                 None
             }
@@ -72,11 +84,32 @@ impl World {
             self.patch(Kubernetes, Kind::Report, name, &json!({"status": {"opened": [record.uid()]}}));
             return None;
         }
-        Some(Staging::Granted(record.uid().into(), record.text("status.detail.publish_context.LUN").parse().ok()?))
+        let plugin = &mut self.kubelet(name).plugin;
+        let epoch = record.at("status.epoch").as_i64().filter(|_| !plugin.is_old).unwrap_or(0);
+        if plugin.has_released(disk, epoch) {
+            plugin.needs_epoch.insert(disk.into());
+            return None;
+        }
+        plugin.needs_epoch.remove(disk);
+        let lun = record.text("status.detail.publish_context.LUN").parse().ok()?;
+        Some(Staging::Granted(record.uid().into(), epoch, lun))
     }
 
-    fn mount(&mut self, name: &str, disk: &str, mount: Mount) {
-        trace!(self, "node {name} mounts {disk}");
+    /// A mount that the kubelet forgot is used again only in its own epoch, and otherwise has to go first.
+    fn mount(&mut self, name: &str, disk: &str, mut mount: Mount) {
+        if self.kubelets[name].plugin.opened_by_hand.contains_key(disk) {
+            return;
+        }
+        if let Some(old) = self.kubelets[name].mounts.get(disk) {
+            if !old.is_live || (&old.record, old.epoch) != (&mount.record, mount.epoch) {
+                if old.held_until <= self.now() {
+                    self.unmount(name, disk);
+                }
+                return;
+            }
+            (mount.is_forfeit, mount.listed_by) = (true, None);
+        }
+        trace!(self, "node {name} mounts {disk} in epoch {}", mount.epoch);
         self.kubelet(name).mounts.insert(disk.into(), mount);
         self.cloud.disks.get_mut(disk).into_iter().for_each(|disk| disk.has_data = true);
         self.note_forfeits();
@@ -88,29 +121,7 @@ impl World {
             kubelet.mounts.get_mut(disk).into_iter().for_each(|mount| mount.is_live = false);
             // The plugin has the device open from before it reads the record until it has mounted it.
             kubelet.staging.remove(disk);
-        }
-    }
-
-    pub(super) fn report_as_plugin(&mut self, name: &str) {
-        let Some(report) = self.api.get(Kind::Report, name) else {
-            let report = json!({"metadata": {"name": name}, "spec": {"nodeName": name}, "status": {}});
-            return drop(self.create(Kubernetes, Kind::Report, report));
-        };
-        let mut cleaned = Vec::new();
-        for entry in report.list("spec.fenced") {
-            let (uid, disk) = (&entry["uid"], entry["volumeId"].as_str().unwrap_or_default());
-            let revoked = self.api.iter(Kind::Record).all(|it| *uid != it.uid() || it.has("status.fence"));
-            let kubelet = &self.kubelets[name];
-            match kubelet.mounts.get(disk).filter(|mount| *uid == mount.record) {
-                Some(mount) if revoked && !mount.is_live => self.unmount(name, disk),
-                None if revoked && !matches!(kubelet.staging.get(disk), Some(Staging::Granted(..))) => {
-                    cleaned.push(uid.clone());
-                }
-                _ => {}
-            }
-        }
-        if !report.has("status") || cleaned != report.list("status.cleaned") {
-            self.patch(Kubernetes, Kind::Report, name, &json!({"status": {"cleaned": Value::Array(cleaned)}}));
+            kubelet.plugin.opened_by_hand.remove(disk);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod callers;
 mod failover;
+mod hand_over;
 mod model;
 mod orders;
 mod properties;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use diskmoor_api::Role;
+use diskmoor_api::{ReleaseOutcome, Role};
 use proptest::{prelude::*, sample::select};
 
 use super::world::{NODES, World};
@@ -22,7 +22,11 @@ enum Event {
     Force(&'static str),
     Publish(&'static str),
     Unpublish(&'static str),
+    /// With a plugin, the kubelet also mounts or unmounts the disk if it can.
     InUse(&'static str, bool),
+    /// The kubelet restarts and forgets its mount, which something may hold open.
+    Forget(&'static str, bool),
+    PluginHangs(&'static str, bool),
     Ready(&'static str, bool),
     DeleteVolume,
     /// Someone attaches or detaches in the cloud.
@@ -51,6 +55,8 @@ fn event() -> impl Strategy<Value = Event> {
         3 => node().prop_map(Event::Unpublish),
         4 => (node(), any::<bool>()).prop_map(|(node, on)| Event::InUse(node, on)),
         1 => (node(), any::<bool>()).prop_map(|(node, on)| Event::Ready(node, on)),
+        2 => (node(), any::<bool>()).prop_map(|(node, held)| Event::Forget(node, held)),
+        1 => (node(), any::<bool>()).prop_map(|(node, on)| Event::PluginHangs(node, on)),
         1 => Just(Event::DeleteVolume),
         1 => (node(), any::<bool>()).prop_map(|(node, on)| Event::Meddle(node, on)),
         1 => any::<bool>().prop_map(Event::CloudFails),
@@ -64,13 +70,19 @@ fn event() -> impl Strategy<Value = Event> {
     ]
 }
 
-/// The sight, and the number of shares where that can be read.
-fn setting() -> impl Strategy<Value = (Sight, u32)> {
-    select(&[(Sight::Full, 1), (Sight::Full, 2), (Sight::Full, 3), (Sight::Holders, 3), (Sight::Replies, 3)][..])
+/// The sight, the number of shares where that can be read, and whether the nodes' plugins report on disks.
+type Setting = (Sight, u32, bool);
+
+fn setting() -> impl Strategy<Value = Setting> {
+    let own = [1, 2, 3].into_iter().flat_map(|shares| [false, true].map(|plugins| (Sight::Full, shares, plugins)));
+    select(Vec::from_iter(own.chain([(Sight::Holders, 3, false), (Sight::Replies, 3, false)])))
 }
 
-fn run((sight, max_shares): (Sight, u32), events: Vec<Event>) -> World {
+fn run((sight, max_shares, plugins): Setting, events: Vec<Event>) -> World {
     let mut world = if sight == Sight::Full { World::new(max_shares) } else { World::foreign(sight) };
+    if plugins {
+        world = world.with_plugins();
+    }
     let mut past: Vec<View> = Vec::new();
     for event in events {
         past.push(world.view.clone());
@@ -82,7 +94,12 @@ fn run((sight, max_shares): (Sight, u32), events: Vec<Event>) -> World {
             Event::Force(node) => world.edit(node, |record| record.force_detach = true),
             Event::Publish(node) => world.publish(node),
             Event::Unpublish(node) => world.unpublish(node),
-            Event::InUse(node, in_use) => world.set_in_use(node, in_use),
+            Event::InUse(node, in_use) if !plugins => world.set_in_use(node, in_use),
+            Event::InUse(node, true) => _ = world.mount(node),
+            Event::InUse(node, false) => world.unmount(node),
+            Event::Forget(..) | Event::PluginHangs(..) if !plugins => {}
+            Event::Forget(node, held) => world.forget_mount(node, held.then_some(ReleaseOutcome::Held)),
+            Event::PluginHangs(node, hangs) => world.plugin(node).hangs = hangs,
             Event::Ready(node, ready) => world.node(node).ready = ready,
             Event::DeleteVolume => world.delete_volume(),
             // No controller can know of a change that comes between its read and its write.
@@ -91,7 +108,7 @@ fn run((sight, max_shares): (Sight, u32), events: Vec<Event>) -> World {
             Event::Meddle(node, true) if world.holders.len() < max_shares as usize => {
                 world.holders.insert(node.into());
             }
-            Event::Meddle(node, _) => _ = world.holders.remove(node),
+            Event::Meddle(node, _) => world.detach_in_cloud(node),
             Event::CloudFails(fails) => {
                 world.failure = fails.then(|| CloudError::new(ErrorKind::Uncertain, Code::Internal, "no"))
             }
@@ -111,6 +128,9 @@ fn run((sight, max_shares): (Sight, u32), events: Vec<Event>) -> World {
         }
     }
     world.failure = None;
+    for plugin in world.plugins.values_mut() {
+        (plugin.hangs, plugin.user) = (false, plugin.user.filter(|user| *user == ReleaseOutcome::Published));
+    }
     world
 }
 
@@ -120,6 +140,16 @@ fn calm_down(world: &mut World) {
         world.audit();
         world.run_for(Duration::from_secs(700));
     }
+}
+
+#[test]
+fn a_primary_that_has_lost_its_disk_is_not_attached_again_while_another_nodes_detach_is_failing() {
+    use Event::*;
+    let events = [Request("a", Role::Primary), Publish("c"), Wait(1), CloudFails(true), Unpublish("c"), Publish("a")];
+    let events = [&events[..], &[Meddle("c", true), Meddle("a", false), Settle]].concat();
+    let mut world = run((Sight::Holders, 3, false), events);
+    calm_down(&mut world);
+    assert_eq!((world.role("a"), world.holders.len()), (Some(Role::Primary), 1));
 }
 
 proptest! {
@@ -134,7 +164,7 @@ proptest! {
         for node in NODES {
             world.unpublish(node);
             world.delete(node);
-            world.set_in_use(node, false);
+            if setting.2 { world.unmount(node) } else { world.set_in_use(node, false) }
         }
         calm_down(&mut world);
         prop_assert!(world.holders.is_empty(), "{:?} still hold it: {:#?}", world.holders, world.view);
@@ -165,9 +195,11 @@ proptest! {
                 prop_assert!(error || (attachment.attached && !attachment.meta.deleting), "{node}: {:#?}", world.view);
             }
         }
-        let writes = world.writes;
+        // A plugin that has a disk in use is asked about it again and again.
+        let asks = NODES.iter().any(|node| matches!(world.blocked(node), Some("HeldOpen" | "Contended")));
+        let writes = world.writes - if asks { world.requests } else { 0 };
         world.crash(false);
         calm_down(&mut world);
-        prop_assert_eq!(world.writes, writes, "{:#?}", world.view);
+        prop_assert_eq!(world.writes - if asks { world.requests } else { 0 }, writes, "{:#?}", world.view);
     }
 }

@@ -111,26 +111,6 @@ fn nothing_is_let_go_on_the_cache_alone() {
 }
 
 #[test]
-fn a_restart_that_missed_the_unmount_detaches_rather_than_demotes() {
-    for (restart, role) in [(false, Some(Replica)), (true, None)] {
-        let mut world = World::new(2);
-        world.request("a", Replica);
-        world.settle();
-        world.publish("a");
-        world.set_in_use("a", true);
-        world.settle();
-        world.set_in_use("a", false);
-        if restart {
-            world.crash(false);
-        }
-        world.unpublish("a");
-        world.settle();
-        assert_eq!((world.role("a"), world.holders.contains("a")), (role, !restart));
-        assert!(world.attachment("a").is_none());
-    }
-}
-
-#[test]
 fn a_promotion_that_lands_after_its_volume_attachment_has_gone_is_undone_but_an_operators_is_not() {
     let mut world = World::new(2);
     world.request("a", Replica);

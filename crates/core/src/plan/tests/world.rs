@@ -1,5 +1,6 @@
 //! One disk's Kubernetes objects and cloud, small enough to run thousands of times.
 
+mod plugins;
 mod writes;
 
 use std::{
@@ -11,7 +12,7 @@ use std::{
 use diskmoor_api::{Role, keys};
 use jiff::Timestamp;
 
-use self::writes::delete;
+use self::{plugins::Plugin, writes::delete};
 use crate::{
     audit,
     batch::{Job, Outcome, Work},
@@ -36,8 +37,9 @@ pub struct World {
     pub policy: Policy,
     /// What the API server has, and what the controller has in memory.
     pub view: View,
-    /// The nodes that really have the disk.
+    /// The VMs that really have the disk. Each is named as its node is.
     pub holders: BTreeSet<String>,
+    pub plugins: BTreeMap<String, Plugin>,
     pub max_shares: u32,
     /// Nodes whose VM is in the middle of an update.
     pub busy: BTreeSet<String>,
@@ -47,6 +49,8 @@ pub struct World {
     /// While set, jobs fail with this and change nothing.
     pub failure: Option<CloudError>,
     pub writes: usize,
+    /// The writes among those that ask a plugin to release the disk.
+    pub requests: usize,
     pub observations: usize,
     wake_at: Option<Timestamp>,
     serial: u64,
@@ -76,7 +80,15 @@ pub fn policy() -> Policy {
         modify: true,
         ..Capabilities::BASIC
     };
-    Policy { driver: keys::AZURE_DRIVER.into(), cloud_timeout: TIMEOUT, can, jobs: can.jobs(), rules, failover }
+    Policy {
+        driver: keys::AZURE_DRIVER.into(),
+        cloud_timeout: TIMEOUT,
+        can,
+        jobs: can.jobs(),
+        rules,
+        failover,
+        allow_inline_volumes: false,
+    }
 }
 
 fn vm_id(node: &str) -> VmId {
@@ -97,12 +109,14 @@ impl World {
             policy: policy(),
             view,
             holders: BTreeSet::new(),
+            plugins: BTreeMap::new(),
             max_shares,
             busy: BTreeSet::new(),
             queued: Vec::new(),
             started: Vec::new(),
             failure: None,
             writes: 0,
+            requests: 0,
             observations: 0,
             wake_at: None,
             serial: 0,
@@ -192,9 +206,7 @@ impl World {
     }
 
     pub fn set_in_use(&mut self, node: &str, in_use: bool) {
-        let node = self.node(node);
-        node.in_use = in_use;
-        node.was_in_use |= in_use;
+        self.node(node).in_use = in_use;
     }
 
     pub fn node(&mut self, name: &str) -> &mut Node {
@@ -226,7 +238,6 @@ impl World {
         self.view.tasks.clear();
         self.view.doubts.clear();
         self.view.sighting = None;
-        self.view.nodes.values_mut().for_each(|node| node.was_in_use = node.in_use);
     }
 
     pub fn audit(&mut self) {
@@ -266,6 +277,7 @@ impl World {
         for (_, step) in plan.steps.into_iter().enumerate().filter(|(index, _)| landing >> (index % 8) & 1 == 1) {
             self.apply(step, true);
         }
+        busy |= self.answer_requests();
         if let Some(query) = plan.observe {
             self.observe(query);
             return true;
@@ -314,11 +326,11 @@ impl World {
             let outcome = match (&self.failure, &job.work) {
                 (Some(error), Work::Attach { .. } | Work::Detach { force: false }) => Outcome::Failed(error.clone()),
                 (_, Work::Attach { .. }) => {
-                    self.holders.insert(job.node);
+                    self.holders.insert(job.vm.name().into());
                     Outcome::Attached([(keys::LUN.into(), "0".into())].into())
                 }
                 (_, Work::Detach { .. }) => {
-                    self.holders.remove(&job.node);
+                    self.detach_in_cloud(job.vm.name());
                     Outcome::Detached
                 }
             };
@@ -349,7 +361,11 @@ impl World {
             traits: BTreeMap::new(),
         };
         let machines = query.probes.iter().map(|(node, probe)| {
-            let vm = (*probe != Probe::Nowhere).then(|| self.vm(node));
+            let vm = match probe {
+                Probe::Known(id) => Some(self.vm(id.name())),
+                Probe::ByNodeId(_) => Some(self.vm(node)),
+                Probe::Nowhere => None,
+            };
             let id = vm.as_ref().map(|vm| vm.id.clone());
             (node.clone(), Ok(Machine { id, vm: vm.filter(|_| self.policy.can.sight == Sight::Full) }))
         });

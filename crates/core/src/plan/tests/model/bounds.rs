@@ -3,9 +3,10 @@
 use serde::Deserialize;
 
 /// A stale controller and a current one can undo each other's work for ever. A run ends before a node gets more new
-/// records than this, or a record a higher generation.
+/// records than this, a record a higher generation, or the disk a higher epoch.
 pub const BIRTHS: u8 = 2;
 pub const GENERATIONS: i64 = 5;
+pub const EPOCHS: u8 = 5;
 
 /// Each number is the most times that it happens, at any moment and to any node or controller.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
@@ -24,6 +25,12 @@ pub struct Bounds {
     pub edits: u8,
     /// The Node that has the mount is deleted, and may be made again.
     pub losses: u8,
+    /// A kubelet restarts between unpublish and unstage, and so forgets its mount.
+    pub restarts: u8,
+    /// etcd is restored to the start, while no controller runs and no write or cloud job is on its way.
+    pub restores: u8,
+    /// Node c is a second Node for the VM of a.
+    pub same_vm: bool,
     /// The node that has the mount falls silent, and is failed over.
     pub silences: u8,
     /// One of a controller's watches stalls for any length of time. Replies and fresh reads still reach its cache.

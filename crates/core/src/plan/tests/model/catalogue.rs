@@ -100,6 +100,12 @@ impl Catalogue {
         }
     }
 
+    /// The latest epoch that an AzVolume has granted.
+    pub fn epoch(&self, id: Id) -> u8 {
+        let Some(Object::Volume(volume)) = self.object(id) else { return 0 };
+        volume.status.as_ref().and_then(|status| status.epoch).unwrap_or(0) as u8
+    }
+
     pub fn creates(&self, write: Id) -> bool {
         matches!(self.writes.get(write), Some(Write::Create(_)))
     }

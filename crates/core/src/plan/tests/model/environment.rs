@@ -3,7 +3,7 @@
 use diskmoor_api::Role;
 
 use super::{
-    state::{ATTACHMENTS, HOSTS, NONE, RECORDS, State, host, stray},
+    state::{ATTACHMENTS, Controller, HOSTS, NONE, RECORDS, State, host, stray},
     system::System,
 };
 
@@ -14,11 +14,13 @@ impl System {
             next.left.stops -= 1;
             self.offer("the pod is deleted", state, next, None);
         }
+        self.restore(state);
         for node in 0..3 {
             self.attach_detach_controller(state, node);
             self.operator(state, node);
-            if state.silent != Some(node as u8) {
+            if state.silent != Some(node as u8) && state.vm_of(node) == node {
                 self.kubelet(state, node);
+                self.plugin(state, node);
                 self.outage(state, node);
             }
             for attach in [false, true] {
@@ -62,35 +64,16 @@ impl System {
         }
     }
 
-    /// It lists the disk in `volumesInUse` before it mounts it. The mount lasts until the entry goes, and no longer.
-    fn kubelet(&mut self, state: &State, node: usize) {
-        let (slot, mut next) = (HOSTS.start + node, *state);
-        let (id, wanted, mounted) = (state.objects[slot], state.pod == Some(node as u8), state.mounts >> node & 1 == 1);
-        if id == NONE {
-            self.store(&mut next, slot, host::SECOND | host::READY);
-            self.offer("a Node is made again, with an empty status", state, next, None);
-        } else if id & host::IN_USE == 0 {
-            if wanted || mounted {
-                self.store(&mut next, slot, id | host::IN_USE);
-                self.offer("a kubelet lists the disk", state, next, None);
-            }
-        } else if !wanted {
-            next.mounts &= !(1 << node);
-            self.store(&mut next, slot, id & !host::IN_USE);
-            self.offer("a kubelet unmounts", state, next, None);
-        } else if !mounted && self.may_stage(state, node) {
-            next.mounts |= 1 << node;
-            self.offer("a kubelet mounts", state, next, None);
+    /// The pod that the objects have is the first again. The kubelets and plugins go on from what they had.
+    fn restore(&mut self, state: &State) {
+        let is_quiet = state.strays == 0 && state.controllers == [Controller::NEW; 2];
+        if state.left.restores > 0 && is_quiet {
+            let mut next = State { objects: self.start.objects, pod: self.start.pod, ..*state };
+            next.left.restores -= 1;
+            // As the manual has it, the nodes report before a controller is started.
+            next.objects[HOSTS].copy_from_slice(&state.objects[HOSTS]);
+            self.offer("etcd is restored", state, next, None);
         }
-    }
-
-    /// The kubelet checks the VolumeAttachment, and the node plugin the record.
-    fn may_stage(&self, state: &State, node: usize) -> bool {
-        let attachment = self.catalogue.attachment(state.objects[ATTACHMENTS.start + node]);
-        let record = self.catalogue.record(state.objects[RECORDS.start + node]);
-        state.holders >> node & 1 == 1
-            && attachment.is_some_and(|attachment| attachment.attached && !attachment.meta.deleting)
-            && record.is_some_and(|record| record.status.usable_as() == Some(Role::Primary))
     }
 
     fn outage(&mut self, state: &State, node: usize) {

@@ -8,6 +8,7 @@ mod bounds;
 mod catalogue;
 mod environment;
 mod oracle;
+mod plugin;
 mod state;
 mod system;
 
@@ -31,6 +32,7 @@ use crate::{safeguard::Safeguard, view::Record};
 const ONE_PRIMARY: &str = "at most one Primary";
 const ONE_GRANT: &str = "at most one grant";
 const ONE_MOUNT: &str = "at most one live mount";
+const NOT_PULLED: &str = "no disk is detached in a second Node's name while it is mounted";
 const PROMOTED: &str = "a replica is promoted";
 const DEMOTED: &str = "a Primary is demoted in place";
 const LOST: &str = "a write loses its compare-and-swap";
@@ -67,7 +69,7 @@ impl OneWriter {
                 let (id, node) = (next.objects[slot], NODES[(slot + 2) % 3]);
                 let change = match slot {
                     VOLUME => format!("AzVolume: {}", system.catalogue.describe(id)),
-                    _ if HOSTS.contains(&slot) => format!("Node {node}: {id:04b}"),
+                    _ if HOSTS.contains(&slot) => format!("Node {node}: {id:08b}"),
                     _ if ATTACHMENTS.contains(&slot) => {
                         format!("VolumeAttachment on {node}: {}", system.catalogue.describe(id))
                     }
@@ -111,6 +113,7 @@ impl Model for OneWriter {
                 model.system().catalogue.writers(state.objects[VOLUME]).len() <= 1
             }),
             Property::<Self>::always(ONE_MOUNT, |_, state| state.mounts.count_ones() <= 1),
+            Property::<Self>::always(NOT_PULLED, |_, state| !state.pulled),
             Property::<Self>::sometimes(PROMOTED, |model, state| {
                 model.has(state, 1, |record| went_from(record, Role::Replica))
             }),
@@ -144,7 +147,7 @@ fn explore(bounds: Bounds, removed: Removed, until: HasDiscoveries) -> BTreeMap<
 
 fn holds(bounds: Bounds, reached: &[&str]) {
     let found = explore(bounds, Removed::Nothing, HasDiscoveries::AnyFailures);
-    for promise in [ONE_PRIMARY, ONE_GRANT, ONE_MOUNT] {
+    for promise in [ONE_PRIMARY, ONE_GRANT, ONE_MOUNT, NOT_PULLED] {
         assert!(!found.contains_key(promise), "not {promise}:\n{}", found[promise]);
     }
     for example in reached {
@@ -196,13 +199,39 @@ fn a_fence_leaves_one_writer() {
 }
 
 #[test]
+fn a_kubelet_that_forgets_its_mount_leaves_one_writer() {
+    holds(Bounds { anywhere: true, restarts: 1, ..a_move() }, &[PROMOTED, DEMOTED, MOVED]);
+}
+
+#[test]
+fn a_restored_etcd_leaves_one_writer() {
+    holds(Bounds { restores: 1, ..a_move() }, &[DEMOTED, MOVED]);
+}
+
+#[test]
+fn a_second_node_for_one_vm_leaves_one_writer_and_its_disk() {
+    holds(Bounds { anywhere: true, same_vm: true, ..a_move() }, &[DEMOTED, MOVED]);
+}
+
+#[test]
+fn without_the_look_at_replicas_a_restored_etcd_gives_two_writers() {
+    breaks(Bounds { restores: 1, ..a_move() }, Removed::Safeguard(Safeguard::Contention), &[ONE_MOUNT]);
+}
+
+#[test]
+fn without_deciding_by_vm_a_mounted_disk_is_detached() {
+    let bounds = Bounds { anywhere: true, same_vm: true, stops: 2, ..a_move() };
+    breaks(bounds, Removed::Safeguard(Safeguard::SameVm), &[NOT_PULLED]);
+}
+
+#[test]
 fn without_the_check_for_other_writers_there_are_two() {
     breaks(a_move(), Removed::Safeguard(Safeguard::SoleWriter), &[ONE_GRANT, ONE_PRIMARY, ONE_MOUNT]);
 }
 
 #[test]
 fn without_evidence_of_an_unstage_two_nodes_write() {
-    breaks(Bounds { losses: 1, ..a_move() }, Removed::Safeguard(Safeguard::UnstageEvidence), &[ONE_MOUNT]);
+    breaks(Bounds { restarts: 1, ..a_move() }, Removed::Safeguard(Safeguard::UnstageEvidence), &[ONE_MOUNT]);
 }
 
 #[test]
@@ -230,6 +259,7 @@ fn wider_bounds_leave_one_writer() {
         Bounds { silences: 1, delays: 1, ..a_move() },
         Bounds { stalls: 1, stale_plans: Some(3), ..a_move() },
         Bounds { blackouts: 1, stale_plans: Some(1), delays: 1, ..a_move() },
+        Bounds { restarts: 1, delays: 1, ..a_move() },
         Bounds { cold: true, losses: 1, old_reads: 1, ..a_move() },
     ] {
         holds(bounds, &[]);

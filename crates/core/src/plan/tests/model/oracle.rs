@@ -2,8 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use diskmoor_api::{FencedDisk, keys};
-use k8s_openapi::api::core::v1::Taint;
+use diskmoor_api::{DiskReport, FencedDisk, ReleaseRequest, keys};
+use jiff::Timestamp;
+use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::MicroTime};
 
 use super::{
     catalogue::{Catalogue, Object, Write},
@@ -11,6 +12,7 @@ use super::{
 };
 use crate::{
     batch::Outcome,
+    ids::DiskId,
     plan::tests::world::{HANDLE, NODES, World},
     pod::Pod,
     safeguard::Safeguard,
@@ -25,7 +27,6 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Question {
     pub cache: [Id; SLOTS],
-    pub saw_use: [Id; 3],
     pub jobs: [Option<Job>; 3],
     pub sighting: Id,
     pub holders: u8,
@@ -78,7 +79,8 @@ impl Oracle {
             return answer.clone();
         }
         let mut answer = Answer::default();
-        let mut note = |catalogue: &mut Catalogue, view: &View, steps: Vec<Step>| {
+        let mut note = |catalogue: &mut Catalogue, view: &View, mut steps: Vec<Step>| {
+            steps.retain(|step| step.target().0 != Kind::Report);
             let writes: Vec<_> = steps.into_iter().map(|step| number(catalogue, view, step)).collect();
             if !writes.is_empty() && !answer.plans.contains(&writes) {
                 answer.plans.push(writes);
@@ -95,6 +97,7 @@ impl Oracle {
         let (mut read, mut sightings) = (None, Vec::new());
         loop {
             self.add_holders(&question);
+            add_reports(&mut self.world.view, &question);
             let plan = self.plan(&self.world.view);
             note(catalogue, &self.world.view, plan.steps);
             read = plan.reread.map(|extent| reach(&self.world.view, question.cache[VOLUME], extent)).or(read);
@@ -133,7 +136,8 @@ impl Oracle {
         }
         let named = view.node_names();
         for (node, name) in NODES.into_iter().enumerate() {
-            if named.contains(name) || question.cache[HOSTS.start + node] & host::IN_USE != 0 {
+            let shares_vm = self.nodes[0].vm == self.nodes[2].vm && node != 1;
+            if named.contains(name) || shares_vm || question.cache[HOSTS.start + node] & host::IN_USE != 0 {
                 view.nodes.extend(self.node(question, node));
             }
             if let Some(job) = question.jobs[node] {
@@ -162,9 +166,32 @@ impl Oracle {
     fn node(&self, question: &Question, node: usize) -> Option<(String, Node)> {
         let id = Some(question.cache[HOSTS.start + node]).filter(|id| *id != NONE)?;
         let (ready, in_use) = (id & host::READY != 0, id & host::IN_USE != 0);
-        let was_in_use = question.saw_use[node] == id & host::UID;
-        Some((NODES[node].into(), Node { ready, in_use, was_in_use, ..self.nodes[node].clone() }))
+        Some((NODES[node].into(), Node { ready, in_use, ..self.nodes[node].clone() }))
     }
+}
+
+/// Requests and the list of overriding detaches only hold a step back, so they are taken as stored, and each request as
+/// overdue. No plugin is seen to report its mount: that report may be late, and one writer must not depend on it.
+fn add_reports(view: &mut View, question: &Question) {
+    for (node, name) in NODES.into_iter().enumerate() {
+        let id = question.cache[HOSTS.start + node];
+        let (released_epoch, needs_epoch) = (Some(host::released_epoch(id)), id & host::NEEDS_EPOCH != 0);
+        let publish_context = [(keys::LUN.into(), "0".into())].into();
+        let time = MicroTime(Timestamp::UNIX_EPOCH);
+        let report = Report {
+            reports_disks: true,
+            disks: [(DiskId::new(HANDLE), DiskReport { released_epoch, needs_epoch, ..DiskReport::default() })].into(),
+            requests: vec![ReleaseRequest { volume_id: HANDLE.into(), epoch: i64::MAX, publish_context, time }],
+            fenced: listed(view, name),
+            ..Report::default()
+        };
+        view.nodes.get_mut(name).into_iter().for_each(|node| node.report = Some(report.clone().into()));
+    }
+}
+
+fn listed(disk: &View, node: &str) -> Vec<FencedDisk> {
+    let uids = disk.record_on(node).into_iter().map(|record| record.meta.uid.clone());
+    uids.map(|uid| FencedDisk { uid, volume_id: HANDLE.into(), lun: None, boot_id: String::new() }).collect()
 }
 
 /// A read covers only what the view has or refers to.
@@ -189,16 +216,10 @@ fn silent_node(disk: &View, node: &str) -> View {
     view.fresh.nodes.insert(node.into());
     let taint = Taint { key: keys::FENCED_TAINT.into(), ..Taint::default() };
     let standing = Arc::new(Standing { taints: vec![taint], ..Standing::default() });
-    let listed = disk.record_on(node).map(|record| FencedDisk {
-        uid: record.meta.uid.clone(),
-        volume_id: HANDLE.into(),
-        lun: None,
-        boot_id: String::new(),
-    });
     view.vigil = Some(Box::new(Vigil {
         host: Some(Host { standing, ..Host::default() }),
         silence: Some(Duration::from_secs(60)),
-        report: Some(Arc::new(Report { fenced: Vec::from_iter(listed), ..Report::default() })),
+        report: Some(Arc::new(Report { fenced: listed(disk, node), ..Report::default() })),
         disks: vec![disk.clone()],
         ..Vigil::default()
     }));

@@ -22,14 +22,24 @@ pub const RECORDS: Range<usize> = 1..4;
 pub const ATTACHMENTS: Range<usize> = 4..7;
 pub const HOSTS: Range<usize> = 7..10;
 
-/// A Node's id is a set of these.
+/// A Node's id is a set of these. It stands for the node's AzDriverNode too.
 pub mod host {
     pub const READY: super::Id = 1;
     pub const IN_USE: super::Id = 2;
     /// Which Node object of that name it is.
     pub const FIRST: super::Id = 4;
     pub const SECOND: super::Id = 8;
-    pub const UID: super::Id = FIRST | SECOND;
+    pub const NEEDS_EPOCH: super::Id = 16;
+    /// The bits that hold the plugin's `releasedEpoch`.
+    pub const WORD: super::Id = 7 << 5;
+
+    pub fn word(epoch: u8) -> super::Id {
+        super::Id::from(epoch) << 5
+    }
+
+    pub fn released_epoch(id: super::Id) -> i64 {
+        ((id & WORD) >> 5).into()
+    }
 }
 
 /// Sets of slots are bit masks.
@@ -52,6 +62,13 @@ pub struct State {
     pub holders: u8,
     /// The nodes that can write to it. A detach ends a mount for good.
     pub mounts: u8,
+    /// The epoch of each node's mount, be it live or not, and the mounts that their kubelets no longer know of.
+    pub staged: [Option<u8>; 3],
+    pub forgotten: u8,
+    /// The highest epoch that each plugin has released.
+    pub released: [u8; 3],
+    /// A detach has ended a mount that a Ready node listed as in use.
+    pub pulled: bool,
     /// The jobs of crashed controllers, which the cloud may yet carry out: by node, and then by [`Job::attach`].
     pub strays: u8,
     pub pod: Option<u8>,
@@ -70,8 +87,6 @@ pub struct Controller {
     pub delayed: [Id; SLOTS],
     /// It waits for those. After a crash nobody does.
     pub waiting: bool,
-    /// For each node, the [`host::UID`] of the Node that it saw use the disk.
-    pub saw_use: [Id; 3],
     pub jobs: [Option<Job>; 3],
     /// An earlier read of the cloud that it still goes by.
     pub sighting: Id,
@@ -91,7 +106,6 @@ impl Controller {
         copies: [CURRENT; SLOTS],
         delayed: [NONE; SLOTS],
         waiting: false,
-        saw_use: [NONE; 3],
         jobs: [None; 3],
         sighting: NONE,
     };
@@ -115,14 +129,29 @@ impl Controller {
 }
 
 impl State {
+    pub fn vm_of(&self, node: usize) -> usize {
+        if self.left.same_vm && node == 2 { 0 } else { node }
+    }
+
     /// The cloud carries a job out.
     pub fn carry_out(&mut self, node: usize, attach: bool) {
+        let vm = self.vm_of(node);
         if attach {
-            self.holders |= 1 << node;
+            self.holders |= 1 << vm;
         } else {
-            self.holders &= !(1 << node);
-            self.mounts &= !(1 << node);
+            let in_use = host::FIRST | host::READY | host::IN_USE;
+            let is_heard = self.objects[HOSTS.start + vm] & in_use == in_use && self.silent != Some(vm as u8);
+            self.pulled |= self.left.same_vm && is_heard && self.mounts >> vm & 1 == 1;
+            self.holders &= !(1 << vm);
+            self.mounts &= !(1 << vm);
         }
+    }
+
+    /// The node's plugin ends its mount, and releases that epoch and all up to `epoch`.
+    pub fn release(&mut self, node: usize, epoch: u8) {
+        self.released[node] = self.released[node].max(epoch).max(self.staged[node].take().unwrap_or(0));
+        self.mounts &= !(1 << node);
+        self.forgotten &= !(1 << node);
     }
 }
 

@@ -6,7 +6,7 @@ use diskmoor_api::{Role, State as RecordState, keys};
 
 use super::{
     Removed,
-    bounds::{BIRTHS, Bounds, GENERATIONS},
+    bounds::{BIRTHS, Bounds, EPOCHS, GENERATIONS},
     catalogue::{Catalogue, Object, Write, role_edit},
     oracle::{Oracle, Question},
     state::{
@@ -42,6 +42,9 @@ pub struct System {
 impl System {
     pub fn new(left: Bounds, removed: Removed) -> Self {
         let mut world = World::new(3);
+        if left.same_vm {
+            world.node("c").vm = world.node("a").vm.clone();
+        }
         let claim = ClaimRef { namespace: "ns".into(), name: "data".into(), uid: String::new() };
         Arc::make_mut(&mut world.view.pvs[0]).claim = Some(claim);
         world.view.wishes.insert(keys::FAILOVER.into(), "true".into());
@@ -64,13 +67,16 @@ impl System {
         objects[ATTACHMENTS.start] = catalogue.add(Object::Attachment(world.view.attachments[0].clone()), 0);
         objects[HOSTS].fill(host::FIRST | host::READY);
         objects[HOSTS.start] |= host::IN_USE;
-        let controller = Controller { saw_use: [host::FIRST, NONE, NONE], ..Controller::NEW };
         let start = State {
             objects,
             births: [0; SLOTS],
-            controllers: [controller; 2],
+            controllers: [Controller::NEW; 2],
             holders: 0b010 | u8::from(!left.cold),
             mounts: u8::from(!left.cold),
+            staged: [(!left.cold).then_some(1), None, None],
+            forgotten: 0,
+            released: [0; 3],
+            pulled: false,
             strays: 0,
             pod: Some(0),
             silent: None,
@@ -144,8 +150,8 @@ impl System {
         let (mut now, mut fresh) = (*state, None);
         loop {
             let me = now.controllers[who];
-            let (cache, saw_use, jobs, sighting) = (me.cache(&now.objects), me.saw_use, me.jobs, me.sighting);
-            let question = Question { cache, saw_use, jobs, sighting, holders: now.holders, fresh, silent: now.silent };
+            let (cache, jobs, sighting) = (me.cache(&now.objects), me.jobs, me.sighting);
+            let question = Question { cache, jobs, sighting, holders: now.holders, fresh, silent: now.silent };
             let answer = self.oracle.ask(&mut self.catalogue, question);
             answer.plans.iter().for_each(|plan| self.send(&now, who, plan));
             for sighting in answer.sightings.iter().filter(|_| state.left.old_reads > 0) {
@@ -232,7 +238,9 @@ impl System {
         }
         if next.objects != before.objects {
             let too_old = |slot| self.catalogue.record(slot).is_some_and(|it| it.meta.generation > GENERATIONS);
-            if RECORDS.into_iter().any(|slot| next.births[slot] > BIRTHS || too_old(next.objects[slot])) {
+            if RECORDS.into_iter().any(|slot| next.births[slot] > BIRTHS || too_old(next.objects[slot]))
+                || self.catalogue.epoch(next.objects[VOLUME]) > EPOCHS
+            {
                 return;
             }
             for who in (0..2).filter(|who| next.left.stalls + next.left.blackouts > 0 && Some(*who) != writer) {
@@ -272,17 +280,12 @@ impl System {
         self.actions.push(Action { what, next });
     }
 
-    /// What a controller remembers and forgets as its cache changes.
+    /// What a controller forgets as its cache changes.
     fn take_note(&self, state: &mut State, who: usize) {
         let me = &mut state.controllers[who];
         let cache = me.cache(&state.objects);
         for node in 0..3 {
-            let (id, host) = (cache[RECORDS.start + node], cache[HOSTS.start + node]);
-            if host & host::IN_USE != 0 {
-                me.saw_use[node] = host & host::UID;
-            } else if me.saw_use[node] != NONE && (me.saw_use[node] != host & host::UID || !self.is_primary(id)) {
-                me.saw_use[node] = NONE;
-            }
+            let id = cache[RECORDS.start + node];
             if let Some(Job { birth, ended: true, .. }) = me.jobs[node] {
                 let record = self.catalogue.record(id).filter(|_| self.catalogue.birth(id) == Some(birth));
                 if !matches!(record.and_then(|it| it.state()), Some(RecordState::Attaching | RecordState::Detaching)) {

@@ -18,6 +18,7 @@ impl World {
     /// `current` is whether the step was planned from the latest view.
     pub fn apply(&mut self, step: Step, current: bool) {
         self.writes += 1;
+        self.requests += usize::from(matches!(step, Step::Change { change: Change::ReleaseRequests(_), .. }));
         match step {
             Step::Create { object: New::Volume(volume), .. } if self.view.volumes.is_empty() => {
                 let mut volume = trim::volume(*volume, keys::AZURE_DRIVER).unwrap();
@@ -28,6 +29,11 @@ impl World {
                 let mut record = trim::record(*record, keys::AZURE_DRIVER).unwrap();
                 record.meta = self.born(record.meta);
                 self.view.records.push(record.into());
+            }
+            Step::Create { object: New::Report(report), spare_name } if self.view.report_of(&spare_name).is_none() => {
+                let mut report = trim::report(*report);
+                report.meta = self.born(report.meta);
+                self.node(&spare_name).report = Some(report.into());
             }
             Step::Change { kind, meta, change, .. }
                 if self.meta(kind, &meta.name).is_some_and(|now| now.version == meta.version) =>
@@ -86,6 +92,8 @@ impl World {
                     meta.finalizers = edit.finalizers.unwrap_or(meta.finalizers.clone())
                 });
             }
+            Change::Fenced(list) => self.report(&meta.name).fenced = list,
+            Change::ReleaseRequests(list) => self.report(&meta.name).requests = list,
             Change::VolumeStatus(status, _) => Arc::make_mut(&mut self.view.volumes[0]).status = Some(*status),
             Change::AttachmentStatus(status) => {
                 let attachment = Arc::make_mut(attachment.unwrap());
@@ -132,14 +140,17 @@ impl World {
             || before.publication.is_some()
             || before.origin == Origin::Bridge
             || before.status.annotation.contains_key(keys::VOLUME_ATTACHMENT);
-        let excused = after.force_detach || after.status.fence.is_some() || (!node.ready && !live && was_used);
+        let excused = after.force_detach
+            || after.status.fence.is_some()
+            || (!node.ready && !live && (was_used || before.origin == Origin::Replica));
         let detaches = after.detach_has_begun() && !before.detach_has_begun();
         let forces = after.state() == Some(State::ForceDetachPending) && before.state() != after.state();
         let demotes = (before.acting(), after.acting()) == (Some(Role::Primary), Some(Role::Replica));
         assert!(!(detaches || forces) || !(live || node.in_use) || excused, "detached while claimed: {before:#?}");
         assert!(!demotes || !(live || node.in_use), "demoted while claimed");
+        let word = node.report.as_ref().and_then(|report| report.disks.values().next()?.released_epoch);
         assert!(
-            !demotes || !was_used || before.origin == Origin::Bridge || (node.ready && node.was_in_use),
+            !demotes || !was_used || before.origin == Origin::Bridge || word >= Some(before.epoch()),
             "demoted without proof"
         );
         if current && after.state() == Some(State::Detached) && before.state() != after.state() {
@@ -154,7 +165,8 @@ impl World {
             Kind::Record => view.records.iter_mut().map(|object| &mut Arc::make_mut(object).meta).find(named),
             Kind::Volume => view.volumes.iter_mut().map(|object| &mut Arc::make_mut(object).meta).find(named),
             Kind::Attachment => view.attachments.iter_mut().map(|object| &mut Arc::make_mut(object).meta).find(named),
-            Kind::Claim | Kind::Pod | Kind::Node | Kind::Report | Kind::Snapshot | Kind::Content => None,
+            Kind::Report => Some(&mut Arc::make_mut(view.nodes.get_mut(name)?.report.as_mut()?).meta),
+            Kind::Claim | Kind::Pod | Kind::Node | Kind::Snapshot | Kind::Content => None,
             Kind::Pv => view.pvs.iter_mut().map(|object| &mut Arc::make_mut(object).meta).find(named),
         }
     }

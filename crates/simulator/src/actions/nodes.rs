@@ -1,0 +1,70 @@
+//! What goes wrong on a node that is up: its kubelet, its plugin, its name, and what people do there by hand.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::Action;
+use crate::{
+    api::Kind,
+    world::{Actor::Operator, DRIVER, World, trace},
+};
+
+const STALE_SUFFIX: &str = "-stale";
+/// No request or answer about an earlier attachment is still acted on after this long.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(120);
+
+pub(super) const ACTIONS: &[Action] = &[
+    ("a kubelet restarts between unpublish and unstage", 4, |world, _| {
+        let pod = world.any(Kind::Pod)?;
+        world.kubelets.get_mut(pod.node()).filter(|kubelet| !kubelet.mounts.is_empty())?.will_forget = true;
+        world.delete(Operator, Kind::Pod, pod.name()).map(drop)
+    }),
+    ("a node plugin hangs", 2, |world, _| {
+        let (name, until) = (world.any_node()?, world.now() + world.millis(1_000..40_000));
+        trace!(world, "the plugin on node {name} hangs until {:.1} s", until.as_secs_f64());
+        world.kubelets.get_mut(&name).map(|kubelet| kubelet.plugin.hangs_until = until)
+    }),
+    ("a stale Node names a running VM", 1, |world, _| {
+        let vm = world.any_node()?;
+        let name = format!("{vm}{STALE_SUFFIX}");
+        let status = json!({"conditions": [{"type": "Ready", "status": "Unknown"}]});
+        let node = json!({"metadata": {"name": name}, "spec": {"providerID": format!("/vms/{vm}")}, "status": status});
+        world.create(Operator, Kind::Node, node).ok()?;
+        let drivers = json!([{"name": DRIVER, "nodeID": name}]);
+        world.create(Operator, Kind::CsiNode, json!({"metadata": {"name": name}, "spec": {"drivers": drivers}})).ok();
+        Some(())
+    }),
+    ("a disk is attached out of band and opened", 1, |world, _| {
+        let (name, disk) = world.attach_out_of_band(|world, node, disk| {
+            let (kubelet, vm) = (world.kubelets.get(node), &world.cloud.vms[node]);
+            let changed = world.history.changed.get(&(vm.unique_id.clone(), disk.into()));
+            kubelet.is_some_and(|it| !it.mounts.contains_key(disk))
+                && changed.is_none_or(|time| *time + FORGOTTEN_AFTER < world.now())
+        })?;
+        world.kubelets.get_mut(&name)?.plugin.opened_by_hand.insert(disk, false);
+        world.note_forfeits();
+        Some(())
+    }),
+];
+
+/// The name of the VM that a node runs on.
+pub(crate) fn vm_of(node: &str) -> &str {
+    node.strip_suffix(STALE_SUFFIX).unwrap_or(node)
+}
+
+impl World {
+    /// Deletes the stale Nodes, closes what was opened by hand, and finishes the plugins' upgrade.
+    pub(super) fn tidy_nodes(&mut self) {
+        for node in self.api.all(Kind::Node).iter().filter(|node| vm_of(node.name()) != node.name()) {
+            self.delete_node(node.name());
+        }
+        for kubelet in self.kubelets.values_mut() {
+            if std::mem::take(&mut kubelet.plugin.is_old)
+                | !std::mem::take(&mut kubelet.plugin.opened_by_hand).is_empty()
+            {
+                self.stirred.notify_one();
+            }
+        }
+    }
+}
