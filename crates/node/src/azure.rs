@@ -52,6 +52,10 @@ impl Azure {
     }
 }
 
+fn lun_in(publish_context: &BTreeMap<String, String>) -> Result<Lun> {
+    publish_context.get(keys::LUN).and_then(|text| text.parse().ok()).map(Lun::new).ok_or(Error::NoLun)
+}
+
 #[async_trait::async_trait]
 impl Platform for Azure {
     fn disk_id(&self, handle: &str) -> DiskId {
@@ -83,9 +87,17 @@ impl Platform for Azure {
         paths.iter().map(|path| Device::at(path)).collect()
     }
 
+    /// The metadata is not asked: it lags behind an attach, so it cannot show that a disk is absent.
+    async fn find(&self, _: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<Option<PathBuf>> {
+        let (host, lun) = (self.host.clone(), lun_in(publish_context)?);
+        match blocking(move || bus::find(&host, lun)).await {
+            Err(Error::NoDevice(_)) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
     async fn device(&self, disk: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<PathBuf> {
-        let lun = publish_context.get(keys::LUN).and_then(|text| text.parse().ok()).map(Lun::new);
-        let lun = lun.ok_or(Error::NoLun)?;
+        let lun = lun_in(publish_context)?;
         let start = Instant::now();
         let mut next_rescan = start;
         loop {

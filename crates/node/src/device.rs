@@ -19,6 +19,7 @@ use crate::{
     error::{Error, Result},
     mounts::Table,
     platform::Host,
+    sysfs,
     tool::{Tool, blocking},
 };
 
@@ -57,9 +58,21 @@ impl Device {
 
     /// A number that the kernel gives to no other disk until it restarts. Linux has it since 5.15.
     pub fn sequence(&self) -> Option<u64> {
-        // Like the device's number it is this kernel's, wherever the buses are looked for.
-        let read = |file| fs::read_to_string(format!("/sys/dev/block/{}/{file}", self.number)).ok();
-        read("diskseq").or_else(|| read("../diskseq"))?.trim().parse().ok()
+        self.attribute("diskseq").or_else(|| self.attribute("../diskseq"))?.parse().ok()
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<String> {
+        sysfs::attribute(&self.in_kernel(), name)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.attribute("ro").as_deref() == Some("1")
+    }
+
+    /// The partitions that the kernel knows of.
+    pub fn partitions(&self) -> Vec<Self> {
+        let numbers = sysfs::entries(self.in_kernel()).filter_map(|entry| sysfs::attribute(&entry, "partition"));
+        numbers.filter_map(|number| self.partition(number.parse().ok()?).ok()).collect()
     }
 
     /// Whether this is `whole` or one of its partitions.
@@ -136,8 +149,16 @@ impl Device {
         }
         Err(match Table::read()?.of(self).next() {
             Some(mount) => Error::MountedElsewhere { device: self.path.clone(), path: mount.path.clone() },
-            None => Error::Held(self.path.clone()),
+            None => match sysfs::entries(self.in_kernel().join("holders")).find_map(|it| sysfs::file_name(&it)) {
+                Some(holder) => Error::InUse { device: self.path.clone(), user: format!("the device {holder}") },
+                None => Error::Held(self.path.clone()),
+            },
         })
+    }
+
+    /// Like the device's number this is the running kernel's, wherever the buses are looked for.
+    fn in_kernel(&self) -> PathBuf {
+        format!("/sys/dev/block/{}", self.number).into()
     }
 
     fn in_sysfs(&self, host: &Host) -> PathBuf {

@@ -27,6 +27,25 @@ pub enum Error {
     NoRecord { node: String },
     #[error("AzVolumeAttachment {record} is {found}, not an attached Primary; `kubectl describe` on it says why")]
     NotPrimary { record: String, found: String },
+    #[error(
+        "node {node} may have this disk mounted too, so it is not mounted here; `kubectl describe` on \
+         AzVolumeAttachment {record} says how to resolve that"
+    )]
+    Contended { record: String, node: String },
+    #[error(
+        "this node has released epoch {released} of the disk, and AzVolumeAttachment {record} has not been granted a \
+         later one yet; check that the diskmoor controller is running and is as new as the plugin"
+    )]
+    EpochReleased { record: String, released: i64 },
+    #[error(
+        "{0} does not say which epoch of this disk the node has released; make sure that no other node has the disk \
+         mounted, then remove the file"
+    )]
+    BadEpochFile(PathBuf),
+    #[error("the disk is staged in the later epoch {0}")]
+    LaterEpoch(i64),
+    #[error("a pod has the volume at {0}")]
+    Published(PathBuf),
     #[error("AzVolumeAttachment {record} changed while the disk was being prepared; the next attempt starts afresh")]
     RecordChanged { record: String },
     #[error("AzVolumeAttachment {record} is still marked Blank; check that the diskmoor controller is running")]
@@ -70,6 +89,15 @@ pub enum Error {
          `grep {0} /proc/*/mountinfo`, and stop it"
     )]
     Held(PathBuf),
+    #[error("{device} is in use by {user}; stop it")]
+    InUse { device: PathBuf, user: String },
+    #[error(
+        "{0}. A read-only volume's journal is never replayed: if the filesystem was not unmounted cleanly, mount it for \
+         writing once, or add the mount option norecovery to read it without its latest changes"
+    )]
+    ReadOnlyMount(Box<Error>),
+    #[error("the volume is read-only, so its filesystem is not grown; mount it for writing once")]
+    ReadOnlyGrowth,
     #[error("process {process} has {device} open for writing; stop it")]
     Open { device: PathBuf, process: u32 },
     #[error(
@@ -109,6 +137,12 @@ impl Error {
             Self::Conflict { .. } => Code::AlreadyExists,
             Self::NoRecord { .. }
             | Self::NotPrimary { .. }
+            | Self::Contended { .. }
+            | Self::BadEpochFile(_)
+            | Self::LaterEpoch(_)
+            | Self::Published(_)
+            | Self::InUse { .. }
+            | Self::ReadOnlyGrowth
             | Self::NoLun
             | Self::OtherDisk { .. }
             | Self::SeveralDevices { .. }
@@ -124,6 +158,7 @@ impl Error {
             Self::Stopping
             | Self::Api { .. }
             | Self::RecordChanged { .. }
+            | Self::EpochReleased { .. }
             | Self::StillBlank { .. }
             | Self::Metadata(_)
             | Self::NotListed(_)
@@ -132,6 +167,7 @@ impl Error {
             | Self::Unreadable { .. }
             | Self::NotGrown { .. }
             | Self::StillMounted(_) => Code::Unavailable,
+            Self::ReadOnlyMount(cause) => cause.code(),
             Self::NoTool { .. } | Self::Tool { .. } | Self::Io { .. } => Code::Internal,
         }
     }

@@ -24,16 +24,17 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// Runs for ever. While every disk is well, it asks the API server nothing.
 pub async fn follow(volumes: &Volumes) {
     let mut readings = HashMap::new();
-    let mut none_listed = false;
+    let objects = volumes.report.objects();
+    let none_listed = || objects.borrow().iter().flat_map(|object| &object.status).all(|it| it.faults.is_empty());
     loop {
         let holdings = start(volumes, &mut readings);
         sleep(INTERVAL).await;
         let outcome = match holdings.and_then(|holdings| unwell(volumes, holdings, &readings)) {
-            Ok(unwell) if unwell.is_empty() && none_listed => continue,
-            Ok(unwell) => report(volumes, &unwell).await.map(|()| unwell.is_empty()),
+            Ok(unwell) if unwell.is_empty() && none_listed() => continue,
+            Ok(unwell) => report(volumes, &unwell).await,
             Err(error) => Err(error),
         };
-        none_listed = outcome.inspect_err(|error| warn!("{error}")).unwrap_or(false);
+        outcome.unwrap_or_else(|error| warn!("{error}"));
     }
 }
 
@@ -70,7 +71,7 @@ async fn report(volumes: &Volumes, unwell: &[(Verdict, Holding)]) -> Result<()> 
             Some(uid) => uid.clone(),
             None => match volumes.records.grant(&DiskId::new(&holding.disk)).await {
                 Ok(grant) => grant.uid,
-                Err(Error::NoRecord { .. } | Error::NotPrimary { .. }) => continue,
+                Err(Error::NoRecord { .. } | Error::NotPrimary { .. } | Error::Contended { .. }) => continue,
                 Err(error) => return Err(error),
             },
         };

@@ -1,24 +1,24 @@
-//! Cleans up after a failover: answers each entry of the AzDriverNode's `spec.fenced` in `status.cleaned`.
+//! Cleans up after a disk was taken while in use: answers each entry of the AzDriverNode's `spec.fenced` in `status.cleaned`.
 
 use std::{
     collections::HashMap,
     time::{Duration, Instant},
 };
 
-use diskmoor_api::{AzVolumeAttachment, FenceStep, FencedDisk, State};
+use diskmoor_api::{AzDriverNode, AzVolumeAttachment, FenceStep, FencedDisk, State};
 use diskmoor_core::ids::{DiskId, Lun};
-use tokio::time::timeout;
+use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::{
     error::{Error, Result},
     holding::Holding,
+    kill,
+    records::is_revoked,
     volumes::Volumes,
 };
 
-/// A poll, unlike a watch, has no connection that a partition could leave half open.
-const IDLE_POLL: Duration = Duration::from_secs(10);
-const BUSY_POLL: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_secs(2);
 /// How long the kubelet has to stop the pods and unmount in order, once the disk is known to be lost.
 const KUBELET_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -26,7 +26,7 @@ const KUBELET_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 struct Progress {
     revoked: bool,
-    /// When we learned that the cloud has confirmed the fence.
+    /// When we learned that the cloud has confirmed the fence or the detach.
     lost: Option<Instant>,
     /// Kept so that the log has each reason once.
     obstacle: String,
@@ -35,17 +35,22 @@ struct Progress {
 /// Runs for ever.
 pub async fn follow(volumes: &Volumes) {
     let mut progress = HashMap::new();
+    let (mut objects, mut unstaged) = (volumes.report.objects(), volumes.unstaged.subscribe());
     loop {
-        if let Err(error) = round(volumes, &mut progress).await {
-            warn!("{error}");
+        tokio::select! {
+            _ = objects.changed() => {}
+            _ = unstaged.changed() => {}
+            () = sleep(POLL), if !progress.is_empty() => {}
         }
-        let pause = if progress.is_empty() { IDLE_POLL } else { BUSY_POLL };
-        let _ = timeout(pause, volumes.unstaged.notified()).await;
+        let object = objects.borrow_and_update().clone();
+        match object {
+            Some(object) => round(volumes, object, &mut progress).await.unwrap_or_else(|error| warn!("{error}")),
+            None => progress.clear(),
+        }
     }
 }
 
-async fn round(volumes: &Volumes, progress: &mut HashMap<String, Progress>) -> Result<()> {
-    let Some(object) = volumes.report.read().await? else { return Ok(()) };
+async fn round(volumes: &Volumes, object: AzDriverNode, progress: &mut HashMap<String, Progress>) -> Result<()> {
     let (listed, before) = (object.spec.fenced, object.status.unwrap_or_default().cleaned);
     let (done, open): (Vec<_>, Vec<_>) = listed.iter().partition(|entry| before.contains(&entry.uid));
     progress.retain(|uid, _| open.iter().any(|entry| entry.uid == *uid));
@@ -79,7 +84,7 @@ async fn clean(volumes: &Volumes, entry: &FencedDisk, progress: &mut Progress) -
     if progress.lost.is_none() {
         let record = volumes.records.with_uids(std::slice::from_ref(&entry.uid)).await?.pop();
         progress.lost = record.as_ref().is_none_or(is_lost).then(Instant::now);
-        progress.revoked = record.is_none_or(|record| record.status.is_some_and(|status| status.fence.is_some()));
+        progress.revoked = record.as_ref().is_none_or(is_revoked);
     }
     if !progress.revoked {
         return Ok(false);
@@ -90,8 +95,7 @@ async fn clean(volumes: &Volumes, entry: &FencedDisk, progress: &mut Progress) -
         return Err(Error::Busy);
     }
     if let Some(holding) = volumes.ledger.get(&disk)? {
-        let is_due = progress.lost.is_some_and(|since| since.elapsed() >= KUBELET_PATIENCE);
-        release(volumes, entry, &disk, &holding, is_due).await?;
+        release(volumes, entry, &disk, &holding, progress.lost).await?;
     }
     if let Some(lun) = entry.lun {
         remove_devices(volumes, &disk, Lun::new(lun)).await?;
@@ -101,22 +105,30 @@ async fn clean(volumes: &Volumes, entry: &FencedDisk, progress: &mut Progress) -
 
 fn is_lost(record: &AzVolumeAttachment) -> bool {
     let Some(status) = &record.status else { return false };
-    status.fence.as_ref().is_some_and(|fence| fence.step == FenceStep::VmOff || status.state() == Some(State::Detached))
+    status.state() == Some(State::Detached) || status.fence.as_ref().is_some_and(|fence| fence.step == FenceStep::VmOff)
 }
 
-async fn release(volumes: &Volumes, entry: &FencedDisk, disk: &DiskId, holding: &Holding, is_due: bool) -> Result<()> {
-    let mut may_unmount = is_due;
-    if holding.uid.as_ref() != Some(&entry.uid) {
-        match volumes.records.grant(disk).await {
+async fn release(
+    volumes: &Volumes,
+    entry: &FencedDisk,
+    disk: &DiskId,
+    holding: &Holding,
+    mut lost: Option<Instant>,
+) -> Result<()> {
+    if holding.uid.as_ref() != Some(&entry.uid) && volumes.records.is_in_force(holding).await? {
+        match holding.uid {
             // The disk is back under a new record, which was staged only once the old one had been let go.
-            Ok(grant) if holding.uid.as_ref() == Some(&grant.uid) => return Ok(()),
+            Some(_) => return Ok(()),
             // Nothing shows which of the two attachments an inherited mount is of.
-            Ok(_) => may_unmount &= holding.uid.is_some(),
-            Err(Error::NoRecord { .. } | Error::NotPrimary { .. }) => {}
-            Err(error) => return Err(error),
+            None => lost = None,
         }
     }
-    if !may_unmount {
+    if lost.is_some() {
+        kill::users_of(volumes, holding).await?;
+    }
+    // The kubelet does not unmount a volume that it has forgotten, however long it is given.
+    let has_no_pod = volumes.published_at(holding)?.is_empty();
+    if !lost.is_some_and(|since| has_no_pod || since.elapsed() >= KUBELET_PATIENCE) {
         holding.check_released().await?;
     }
     let _turn = volumes.turns.take(disk)?;

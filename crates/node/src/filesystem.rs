@@ -1,13 +1,18 @@
 //! The filesystems that we mount, and the tools that make, check and grow them.
 
-use std::{fmt, path::Path};
+use std::{fmt, fs::File, os::unix::fs::FileExt, path::Path};
 
 use tracing::{info, warn};
 
 use crate::{
     error::{Error, Result},
-    tool::Tool,
+    tool::{Tool, blocking},
 };
+
+/// Of `s_state` in an ext superblock.
+const EXT_STATE_AT: u64 = 1024 + 58;
+const EXT_VALID: u8 = 1;
+const EXT_ERRORS: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filesystem {
@@ -50,9 +55,9 @@ impl Filesystem {
         match output.status.code() {
             Some(0) => {}
             Some(1..=3) => info!("repaired {}: {}", device.display(), output.gist()),
-            Some(4..=7) => return Err(Error::Damaged { device: device.into(), output: output.gist() }),
             // Such as a feature that is newer than the tool. The kernel may know it, and refuses it if not.
-            Some(_) => warn!("could not check {}: {}", device.display(), output.gist()),
+            Some(8..) if is_clean(device).await? => warn!("could not check {}: {}", device.display(), output.gist()),
+            Some(_) => return Err(Error::Damaged { device: device.into(), output: output.gist() }),
             None => return Err(Error::Tool { program: "e2fsck".into(), output: output.gist() }),
         }
         Ok(())
@@ -65,6 +70,14 @@ impl Filesystem {
             false => Tool::new("xfs_growfs", &["-d"]).arg(mounted_at).run().await,
         }
     }
+}
+
+/// Whether an ext filesystem's superblock says that it needs no check.
+async fn is_clean(device: &Path) -> Result<bool> {
+    let (path, mut state) = (device.to_owned(), [0]);
+    let read = blocking(move || File::open(path)?.read_exact_at(&mut state, EXT_STATE_AT).map(|()| state[0])).await;
+    let state = read.map_err(|cause| Error::Unreadable { device: device.into(), cause: cause.to_string() })?;
+    Ok(state & (EXT_VALID | EXT_ERRORS) == EXT_VALID)
 }
 
 impl fmt::Display for Filesystem {

@@ -6,16 +6,19 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     device::Device,
     error::{Error, Result},
-    handles,
-    mounts::{Mount, Table},
+    mounts::{Mount, Table, is_apart},
     platform::Host,
+    processes::{self, Use},
+    tool::blocking,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +27,8 @@ pub struct Holding {
     pub disk: String,
     /// The record that allowed it. None for a volume that another plugin mounted.
     pub uid: Option<String>,
+    /// The epoch of that record's grant. None if the plugin that made the mount knew of no epochs.
+    epoch: Option<i64>,
     pub device: Device,
     /// Where its filesystem is staged. None for a raw block volume.
     pub staging: Option<PathBuf>,
@@ -32,10 +37,12 @@ pub struct Holding {
 }
 
 impl Holding {
-    pub fn new(disk: &str, uid: Option<&str>, device: &Device, staging: Option<&Path>) -> Self {
+    /// `grant` is the uid and the epoch of the record.
+    pub fn new(disk: &str, grant: Option<(&str, i64)>, device: &Device, staging: Option<&Path>) -> Self {
         Self {
             disk: disk.into(),
-            uid: uid.map(String::from),
+            uid: grant.map(|(uid, _)| uid.into()),
+            epoch: grant.map(|(_, epoch)| epoch),
             device: device.clone(),
             staging: staging.map(PathBuf::from),
             inode: inode(&device.path),
@@ -49,9 +56,19 @@ impl Holding {
         Self { inode: inode(&mount.path), ..Self::new(disk, None, &device, None) }
     }
 
+    pub fn epoch(&self) -> i64 {
+        self.epoch.unwrap_or(0)
+    }
+
     /// Whether `new` is the same use of the same attachment, so that no other node can have written in between.
     pub fn goes_on_as(&self, new: &Self) -> bool {
-        (self.uid.is_none() || self.uid == new.uid)
+        // A mount whose epoch was not noted is of the record's if a pod has it, since that keeps a Primary in its role.
+        let is_published = || {
+            let is_a_pods = |mount: &&Mount| self.staging.as_ref().is_none_or(|staging| is_apart(&mount.path, staging));
+            Table::read().is_ok_and(|table| self.mounts(&table).iter().any(is_a_pods))
+        };
+        let is_same_epoch = || self.epoch() == new.epoch() || (self.epoch.is_none() && is_published());
+        (self.uid.is_none() || (self.uid == new.uid && is_same_epoch()))
             && (self.device.number, &self.staging) == (new.device.number, &new.staging)
             && !self.is_superseded()
     }
@@ -59,6 +76,18 @@ impl Holding {
     /// Whether the device's path still leads to this disk.
     pub fn is_present(&self) -> bool {
         self.device.exists() && !self.is_superseded()
+    }
+
+    /// Whether the kernel has removed the device, or left it with no sectors. A disk that only fails I/O is not gone.
+    pub fn is_gone(&self) -> bool {
+        // A node that is missing from /dev shows nothing while the kernel still has the same disk.
+        let is_same = self.is_present() || (self.sequence.is_some() && self.sequence == self.device.sequence());
+        !is_same || self.device.attribute("size").as_deref() == Some("0")
+    }
+
+    /// Whether no other disk has been given the device's number, so that all who use the number use this disk.
+    pub fn owns_number(&self) -> bool {
+        self.is_present() || self.device.attribute("dev").is_none()
     }
 
     fn is_superseded(&self) -> bool {
@@ -93,12 +122,24 @@ impl Holding {
         if self.device.is_held().await? {
             return Err(Error::Held(device));
         }
+        let number = self.device.number;
         if self.staging.is_none()
-            && let Some(process) = handles::writer(self.device.number).await
+            && let Some(process) = blocking(move || processes::find(Use::Writer(number))).await
         {
-            return Err(Error::Open { device, process });
+            return Err(Error::Open { device, process: process.0 });
         }
         Ok(())
+    }
+
+    /// Like [`Self::check_released`], but a container that is starting has a copy of every mount for a moment.
+    pub async fn wait_until_released(&self, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        loop {
+            match self.check_released().await {
+                Err(Error::Held(_)) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
+                result => return result,
+            }
+        }
     }
 }
 

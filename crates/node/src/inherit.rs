@@ -11,6 +11,7 @@ use crate::{
     ledger::Ledger,
     mounts::{Mount, Table},
     platform::Platform,
+    released::ReleasedEpochs,
 };
 
 #[derive(Deserialize)]
@@ -20,13 +21,14 @@ struct VolumeData {
     volume_handle: String,
 }
 
-pub fn inherit(ledger: &Ledger, settings: &Settings, platform: &dyn Platform) -> Result<()> {
+pub fn inherit(ledger: &Ledger, released: &ReleasedEpochs, settings: &Settings, platform: &dyn Platform) -> Result<()> {
     let kubelet = fs::canonicalize(&settings.kubelet_dir).unwrap_or_else(|_| settings.kubelet_dir.clone());
     let csi = kubelet.join("plugins/kubernetes.io/csi");
     for mount in Table::read()?.below(&csi) {
         let Some(data) = describe(mount, &csi).filter(|data| data.driver_name == settings.driver) else { continue };
         let disk = platform.disk_id(&data.volume_handle);
         if ledger.get(&disk)?.is_none() {
+            released.forget(&disk)?;
             ledger.put(&match mount.bound_device() {
                 Some(bound) => Holding::of_bind(disk.as_str(), mount, &bound, &settings.host),
                 None => Holding::new(disk.as_str(), None, &mount.device, Some(&mount.path)),

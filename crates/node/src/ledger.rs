@@ -9,10 +9,12 @@ use std::{
 
 use diskmoor_core::{ids::DiskId, names};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use crate::{
     error::{Error, Result},
     holding::Holding,
+    released::ReleasedEpochs,
 };
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -23,21 +25,28 @@ struct Entry {
     holding: Holding,
 }
 
+#[derive(Clone)]
 pub struct Ledger {
     folder: PathBuf,
     boot: String,
 }
 
 impl Ledger {
-    /// Drops what is left from before the node started.
-    pub fn open(folder: PathBuf) -> Result<Self> {
+    /// Drops what is left from before the node started, and releases its epochs: a restart ends every mount.
+    pub fn open(folder: PathBuf, released: &ReleasedEpochs) -> Result<Self> {
         let boot = fs::read_to_string(BOOT_ID).map_err(Error::io("read", BOOT_ID.as_ref()))?;
         fs::create_dir_all(&folder).map_err(Error::io("create", &folder))?;
         let ledger = Self { folder, boot };
         for file in ledger.files()? {
-            if file.extension().is_some() || ledger.read(&file)?.is_none() {
-                remove(&file)?;
+            match read_entry(&file)?.filter(|_| file.extension().is_none()) {
+                Some(entry) if entry.boot == ledger.boot => continue,
+                Some(Entry { holding, .. }) if holding.epoch() > 0 => {
+                    let stored = released.raise(&DiskId::new(&holding.disk), holding.epoch());
+                    stored.unwrap_or_else(|error| warn!("{error}"));
+                }
+                _ => {}
             }
+            remove(&file)?;
         }
         Ok(ledger)
     }
@@ -66,7 +75,7 @@ impl Ledger {
     }
 
     fn file(&self, disk: &str) -> PathBuf {
-        self.folder.join(names::disk_digest("", &DiskId::new(disk)))
+        file_of(&self.folder, &DiskId::new(disk))
     }
 
     fn files(&self) -> Result<Vec<PathBuf>> {
@@ -74,18 +83,26 @@ impl Ledger {
         list().map_err(Error::io("list", &self.folder))
     }
 
-    /// Only a power cut can leave a file cut short, and that ends every mount too.
     fn read(&self, file: &Path) -> Result<Option<Holding>> {
-        let entry = match fs::read(file) {
-            Ok(bytes) => serde_json::from_slice::<Entry>(&bytes).ok(),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            Err(error) => return Err(Error::io("read", file)(error)),
-        };
-        Ok(entry.filter(|entry| entry.boot == self.boot).map(|entry| entry.holding))
+        Ok(read_entry(file)?.filter(|entry| entry.boot == self.boot).map(|entry| entry.holding))
     }
 }
 
-fn remove(file: &Path) -> Result<()> {
+/// Only a power cut can leave a file cut short, and that ends every mount too.
+fn read_entry(file: &Path) -> Result<Option<Entry>> {
+    match fs::read(file) {
+        Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::io("read", file)(error)),
+    }
+}
+
+/// The disk's file in a folder that has one for each disk.
+pub fn file_of(folder: &Path, disk: &DiskId) -> PathBuf {
+    folder.join(names::disk_digest("", disk))
+}
+
+pub fn remove(file: &Path) -> Result<()> {
     match fs::remove_file(file) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::io("remove", file)(error)),
         _ => Ok(()),
@@ -98,15 +115,19 @@ mod tests {
     use crate::device::{Device, Number};
 
     #[test]
-    fn entries_outlive_the_plugin_but_not_the_boot() {
+    fn entries_outlive_the_plugin_but_not_the_boot_which_releases_their_epochs() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Ledger::open(dir.path().into()).unwrap();
+        let released = ReleasedEpochs::open(dir.path().join("released")).unwrap();
+        let open = || Ledger::open(dir.path().join("in-use"), &released).unwrap();
         let device = Device { path: dir.path().join("sdc"), number: Number(0, 0) };
-        let [now, earlier] = ["/now", "/earlier"].map(|disk| Holding::new(disk, Some("uid"), &device, None));
-        open().put(&now).unwrap();
-        Ledger { boot: "earlier".into(), ..open() }.put(&earlier).unwrap();
-        fs::write(dir.path().join("cut-short"), "{").unwrap();
-        assert_eq!(open().all().unwrap(), [now]);
+        let holdings = [("/now", 1), ("/earlier", 2), ("/ungranted", 0)]
+            .map(|(disk, epoch)| Holding::new(disk, Some(("uid", epoch)), &device, None));
+        open().put(&holdings[0]).unwrap();
+        let earlier = Ledger { boot: "earlier".into(), ..open() };
+        holdings[1..].iter().for_each(|holding| earlier.put(holding).unwrap());
+        fs::write(earlier.folder.join("cut-short"), "{").unwrap();
+        assert_eq!(open().all().unwrap(), holdings[..1]);
         assert_eq!(open().files().unwrap().len(), 1);
+        assert_eq!(holdings.map(|it| released.get(&DiskId::new(&it.disk)).unwrap()), [None, Some(2), None]);
     }
 }

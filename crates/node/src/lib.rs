@@ -1,27 +1,33 @@
 //! The CSI node plugin: it puts attached disks to use on one node, and registers itself with the kubelet.
 //!
 //! It keeps next to nothing: each call starts from the record in the API server, the kernel's mount table, the
-//! device itself and a file for each disk in use, so a restart at any point is safe.
+//! device itself and two small files for each disk, so a restart at any point is safe.
 
 mod azure;
 mod device;
+mod disk_reports;
 mod error;
 mod faults;
 mod fenced;
 mod filesystem;
 mod format;
-mod handles;
 mod health;
 mod holding;
 mod inherit;
+mod kill;
 mod ledger;
+mod loop_devices;
 mod metadata;
 mod mounts;
 mod openstack;
 mod platform;
 mod probe;
+mod processes;
 mod records;
 mod registration;
+mod release_requests;
+mod released;
+mod replicas;
 mod report;
 mod request;
 mod service;
@@ -54,7 +60,8 @@ pub use self::{
     platform::{Host, Platform},
 };
 use self::{
-    ledger::Ledger, records::Records, registration::Registrar, report::Report, service::Service, volumes::Volumes,
+    disk_reports::DiskReports, ledger::Ledger, records::Records, registration::Registrar, released::ReleasedEpochs,
+    report::Report, service::Service, volumes::Volumes,
 };
 
 /// The kubelet's largest request, with its secrets, is a small part of this.
@@ -107,9 +114,12 @@ pub async fn run(
 
     let records = Records::new(client.clone(), &settings, platform.clone());
     let report = Arc::new(Report::new(client, &settings));
-    let ledger = Ledger::open(home.join("in-use"))
-        .and_then(|ledger| inherit::inherit(&ledger, &settings, &*platform).map(|()| ledger))
-        .map_err(|error| StartError::Ledger(error.to_string()))?;
+    let open = || {
+        let released = ReleasedEpochs::open(home.join("released"))?;
+        let ledger = Ledger::open(home.join("in-use"), &released)?;
+        inherit::inherit(&ledger, &released, &settings, &*platform).map(|()| (ledger, released))
+    };
+    let (ledger, released) = open().map_err(|error| StartError::Ledger(error.to_string()))?;
     let volumes = Arc::new(Volumes {
         platform: platform.clone(),
         host: settings.host.clone(),
@@ -117,7 +127,10 @@ pub async fn run(
         report: report.clone(),
         kubelet_dir: settings.kubelet_dir.clone(),
         ledger,
+        disks: DiskReports::new(released.clone()),
+        released,
         turns: Default::default(),
+        flag_turns: Default::default(),
         unstaged: Default::default(),
     });
     let service = Arc::new(Service::new(settings.clone(), platform, volumes.clone()));
@@ -131,12 +144,19 @@ pub async fn run(
     let registry_routes = Routes::new(RegistrationServer::new(registrar).max_decoding_message_size(MAX_MESSAGE_BYTES));
 
     tokio::select! {
+        // The replies to requests are taken from a newly read object before its status is compared with the truth.
+        biased;
         error = csi.serve(csi_routes) => return Err(error.into()),
         error = registry.serve(registry_routes) => return Err(error.into()),
-        () = report.follow(&health) => {}
+        () = report.watch() => {}
+        () = release_requests::follow(&volumes) => {}
+        () = report.follow(&health, &volumes.ledger, &volumes.disks) => {}
         () = report.prune(&records) => {}
         () = fenced::follow(&volumes) => {}
         () = faults::follow(&volumes) => {}
+        () = kill::follow(&volumes) => {}
+        () = replicas::follow(&volumes) => {}
+        () = volumes.released.prune_daily() => {}
         () = shutdown => {}
     }
     if tokio::time::timeout(DRAIN_PATIENCE, volumes.turns.drain()).await.is_err() {

@@ -27,6 +27,7 @@ const PLAIN: [&str; 3] = ["--internal-only", "--no-mtab", "--no-canonicalize"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
+    id: u32,
     pub path: PathBuf,
     /// The device under the filesystem. For a bound device node, that is the one under /dev.
     pub device: Device,
@@ -49,6 +50,7 @@ impl Mount {
         let number = Number(major.parse().ok()?, minor.parse().ok()?);
         let read_only = has(5, "ro");
         Some(Self {
+            id: text(0)?.parse().ok()?,
             path: unescape(fields.get(4)?),
             device: Device { path: unescape(fields.get(dash + 2)?), number },
             root: unescape(fields.get(3)?),
@@ -95,11 +97,25 @@ impl Table {
         for _ in 0..50 {
             let again = read()?;
             if again == text {
-                return Ok(Self(text.split(|&byte| byte == b'\n').filter_map(Mount::parse).collect()));
+                return Ok(Self::parse(&text));
             }
             text = again;
         }
         Err(Error::io("read", TABLE.as_ref())(io::Error::other("it keeps changing")))
+    }
+
+    pub fn parse(mountinfo: &[u8]) -> Self {
+        Self(mountinfo.split(|&byte| byte == b'\n').filter_map(Mount::parse).collect())
+    }
+
+    /// Whether a filesystem on the device with this number is mounted.
+    pub fn has(&self, number: Number) -> bool {
+        self.0.iter().any(|mount| mount.device.number == number)
+    }
+
+    /// The device under the mount with this id.
+    pub fn device_of(&self, id: u32) -> Option<Number> {
+        self.0.iter().find(|mount| mount.id == id).map(|mount| mount.device.number)
     }
 
     /// The topmost mount at `path`.
@@ -174,6 +190,12 @@ pub fn step_to(target: &Path) -> PathBuf {
 /// Given only the target, mount keeps its other flags, such as noexec.
 pub async fn make_read_only(target: &Path) -> Result<()> {
     Tool::new("mount", &PLAIN).arg("--options").arg("remount,bind,ro").arg("--target").arg(target).run().await
+}
+
+/// Whether `other` is a mount of its own. Where the kubelet's folder is itself a shared bind mount, each mount in it
+/// shows a second time under the original. Such a copy ends as the staging path does, and goes with it.
+pub fn is_apart(other: &Path, staging: &Path) -> bool {
+    !other.iter().rev().take(3).eq(staging.iter().rev().take(3))
 }
 
 /// Whether it is certain that nothing is mounted at `path`.

@@ -90,17 +90,25 @@ impl Platform for OpenStack {
         Ok(Machine { id: Some(uuid.to_lowercase()), topology, slots: SLOTS })
     }
 
-    async fn device(&self, disk: &DiskId, _: &BTreeMap<String, String>) -> Result<PathBuf> {
+    async fn find(&self, disk: &DiskId, _: &BTreeMap<String, String>) -> Result<Option<PathBuf>> {
         if !serial::is_id(disk.as_str()) {
             return Err(Error::Invalid("the volume handle is not a Cinder volume's id; correct it".into()));
         }
+        let (host, disk) = (self.host.clone(), disk.clone());
+        match blocking(move || serial::find(&host, &disk)).await {
+            Err(Error::NoSerial(_)) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    async fn device(&self, disk: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<PathBuf> {
         let start = Instant::now();
         let mut next_rescan = start;
         loop {
-            let (host, disk) = (self.host.clone(), disk.clone());
-            match blocking(move || serial::find(&host, &disk)).await {
-                Err(Error::NoSerial(_)) if start.elapsed() < self.patience => {}
-                found => return found,
+            match self.find(disk, publish_context).await? {
+                Some(device) => return Ok(device),
+                None if start.elapsed() >= self.patience => return Err(Error::NoSerial(disk.clone())),
+                None => {}
             }
             if Instant::now() >= next_rescan {
                 let host = self.host.clone();

@@ -36,6 +36,9 @@ pub trait Platform: Send + Sync {
     /// Waits for the disk's device, and returns it only with evidence that it is this disk.
     async fn device(&self, disk: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<PathBuf>;
 
+    /// The device that the disk would have, if there is one now. It may be another disk's.
+    async fn find(&self, disk: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<Option<PathBuf>>;
+
     /// The devices that a fenced disk has left at its LUN, and that the kernel does not drop by itself.
     async fn leftovers(&self, disk: &DiskId, lun: Lun) -> Result<Vec<Device>>;
 }

@@ -1,4 +1,7 @@
-//! Reads this node's AzVolumeAttachments. There is no cache: every answer comes from the API server.
+//! Reads this node's AzVolumeAttachments. The plugin keeps no copy of them.
+//!
+//! A current list makes the API server scan etcd. So a record's name is guessed or taken from the API server's cache,
+//! and the record is then read by name. Only a record that neither way finds is searched for in current lists.
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
@@ -22,13 +25,15 @@ const READ: &str = "read the AzVolumeAttachments";
 pub struct Grant {
     pub record: String,
     pub uid: String,
+    pub epoch: i64,
+    pub read_only: bool,
     pub publish_context: BTreeMap<String, String>,
     pub content: Option<Content>,
 }
 
 impl Grant {
     pub fn holding(&self, disk: &DiskId, device: &Device, staging: Option<&Path>) -> Holding {
-        Holding::new(disk.as_str(), Some(&self.uid), device, staging)
+        Holding::new(disk.as_str(), Some((&self.uid, self.epoch)), device, staging)
     }
 }
 
@@ -41,12 +46,16 @@ impl TryFrom<AzVolumeAttachment> for Grant {
         let found = match (status.usable_as(), status.state()) {
             (Some(Role::Primary), _) => {
                 let publish_context = status.detail.map(|detail| detail.publish_context).unwrap_or_default();
-                return Ok(Self { record, uid, publish_context, content: status.content });
+                let (epoch, read_only) = (status.epoch.unwrap_or(0), status.read_only);
+                return Ok(Self { record, uid, epoch, read_only, publish_context, content: status.content });
             }
             (Some(Role::Replica), _) => "a Replica".into(),
             _ if status.fence.is_some() => "fenced".into(),
             _ if status.detach.is_some() => "being detached".into(),
-            (None, state) => state.map_or("new".into(), |state| format!("{state:?}")),
+            (None, state) => match status.contended_by {
+                Some(node) => return Err(Error::Contended { record, node }),
+                None => state.map_or("new".into(), |state| format!("{state:?}")),
+            },
         };
         Err(Error::NotPrimary { record, found })
     }
@@ -67,27 +76,39 @@ impl Records {
     }
 
     pub async fn grant(&self, disk: &DiskId) -> Result<Grant> {
-        let labelled = format!("{}={}", keys::DISK_LABEL, names::disk_digest(&self.driver, disk));
+        let usual = self.get(&names::record(&self.driver, disk, &self.node).plain).await?;
+        if let Some(Ok(grant)) = usual.filter(|record| self.is_of(record, disk)).map(Grant::try_from) {
+            return Ok(grant);
+        }
+        let mut records = self.reread(|record| self.is_of(record, disk)).await?;
         // A record from the upstream driver has no label of ours until the controller adopts it.
-        let unlabelled = format!("!{}", keys::DISK_LABEL);
-        let mut refusal = Error::NoRecord { node: self.node.clone() };
-        for selector in [labelled, unlabelled] {
-            let records = self.list(&selector).await?.into_iter();
-            for record in records.filter(|record| self.platform.disk_id(&record.spec.volume_id) == *disk) {
-                match Grant::try_from(record) {
-                    Ok(grant) => return Ok(grant),
-                    Err(error) => refusal = error,
-                }
+        let labelled = format!("{}={}", keys::DISK_LABEL, names::disk_digest(&self.driver, disk));
+        for selector in [labelled, format!("!{}", keys::DISK_LABEL)] {
+            if records.is_empty() {
+                records = self.list(&selector).await?;
+                records.retain(|record| self.is_of(record, disk));
             }
         }
-        Err(refusal)
+        let grants = records.into_iter().map(Grant::try_from);
+        grants.reduce(Result::or).unwrap_or_else(|| Err(Error::NoRecord { node: self.node.clone() }))
     }
 
-    /// Reads the record again. It has to be the same attachment, at the same place, and still Primary.
+    /// Reads the record again. It has to be the same attachment, at the same place, and Primary in the same epoch.
     pub async fn renew(&self, grant: &Grant) -> Result<Grant> {
-        let now = ask(READ, self.api.get_opt(&grant.record)).await?.map(Grant::try_from).transpose()?;
-        now.filter(|now| now.uid == grant.uid && now.publish_context == grant.publish_context)
-            .ok_or_else(|| Error::RecordChanged { record: grant.record.clone() })
+        let now = self.get(&grant.record).await?.map(Grant::try_from).transpose()?;
+        now.filter(|now| {
+            (&now.uid, now.epoch, &now.publish_context) == (&grant.uid, grant.epoch, &grant.publish_context)
+        })
+        .ok_or_else(|| Error::RecordChanged { record: grant.record.clone() })
+    }
+
+    /// Whether the record under which the disk was staged is still there, and neither fenced nor being detached.
+    pub async fn is_in_force(&self, holding: &Holding) -> Result<bool> {
+        let records = match &holding.uid {
+            Some(uid) => self.with_uids(std::slice::from_ref(uid)).await?,
+            None => self.reread(|record| self.is_of(record, &DiskId::new(&holding.disk))).await?,
+        };
+        Ok(!records.iter().all(is_revoked))
     }
 
     /// Those of `uids` whose records are Used or gone.
@@ -100,16 +121,45 @@ impl Records {
 
     /// The records with these uids. One that is not returned is gone.
     pub async fn with_uids(&self, uids: &[String]) -> Result<Vec<AzVolumeAttachment>> {
+        let is_wanted = |it: &AzVolumeAttachment| it.metadata.uid.as_ref().is_some_and(|uid| uids.contains(uid));
+        let mut records = self.reread(is_wanted).await?;
+        // To be missing from a cached list by label is not to be gone.
+        if records.len() < uids.len() {
+            records = self.list("").await?;
+            records.retain(is_wanted);
+        }
+        Ok(records)
+    }
+
+    /// The records that are labelled with this node, as the API server's cache has them.
+    pub async fn cached(&self) -> Result<Vec<AzVolumeAttachment>> {
+        let selector = format!("{}={}", keys::NODE_LABEL, names::label_value(&self.node));
+        let list = ask(READ, self.api.list(&ListParams::default().labels(&selector).match_any())).await?;
+        Ok(list.items.into_iter().filter(|record| self.is_ours(record)).collect())
+    }
+
+    /// The current versions of the cached records that are wanted.
+    async fn reread(&self, is_wanted: impl Fn(&AzVolumeAttachment) -> bool) -> Result<Vec<AzVolumeAttachment>> {
         let mut records = Vec::new();
-        // To be missing from a list by label is not to be gone.
-        for selector in [format!("{}={}", keys::NODE_LABEL, names::label_value(&self.node)), String::new()] {
-            records = self.list(&selector).await?;
-            records.retain(|record| record.metadata.uid.as_ref().is_some_and(|uid| uids.contains(uid)));
-            if records.len() == uids.len() {
-                break;
+        for cached in self.cached().await? {
+            if is_wanted(&cached) {
+                records.extend(self.get(&cached.name_any()).await?.filter(&is_wanted));
             }
         }
         Ok(records)
+    }
+
+    async fn get(&self, name: &str) -> Result<Option<AzVolumeAttachment>> {
+        Ok(ask(READ, self.api.get_opt(name)).await?.filter(|record| self.is_ours(record)))
+    }
+
+    fn is_ours(&self, record: &AzVolumeAttachment) -> bool {
+        let driver = record.labels().get(keys::DRIVER_LABEL).map_or(keys::AZURE_DRIVER, String::as_str);
+        record.spec.node_name == self.node && driver == self.driver
+    }
+
+    fn is_of(&self, record: &AzVolumeAttachment, disk: &DiskId) -> bool {
+        self.platform.disk_id(&record.spec.volume_id) == *disk
     }
 
     async fn list(&self, selector: &str) -> Result<Vec<AzVolumeAttachment>> {
@@ -117,16 +167,18 @@ impl Records {
         let mut records = Vec::new();
         loop {
             let page = ask(READ, self.api.list(&params)).await?;
-            records.extend(page.items.into_iter().filter(|record| {
-                let driver = record.labels().get(keys::DRIVER_LABEL).map_or(keys::AZURE_DRIVER, String::as_str);
-                record.spec.node_name == self.node && driver == self.driver
-            }));
+            records.extend(page.items.into_iter().filter(|record| self.is_ours(record)));
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok(records);
             }
         }
     }
+}
+
+/// Whether the record can never be used again.
+pub fn is_revoked(record: &AzVolumeAttachment) -> bool {
+    record.status.as_ref().is_some_and(|status| status.fence.is_some() || status.detach.is_some())
 }
 
 /// Puts a time limit on a call to the API server, which the client does not.

@@ -1,29 +1,36 @@
 //! This node's AzDriverNode: the only object that the plugin writes, and only when something has changed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use diskmoor_api::{AzDriverNode, AzDriverNodeSpec, AzDriverNodeStatus};
+use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{
     Api, Client,
     api::{Patch, PatchParams, PostParams},
+    runtime::watcher::watch_object,
 };
 use serde_json::json;
 use tokio::{
-    sync::{Mutex, Notify},
-    time::sleep,
+    sync::{Mutex, Notify, watch},
+    time::{sleep, timeout},
 };
-use tracing::warn;
+use tracing::{debug, warn};
 
 use crate::{
     Settings,
+    disk_reports::DiskReports,
     error::Result,
     health::{Health, Registration},
+    ledger::Ledger,
     records::{Records, ask},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A partition can leave a watch half open, and a restore of etcd can leave it silent.
+const POLL: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Report {
     api: Api<AzDriverNode>,
@@ -31,12 +38,55 @@ pub struct Report {
     /// Keeps our own writes from conflicting with each other.
     turn: Mutex<()>,
     newly_opened: Notify,
+    /// As it was last read. None if it was not there.
+    object: watch::Sender<Option<AzDriverNode>>,
 }
 
 impl Report {
     pub fn new(client: Client, settings: &Settings) -> Self {
         let api = Api::namespaced(client, &settings.namespace);
-        Self { api, node: settings.node.clone(), turn: Mutex::default(), newly_opened: Notify::new() }
+        Self {
+            api,
+            node: settings.node.clone(),
+            turn: Mutex::default(),
+            newly_opened: Notify::new(),
+            object: Default::default(),
+        }
+    }
+
+    /// Each version of the object that [`Self::watch`] reads.
+    pub fn objects(&self) -> watch::Receiver<Option<AzDriverNode>> {
+        let mut objects = self.object.subscribe();
+        if objects.borrow().is_some() {
+            objects.mark_changed();
+        }
+        objects
+    }
+
+    /// Reads the object whenever a watch shows a change, and at intervals, for ever. Only these reads are passed on,
+    /// so that an event which arrives late cannot undo a later read.
+    pub async fn watch(&self) {
+        let mut events = watch_object(self.api.clone(), &self.node).boxed();
+        let mut is_first = true;
+        loop {
+            let event = timeout(POLL, events.next()).await;
+            if let Ok(Some(Err(error))) = &event {
+                debug!("cannot watch this node's AzDriverNode: {error}");
+                sleep(RETRY_PAUSE).await;
+            }
+            match self.read().await {
+                Ok(object) if is_first || object != *self.object.borrow() => {
+                    is_first = false;
+                    self.object.send_replace(object);
+                    if event.is_err() {
+                        // The watch has missed this change.
+                        events = watch_object(self.api.clone(), &self.node).boxed();
+                    }
+                }
+                Ok(_) => {}
+                Err(error) => warn!("{error}"),
+            }
+        }
     }
 
     pub async fn read(&self) -> Result<Option<AzDriverNode>> {
@@ -60,28 +110,43 @@ impl Report {
         written
     }
 
-    /// Keeps the object in step with the registration, for ever.
-    pub async fn follow(&self, health: &Health) {
+    /// Keeps the status in step with the registration and the disks, for ever, whoever changes or deletes it.
+    pub async fn follow(&self, health: &Health, ledger: &Ledger, disks: &DiskReports) {
         let started = Time(jiff::Timestamp::from_second(jiff::Timestamp::now().as_second()).unwrap_or_default());
-        let mut changes = health.registrations();
-        let mut pause = FIRST_PAUSE;
+        let (mut registrations, mut objects) = (health.registrations(), self.objects());
+        let describe = |status: &mut AzDriverNodeStatus| {
+            let registration = health.registrations().borrow().clone();
+            status.last_heartbeat_time = Some(started.clone());
+            status.ready_for_volume_allocation = Some(registration == Registration::Accepted);
+            status.status_message = Some(registration.to_string());
+            status.reports_disks = true;
+            match ledger.all() {
+                Ok(holdings) => status.disks = disks.list(&holdings, &status.disks, Instant::now()),
+                Err(error) => warn!("{error}"),
+            }
+        };
+        let is_true = |status: &AzDriverNodeStatus| {
+            let mut truth = status.clone();
+            describe(&mut truth);
+            truth == *status
+        };
+        // The first read has the replies that were given before the plugin restarted. Waiting cannot fail while `self`
+        // and `health` live.
+        let _ = objects.changed().await;
         loop {
-            let registration = changes.borrow_and_update().clone();
-            let describe = |status: &mut AzDriverNodeStatus| {
-                status.last_heartbeat_time = Some(started.clone());
-                status.ready_for_volume_allocation = Some(registration == Registration::Accepted);
-                status.status_message = Some(registration.to_string());
-            };
-            match self.update(describe).await {
-                Ok(()) => {
-                    health.set_reported();
-                    pause = FIRST_PAUSE;
-                    // It cannot fail while `health` lives.
-                    let _ = changes.changed().await;
+            while let Err(error) = self.update(describe).await {
+                warn!("{error}");
+                sleep(RETRY_PAUSE).await;
+            }
+            health.set_reported();
+            loop {
+                tokio::select! {
+                    _ = registrations.changed() => break,
+                    () = disks.changed.notified() => break,
+                    _ = objects.changed() => {}
                 }
-                Err(error) => {
-                    warn!("{error}");
-                    back_off(&mut pause).await;
+                if !objects.borrow().as_ref().and_then(|object| object.status.as_ref()).is_some_and(is_true) {
+                    break;
                 }
             }
         }
@@ -145,7 +210,7 @@ impl Report {
             let mut patch =
                 json!({"metadata": {"resourceVersion": object.metadata.resource_version}, "status": status});
             // An empty list is not serialised, and a merge would keep the old one. A null removes it.
-            for list in ["opened", "cleaned", "faults"] {
+            for list in ["opened", "cleaned", "faults", "disks"] {
                 patch["status"][list] = patch["status"][list].take();
             }
             self.api.patch_status(&self.node, &PatchParams::default(), &Patch::Merge(patch)).await?;

@@ -78,6 +78,10 @@ impl MountOptions {
         self.read_only || self.each().any(|option| option == "ro")
     }
 
+    pub fn or_read_only(&self, read_only: bool) -> Self {
+        Self { list: self.list.clone(), read_only: self.read_only || read_only }
+    }
+
     /// As one argument for mount. The last of `ro` and `rw` counts.
     pub fn text(&self) -> String {
         let given = self.list.iter().map(String::as_str).filter(|flag| !flag.is_empty());

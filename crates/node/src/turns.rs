@@ -38,6 +38,16 @@ impl Turns {
         taken.map(|()| Turn(self.0.clone(), disk.clone()))
     }
 
+    /// Like [`Self::take`], but waits for the work that has the turn.
+    pub async fn wait(&self, disk: &DiskId) -> Result<Turn> {
+        loop {
+            match self.take(disk) {
+                Err(Error::Busy) => drop(self.0.subscribe().wait_for(|running| !running.disks.contains(disk)).await),
+                taken => return taken,
+            }
+        }
+    }
+
     pub fn is_taken(&self, disk: &DiskId) -> bool {
         self.0.borrow().disks.contains(disk)
     }

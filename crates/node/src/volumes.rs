@@ -1,33 +1,37 @@
 //! The life of a volume on the node. This file has the gates that every use of a disk passes.
 
 mod publish;
+mod release;
 mod size;
 mod stage;
 mod unstage;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use diskmoor_api::Content;
 use diskmoor_core::ids::DiskId;
 use tokio::{
-    sync::Notify,
+    sync::watch,
     time::{Instant, sleep},
 };
 
 pub use self::{publish::unpublish, size::usage};
 use crate::{
     device::Device,
+    disk_reports::DiskReports,
     error::{Error, Result},
     holding::Holding,
     ledger::Ledger,
     platform::{Host, Platform},
     records::{Grant, Records},
+    released::ReleasedEpochs,
     report::Report,
     turns::Turns,
 };
 
 /// Long enough for a standby controller to take over.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Volumes {
     pub platform: Arc<dyn Platform>,
@@ -36,11 +40,21 @@ pub struct Volumes {
     pub report: Arc<Report>,
     pub kubelet_dir: PathBuf,
     pub ledger: Ledger,
+    pub released: ReleasedEpochs,
+    pub disks: DiskReports,
     pub turns: Turns,
-    pub unstaged: Notify,
+    /// Keeps a disk from entering the ledger while its device is made read-only as a Replica's. Unlike `turns`, it
+    /// makes no call of the kubelet's fail.
+    pub flag_turns: Turns,
+    pub unstaged: watch::Sender<()>,
 }
 
 impl Volumes {
+    /// The kubelet's folder as the mount table writes it.
+    pub fn real_kubelet_dir(&self) -> Result<PathBuf> {
+        fs::canonicalize(&self.kubelet_dir).map_err(Error::io("find", &self.kubelet_dir))
+    }
+
     /// The disk's device, if this node is its Primary.
     async fn locate(&self, disk: &DiskId) -> Result<(Grant, Device)> {
         let grant = self.records.grant(disk).await?;
@@ -48,25 +62,65 @@ impl Volumes {
         Ok((grant, device))
     }
 
-    /// Enters the disk in the ledger, before anything writes to it. An earlier attachment of it has to be let go
-    /// first, and so has an earlier disk with its device's number, whose users would reach this one.
-    async fn hold(&self, new: &Holding) -> Result<()> {
+    /// Enters the disk in the ledger, before anything writes to it. An earlier attachment or epoch of it has to be
+    /// let go first, and so has an earlier disk with its device's number, whose users would reach this one.
+    async fn hold(&self, grant: &Grant, new: &Holding) -> Result<()> {
+        let disk = DiskId::new(&new.disk);
         for old in self.ledger.all()? {
-            if old == *new {
-                return Ok(());
-            } else if old.disk == new.disk && !old.goes_on_as(new) {
-                self.let_go(&old).await?;
-            } else if old.disk != new.disk && old.device.number == new.device.number {
+            if old.disk == new.disk {
+                match self.is_stale(&disk, new)? {
+                    true => self.let_go(&old).await?,
+                    false if old == *new => return Ok(()),
+                    false => {}
+                }
+            } else if old.device.number == new.device.number {
                 let _turn = self.turns.take(&DiskId::new(&old.disk))?;
                 self.let_go(&old).await?;
             }
         }
-        self.ledger.put(new)
+        self.check_epoch(&disk, grant)?;
+        let _turn = self.flag_turns.wait(&disk).await?;
+        self.ledger.put(new).inspect(|()| self.disks.changed.notify_one())
     }
 
-    /// Whether the disk is in use under another record, on another device or in another way than `new` says.
+    /// Whether the disk is in use under another record, in another epoch, on another device or in another way than
+    /// `new` says, or the epoch of `new` has been released.
     fn is_stale(&self, disk: &DiskId, new: &Holding) -> Result<bool> {
-        Ok(self.ledger.get(disk)?.is_some_and(|old| !old.goes_on_as(new)))
+        Ok(self.ledger.get(disk)?.is_some_and(|old| !old.goes_on_as(new))
+            || self.released.get(disk)? >= Some(new.epoch()))
+    }
+
+    fn check_epoch(&self, disk: &DiskId, grant: &Grant) -> Result<()> {
+        let released = self.released.get(disk)?.filter(|released| *released >= grant.epoch);
+        released.map_or(Ok(()), |released| Err(Error::EpochReleased { record: grant.record.clone(), released }))
+    }
+
+    /// Asks the controller for a later epoch than the released one, and waits for it.
+    async fn wait_for_epoch(&self, disk: &DiskId) -> Result<()> {
+        let (deadline, mut pause) = (Instant::now() + ANSWER_PATIENCE, FIRST_PAUSE);
+        self.disks.set_needs_epoch(disk, true);
+        let outcome = loop {
+            sleep(pause).await;
+            match self.records.grant(disk).await.and_then(|grant| self.check_epoch(disk, &grant)) {
+                Err(Error::EpochReleased { .. }) if Instant::now() < deadline => pause = longer(pause),
+                outcome => break outcome,
+            }
+        };
+        self.disks.set_needs_epoch(disk, false);
+        outcome
+    }
+
+    /// Runs `attempt`, and again once a later epoch is granted if it meets one that has been released. The second
+    /// attempt starts afresh, since another node may have written meanwhile.
+    async fn in_new_epoch<F>(&self, disk: &DiskId, attempt: impl Fn() -> F) -> Result<()>
+    where
+        F: Future<Output = Result<()>>,
+    {
+        match attempt().await {
+            Err(Error::EpochReleased { .. }) => self.wait_for_epoch(disk).await?,
+            outcome => return outcome,
+        }
+        attempt().await
     }
 
     /// The last step before a pod can write. It checks the role once more, and sees to it that a disk with data on
@@ -76,14 +130,18 @@ impl Volumes {
             self.report.open(&grant.uid).await?;
         }
         let deadline = Instant::now() + ANSWER_PATIENCE;
-        let mut pause = Duration::from_millis(20);
+        let mut pause = FIRST_PAUSE;
         loop {
             match (grant.content, self.records.renew(grant).await?.content) {
                 (_, Some(Content::Used)) | (None, None) => return Ok(()),
                 _ if Instant::now() >= deadline => return Err(Error::StillBlank { record: grant.record.clone() }),
                 _ => sleep(pause).await,
             }
-            pause = (pause * 2).min(Duration::from_secs(1));
+            pause = longer(pause);
         }
     }
+}
+
+fn longer(pause: Duration) -> Duration {
+    (pause * 2).min(Duration::from_secs(1))
 }

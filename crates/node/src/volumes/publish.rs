@@ -1,6 +1,6 @@
 //! Publishing: a bind mount, for one pod, of the staged filesystem or of the device's node.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use diskmoor_core::ids::DiskId;
 use tracing::warn;
@@ -20,32 +20,9 @@ impl Volumes {
         access: Access,
         staging: &Path,
         target: &Path,
-        Terms { read_only, alone }: Terms,
+        terms: Terms,
     ) -> Result<()> {
-        let publish = async {
-            let (grant, whole) = self.locate(disk).await?;
-            self.open(&grant).await?;
-            match access {
-                Access::Files(files) => {
-                    let device = part(&whole, &files)?;
-                    if self.is_stale(disk, &grant.holding(disk, &device, Some(staging)))? {
-                        return Err(Error::NotStaged(staging.into()));
-                    }
-                    if alone {
-                        self.check_alone(&device, staging, target)?;
-                    }
-                    publish_files(&device, staging, target, read_only || files.options.read_only()).await
-                }
-                Access::Block { read_only: by_mode } => {
-                    if alone {
-                        self.check_alone(&whole, staging, target)?;
-                    }
-                    self.hold(&grant.holding(disk, &whole, None)).await?;
-                    whole.refresh_size(&self.host).await;
-                    publish_block(&whole, target, read_only || by_mode).await
-                }
-            }
-        };
+        let publish = self.in_new_epoch(disk, || self.try_publish(disk, &access, staging, target, terms));
         let is_clear = || mounts::is_clear(target) && mounts::is_clear(&mounts::step_to(target));
         publish.await.map_err(|error| match matches!(error, Error::Conflict { .. }) || is_clear() {
             true => error,
@@ -53,10 +30,53 @@ impl Volumes {
         })
     }
 
+    async fn try_publish(
+        &self,
+        disk: &DiskId,
+        access: &Access,
+        staging: &Path,
+        target: &Path,
+        Terms { read_only, alone }: Terms,
+    ) -> Result<()> {
+        // The kubelet does not stage again what the plugin has unmounted at the controller's request.
+        if let Access::Files(files) = access
+            && mounts::is_clear(staging)
+            && (self.ledger.get(disk)?.is_some() || self.released.get(disk)?.is_some())
+        {
+            self.stage_files(disk, files, staging).await?;
+        }
+        let (grant, whole) = self.locate(disk).await?;
+        self.open(&grant).await?;
+        let read_only = read_only || grant.read_only;
+        match access {
+            Access::Files(files) => {
+                let device = part(&whole, files)?;
+                let holding = grant.holding(disk, &device, Some(staging));
+                let is_staged = Table::read()?.at(staging).is_some_and(|it| it.device.number == device.number);
+                if !is_staged || self.is_stale(disk, &holding)? {
+                    return Err(Error::NotStaged(staging.into()));
+                }
+                if alone {
+                    self.check_alone(&device, staging, target)?;
+                }
+                self.hold(&grant, &holding).await?;
+                publish_files(&device, staging, target, read_only || files.options.read_only()).await
+            }
+            Access::Block { read_only: by_mode } => {
+                if alone {
+                    self.check_alone(&whole, staging, target)?;
+                }
+                self.hold(&grant, &grant.holding(disk, &whole, None)).await?;
+                whole.refresh_size(&self.host).await;
+                publish_block(&whole, target, read_only || *by_mode).await
+            }
+        }
+    }
+
     /// A pod that has the volume already keeps it: the kubelet mounts more from there, such as a subPath.
     fn check_alone(&self, device: &Device, staging: &Path, target: &Path) -> Result<()> {
         let table = Table::read()?;
-        let kubelet = fs::canonicalize(&self.kubelet_dir).map_err(Error::io("find", &self.kubelet_dir))?;
+        let kubelet = self.real_kubelet_dir()?;
         let mut paths = table.of(device).chain(table.binding(device)).map(|mount| &mount.path);
         let other =
             paths.find(|path| path.starts_with(&kubelet) && *path != staging && **path != mounts::step_to(target));

@@ -8,6 +8,7 @@ use diskmoor_csi::v1::{VolumeUsage, volume_usage::Unit};
 use super::Volumes;
 use crate::{
     error::{Error, Result},
+    holding::Holding,
     mounts::Table,
     tool::blocking,
 };
@@ -30,11 +31,13 @@ impl Volumes {
         }
         if let Some(filesystem) = filesystem {
             let grant = self.records.grant(disk).await?;
-            if self.ledger.get(disk)?.is_some_and(|holding| holding.uid.is_some_and(|uid| uid != grant.uid)) {
+            let is_stale = |it: Holding| !it.goes_on_as(&grant.holding(disk, &it.device, it.staging.as_deref()));
+            if self.ledger.get(disk)?.is_some_and(is_stale) {
                 return Err(Error::NotStaged(path.into()));
             }
             // The pod's own mount may be read-only.
-            let writable = table.of(&device).find(|mount| !mount.read_only).unwrap_or(mount);
+            let writable = table.of(&device).find(|mount| !mount.read_only && !grant.read_only);
+            let writable = writable.ok_or(Error::ReadOnlyGrowth)?;
             filesystem.grow(&device.path, &writable.path).await?;
         }
         Ok(signed(size))

@@ -22,14 +22,16 @@ impl Volumes {
     /// Takes the request's faults too, since no failure may be final while the volume is mounted.
     pub async fn stage(&self, disk: &DiskId, access: Result<Access>, staging: &Path) -> Result<()> {
         let result = match access {
-            Ok(Access::Block { .. }) => self.stage_block(disk).await,
-            Ok(Access::Files(files)) => self.stage_files(disk, &files, staging).await,
+            Ok(Access::Block { .. }) => self.in_new_epoch(disk, || self.stage_block(disk)).await,
+            Ok(Access::Files(files)) => self.in_new_epoch(disk, || self.stage_files(disk, &files, staging)).await,
             Err(error) => Err(error),
         };
         let Err(error) = result else { return Ok(()) };
+        // The epoch is not released, since the kubelet tries again.
         let is_released = async || match self.ledger.get(disk)? {
             Some(holding) if holding.staging.as_ref().is_none_or(|path| path == staging) => {
-                holding.check_released().await.and_then(|()| self.ledger.forget(&holding))
+                holding.check_released().await?;
+                self.forget(&holding).await
             }
             _ => Ok(()),
         };
@@ -42,13 +44,14 @@ impl Volumes {
     /// A raw device has nothing to mount, but the pod should hear now if it is not there.
     async fn stage_block(&self, disk: &DiskId) -> Result<()> {
         let (grant, device) = self.locate(disk).await?;
-        self.hold(&grant.holding(disk, &device, None)).await
+        self.hold(&grant, &grant.holding(disk, &device, None)).await
     }
 
-    async fn stage_files(&self, disk: &DiskId, files: &Files, staging: &Path) -> Result<()> {
+    pub(super) async fn stage_files(&self, disk: &DiskId, files: &Files, staging: &Path) -> Result<()> {
         let (grant, whole) = self.locate(disk).await?;
         whole.refresh_size(&self.host).await;
-        let read_only = files.options.read_only();
+        let options = files.options.or_read_only(grant.read_only);
+        let read_only = options.read_only();
 
         if let Some(mount) = Table::read()?.at(staging) {
             if let Ok(device) = part(&whole, files)
@@ -58,11 +61,13 @@ impl Volumes {
             {
                 let kind =
                     mount.filesystem.filter(|kind| files.filesystem.is_none_or(|it| it.is_ext() == kind.is_ext()));
-                let Some(kind) = kind.filter(|_| mount.read_only == read_only) else {
+                // A mount may be older than the record's `readOnly`.
+                let Some(kind) = kind.filter(|_| [read_only, files.options.read_only()].contains(&mount.read_only))
+                else {
                     let difference = "with another filesystem type or read-only setting";
                     return Err(Error::Conflict { path: staging.into(), difference });
                 };
-                self.hold(&holding).await?;
+                self.hold(&grant, &holding).await?;
                 self.open(&grant).await?;
                 fill(kind, &device, staging, read_only).await;
                 return Ok(());
@@ -78,16 +83,28 @@ impl Volumes {
         let device = part(&whole, files)?;
         // A second mount would share the first one's idea of the disk, however old that is.
         device.check_free().await?;
-        self.hold(&grant.holding(disk, &device, Some(staging))).await?;
-        let (grant, kind) = self.prepare(&grant, &device, files).await?;
+        self.hold(&grant, &grant.holding(disk, &device, Some(staging))).await?;
+        // The device may have been a Replica's. A read-only mount of a writable one would replay the journal.
+        if whole != device && whole.is_read_only() {
+            whole.set_read_only(false).await?;
+        }
+        device.set_read_only(read_only).await?;
+        let (grant, kind) = self.prepare(&grant, &device, files, read_only).await?;
         self.open(&grant).await?;
-        mounts::mount(&device, kind, &files.options, staging).await?;
+        let mounted = mounts::mount(&device, kind, &options, staging).await;
+        mounted.map_err(|error| if read_only { Error::ReadOnlyMount(error.into()) } else { error })?;
         fill(kind, &device, staging, read_only).await;
         Ok(())
     }
 
     /// Leaves a sound filesystem on the device, or refuses.
-    async fn prepare(&self, grant: &Grant, device: &Device, files: &Files) -> Result<(Grant, Filesystem)> {
+    async fn prepare(
+        &self,
+        grant: &Grant,
+        device: &Device,
+        files: &Files,
+        read_only: bool,
+    ) -> Result<(Grant, Filesystem)> {
         if files.partition.is_some() {
             device.flush().await?;
         }
@@ -96,6 +113,9 @@ impl Volumes {
         // Read in this order, a uid that has just been dropped from the list shows as Used.
         let opened = grant.content.is_none() && self.report.opened().await?.contains(&grant.uid);
         let grant = self.records.renew(grant).await?;
+        if grant.read_only && !read_only {
+            return Err(Error::RecordChanged { record: grant.record });
+        }
         let content = match grant.content {
             // We have used it, and the controller has yet to say so.
             None if opened => Some(Content::Used),
@@ -103,13 +123,8 @@ impl Volumes {
             Some(Content::Blank) if files.partition.is_some() => None,
             content => content,
         };
-        let read_only = files.options.read_only();
         let plan = format::decide(found, content, files.filesystem, read_only);
         let plan = plan.map_err(|refusal| Error::Refused { device: device.path.clone(), refusal })?;
-        if !read_only {
-            // The flag outlives a read-only block volume that was not unpublished in order.
-            device.set_read_only(false).await?;
-        }
         match plan {
             Plan::Make(kind) => {
                 info!("formatting {} as {kind}", device.path.display());

@@ -2,21 +2,20 @@
 //!
 //! It asks neither the API server nor the cloud, and does not read the disk.
 
-use std::{fs, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use diskmoor_core::ids::DiskId;
-use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::Volumes;
 use crate::{
     error::{Error, Result},
-    handles,
     holding::Holding,
-    mounts::{self, Table},
+    loop_devices,
+    mounts::{self, Table, is_apart},
+    tool::blocking,
 };
 
-/// A container that is starting has a copy of every mount for a moment.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Volumes {
@@ -31,6 +30,7 @@ impl Volumes {
                 // Once the path is unmounted, only the ledger tells the next attempt which device to wait for.
                 let found = holding.insert(Holding::new(disk.as_str(), None, &mount.device, Some(staging)));
                 self.ledger.put(found)?;
+                self.disks.changed.notify_one();
             }
         }
         mounts::clear(staging).await?;
@@ -39,18 +39,18 @@ impl Volumes {
         if let Some(holding) = holding.filter(is_ours) {
             self.let_go(&holding).await?;
         }
-        self.unstaged.notify_one();
+        self.unstaged.send_replace(());
         Ok(())
     }
 
     /// Does for a fenced disk what the kubelet has not asked for. Mounts outside its folder are not ours to undo.
     pub async fn evict(&self, holding: &Holding) -> Result<()> {
-        let kubelet = fs::canonicalize(&self.kubelet_dir).map_err(Error::io("find", &self.kubelet_dir))?;
+        let kubelet = self.real_kubelet_dir()?;
         let table = Table::read()?;
         for mount in holding.mounts(&table).into_iter().rev().filter(|mount| mount.path.starts_with(&kubelet)) {
             warn!("unmounting {}, which the kubelet has left on a fenced disk", mount.path.display());
             if holding.staging.is_none() {
-                handles::unpin(&mount.path).await?;
+                loop_devices::detach_all_on(&mount.path).await?;
             }
             mounts::clear(&mount.path).await?;
             if holding.staging.as_ref().is_some_and(|staging| *staging != mount.path) {
@@ -61,26 +61,38 @@ impl Volumes {
         self.let_go(holding).await
     }
 
-    /// Waits a little for the last user to leave, and drops the disk from the ledger.
+    /// Waits a little for the last user to leave, releases the holding's epoch, and drops it from the ledger.
     pub(super) async fn let_go(&self, holding: &Holding) -> Result<()> {
-        let deadline = Instant::now() + RELEASE_PATIENCE;
-        loop {
-            match holding.check_released().await {
-                Ok(()) => break,
-                Err(Error::Held(_)) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
-                Err(error) => return Err(error),
+        holding.wait_until_released(RELEASE_PATIENCE).await?;
+        let release = async {
+            if holding.staging.is_none() && holding.is_present() {
+                // While anything has the device open, even to read, the kernel may write cached blocks at any later time.
+                holding.device.flush().await?;
             }
-        }
-        if holding.staging.is_none() && holding.is_present() {
-            // While anything has the device open, even to read, the kernel may write cached blocks at any later time.
-            holding.device.flush().await.unwrap_or_else(|error| warn!("{error}"));
-        }
-        self.ledger.forget(holding)
+            match holding.epoch() {
+                // A controller that granted no epoch may not be able to grant a later one.
+                ..=0 => Ok(()),
+                epoch => self.store_released(&DiskId::new(&holding.disk), epoch).await,
+            }
+        };
+        // With no released epoch to go by, the controller asks, or detaches the disk.
+        release.await.unwrap_or_else(|error| warn!("{error}"));
+        self.forget(holding).await
     }
-}
 
-/// Where the kubelet's folder is itself a shared bind mount, each mount in it shows a second time under the
-/// original. Such an echo ends as the staging path does, and goes with it.
-fn is_apart(other: &Path, staging: &Path) -> bool {
-    !other.iter().rev().take(3).eq(staging.iter().rev().take(3))
+    /// From here on the controller may let another node write. Nothing on this one may have the disk.
+    pub(super) async fn store_released(&self, disk: &DiskId, epoch: i64) -> Result<()> {
+        let (released, id) = (self.released.clone(), disk.clone());
+        blocking(move || released.raise(&id, epoch)).await?;
+        self.disks.note_release(disk);
+        Ok(())
+    }
+
+    /// Drops the holding from the ledger. The device's read-only flag would outlive it.
+    pub(super) async fn forget(&self, holding: &Holding) -> Result<()> {
+        if holding.is_present() && holding.device.is_read_only() {
+            holding.device.set_read_only(false).await.unwrap_or_else(|error| warn!("{error}"));
+        }
+        self.ledger.forget(holding).inspect(|()| self.disks.changed.notify_one())
+    }
 }
