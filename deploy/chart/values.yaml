@@ -26,6 +26,9 @@ recordsNamespace: azure-disk-csi
 # The webhook that has new pods prefer the nodes where their disks are attached.
 steering: true
 
+# Lets a pod name a disk itself, in an azureDisk or cinder volume. Whoever may create a pod can then mount any disk.
+allowInlineVolumes: false
+
 # text or json.
 logFormat: text
 

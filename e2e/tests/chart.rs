@@ -1,8 +1,11 @@
-//! The Helm chart and its examples, judged by a real API server. `start_up` installs and uninstalls it.
+//! The Helm chart and its examples, judged by a real API server. `start_up` installs it over the upstream driver.
+
+mod policies;
+mod uninstall;
 
 use std::{collections::BTreeSet, fs};
 
-use diskmoor_api::{AzDriverNode, AzVolumeAttachment, Role::*};
+use diskmoor_api::{AzDriverNode, AzVolumeAttachment, Role::*, keys};
 use diskmoor_emulator::{ArmError, CallKind, Fault, Options};
 use diskmoor_sandbox::{ControllerProcess, NodeSpec, SimulatedNode, connect, objects};
 use k8s_openapi::api::{
@@ -22,7 +25,7 @@ use serde_json::{Value, from_value, json};
 use crate::rig::{
     Rig, create,
     helm::{Helm, REPOSITORY, documents},
-    patch, plane,
+    patch,
 };
 
 /// A release that has the rig's name, namespace and driver.
@@ -33,8 +36,18 @@ pub struct Release {
 
 impl Release {
     pub async fn new() -> Self {
-        let rig = Rig::idle(Options::default()).await;
-        Self { helm: Helm::on(plane::shared().kubeconfig(), &rig.dir).await, rig }
+        Self::of(Rig::idle(Options::default()).await).await
+    }
+
+    async fn of(rig: Rig) -> Self {
+        Self { helm: Helm::on(rig.plane().kubeconfig(), &rig.dir).await, rig }
+    }
+
+    /// On a control plane of its own, for a test of the Azure driver's name.
+    async fn for_azure() -> Self {
+        let mut rig = Rig::on_own_plane(Options::default()).await;
+        rig.driver = keys::AZURE_DRIVER.into();
+        Self::of(rig).await
     }
 
     fn name(&self, component: &str) -> String {
@@ -96,7 +109,7 @@ impl Release {
         let accounts = Api::<ServiceAccount>::namespaced(client.clone(), id);
         let request: TokenRequest = from_value(request).unwrap();
         let reply = accounts.create_token_request(&account, &PostParams::default(), &request).await.unwrap();
-        let mut kubeconfig = documents(&fs::read_to_string(plane::shared().kubeconfig()).unwrap()).remove(0);
+        let mut kubeconfig = documents(&fs::read_to_string(self.rig.plane().kubeconfig()).unwrap()).remove(0);
         kubeconfig["users"][0]["user"] = json!({"token": reply.status.unwrap().token});
         let path = dir.join(format!("{component}-{}.kubeconfig", node.unwrap_or("unbound")));
         fs::write(&path, kubeconfig.to_string()).unwrap();
@@ -159,6 +172,7 @@ async fn every_value_reaches_objects_that_the_api_server_accepts() {
         "image": {"repository": "registry.test:5000/dm", "tag": "1.10", "pullPolicy": "Never", "pullSecrets": ["pull"]},
         "driverName": release.rig.driver,
         "recordsNamespace": "kube-public",
+        "allowInlineVolumes": true,
         "controller": pod("controller"),
         "node": pod("node"),
         "storageClasses": {"diskmoor-standard": null, "diskmoor-premium": null, "fast": {
@@ -195,6 +209,7 @@ async fn every_value_reaches_objects_that_the_api_server_accepts() {
     assert_eq!(container["env"][1], json!({"name": "AZURE_CLIENT_ID", "value": client_id}));
     assert_eq!(container["env"][2], json!({"name": "AZURE_FEDERATED_TOKEN_FILE", "value": file}));
     assert_eq!(container["args"][3], "--leader-election-namespace=kube-node-lease");
+    assert!(container["args"].as_array().unwrap().contains(&json!("--allow-inline-volumes")));
     assert_eq!(only(&stored, "Deployment")["spec"]["replicas"], 3);
     assert_eq!(node.to_string().matches("/srv/kubelet\"").count(), 3, "the flag, the mount and the volume");
     assert_eq!(node.to_string().matches(":1234").count(), 3, "the flag and two probes");

@@ -5,7 +5,10 @@
 use std::{collections::BTreeSet, path::Path};
 
 use diskmoor_api::AzDriverNode;
-use diskmoor_core::names;
+use diskmoor_core::{
+    names,
+    report::{self, Report},
+};
 use diskmoor_emulator::{ArmError, CallKind, Fault, Options, VmSpec};
 use diskmoor_sandbox::{Signal, SimulatedNode, objects};
 use k8s_openapi::api::{
@@ -126,7 +129,8 @@ async fn a_whole_installation_gets_only_ticks_and_each_broken_part_its_own_remed
         })
         .await;
     let ticked = run.out.lines().filter_map(|line| line.strip_prefix("✓ ")?.split(' ').next());
-    assert_eq!(Vec::from_iter(ticked), ["crds", "driver", "rbac", "leader", "webhook", "nodes", "upstream", "cloud"]);
+    let checks = ["crds", "driver", "rbac", "leader", "webhook", "nodes", "inline", "upstream", "cloud"];
+    assert_eq!(Vec::from_iter(ticked), checks);
     assert_eq!(run.code, 0);
 
     report_ready(rig, &a, false, "the kubelet refused the plugin: \u{1b}[2Jno").await;
@@ -259,4 +263,20 @@ async fn a_pause_that_the_cloud_has_asked_for_is_a_warning() {
     rig.azure.inject(Fault::reject(ArmError::throttled("UpdateVMResource", 300)).once());
     rig.va(&rig.volume("d").await, &rig.node("a").await).await;
     finds(&rig, "cloud", "warn", "is throttled for another").await;
+}
+
+/// The test writes the leader's Lease, since a controller with a managed identity would call the real metadata address.
+#[tokio::test]
+async fn a_leader_that_signs_in_as_its_node_is_a_warning() {
+    let rig = Rig::idle(Options::default()).await;
+    let name = report::lease_name(&rig.driver);
+    let report =
+        Report { driver: rig.driver.clone(), leases: vec![name.clone()], node_identity: true, ..Report::default() };
+    let now = format!("{:.6}", jiff::Timestamp::now());
+    let lease = json!({
+        "metadata": {"name": name, "annotations": {report::ANNOTATION: report.encode()}},
+        "spec": {"holderIdentity": "leader", "leaseDurationSeconds": 3600, "renewTime": now},
+    });
+    create(&rig.own::<Lease>(), from_value(lease).unwrap()).await;
+    finds(&rig, "cloud", "warn", "controller.workloadIdentity.clientId").await;
 }

@@ -10,16 +10,21 @@ use jiff::Timestamp;
 use k8s_openapi::{
     ByteString,
     api::{
-        admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration},
+        admissionregistration::v1::{
+            MutatingWebhook, MutatingWebhookConfiguration, ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+        },
         core::v1::{Pod, Secret},
     },
 };
-use kube::{Api, api::Patch};
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
 use serde_json::{Value, from_value, json};
 
 use crate::{
     chart::{Release, only, pod_spec},
-    rig::{Node, Rig, create, patch},
+    rig::{Node, Rig, create, patch, secrecy::assert_absent},
 };
 
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
@@ -97,14 +102,23 @@ async fn store(rig: &Rig, content: Value) {
 }
 
 /// On a new connection, for which the API server's own calls would not wait.
-async fn post(address: SocketAddr, name: &str, bundle: &str, body: String) -> reqwest::Result<reqwest::Response> {
+async fn post(url: &str, bundle: &str, body: String) -> reqwest::Result<reqwest::Response> {
     let roots = reqwest::Certificate::from_pem_bundle(bundle.as_bytes())?;
-    let client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).resolve(name, address).build()?;
-    client.post(format!("https://{name}:{}", address.port())).body(body).send().await
+    let host = reqwest::Url::parse(url).unwrap().host_str().unwrap().to_owned();
+    let client = reqwest::Client::builder().no_proxy().tls_certs_only(roots).resolve(&host, ([127, 0, 0, 1], 0).into());
+    client.build()?.post(url).body(body).send().await
+}
+
+/// An AdmissionReview of [`pod`].
+fn review(rig: &Rig, operation: &str, changes: Value) -> Value {
+    let mut object = json!(pod(rig, "confidential", json!({})));
+    object["spec"].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    let kind = json!({"kind": "Pod"});
+    json!({"request": {"uid": "u", "operation": operation, "kind": kind, "namespace": rig.id, "object": object}})
 }
 
 async fn is_trusted(address: SocketAddr, bundle: &str) -> Result<(), reqwest::Error> {
-    post(address, "127.0.0.1", bundle, String::new()).await.map(drop)
+    post(&format!("https://{address}"), bundle, String::new()).await.map(drop)
 }
 
 #[tokio::test]
@@ -207,13 +221,9 @@ async fn a_bad_request_affects_only_itself_and_is_not_logged() {
     rig.steer_through(controller).await;
     replica_on(&rig, &rig.node("a").await).await;
     let (address, bundle) = (rig.webhook_of(controller).await, bundle_where(&rig, |_| true).await);
-    let send = async |body: String| post(address, "127.0.0.1", &bundle, body).await;
-    let review = |operation: &str, changes: Value| {
-        let mut object = json!(pod(&rig, "confidential", json!({})));
-        object["spec"].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        let kind = json!({"kind": "Pod"});
-        json!({"request": {"uid": "u", "operation": operation, "kind": kind, "namespace": rig.id, "object": object}})
-    };
+    let url = webhook(&rig).await.client_config.url.unwrap();
+    let send = async |body: String| post(&url, &bundle, body).await;
+    let review = |operation, changes| review(&rig, operation, changes);
     let answer = async |review: Value| send(review.to_string()).await.unwrap().json::<Value>().await.unwrap();
 
     assert_eq!(send("confidential".into()).await.unwrap().status(), 400);
@@ -231,6 +241,51 @@ async fn a_bad_request_affects_only_itself_and_is_not_logged() {
     let _silent = tokio::net::TcpStream::connect(address).await.unwrap();
     assert_eq!(answer(review("CREATE", json!({}))).await["response"]["patchType"], "JSONPatch");
     assert!(!controller.log().contains("confidential"));
+}
+
+#[tokio::test]
+async fn only_a_caller_with_the_configured_token_is_answered_and_no_token_is_logged() {
+    let mut rig = Rig::idle(Options::default()).await;
+    rig.controller = Some(rig.spawn(&[Rig::WEBHOOK], &[("RUST_LOG", "trace")]));
+    let (controller, name) = (rig.controller.as_ref().unwrap(), names::steering(&rig.driver));
+    rig.steer_through(controller).await;
+    replica_on(&rig, &rig.node("a").await).await;
+    let base = format!("https://{}", rig.webhook_of(controller).await);
+    let token = async || webhook(&rig).await.client_config.url.unwrap().rsplit_once('/').unwrap().1.to_owned();
+    let ask = async |path: &str| {
+        let (bundle, body) = (bundle_where(&rig, |_| true).await, review(&rig, "CREATE", json!({})).to_string());
+        let response = post(&format!("{base}/{path}"), &bundle, body).await.ok()?;
+        Some((response.status().as_u16(), response.text().await.unwrap().contains("JSONPatch")))
+    };
+    let refused = async |path: &str| {
+        assert_eq!(rig.until("an answer", async || ask(path).await.ok_or(())).await, (403, false), "/{path}");
+    };
+    let first = token().await;
+    for path in ["", "token-", &first[..first.len() - 1], &format!("{first}0"), &format!("?{first}")] {
+        refused(path).await;
+    }
+    assert_eq!(ask(&first).await, Some((200, true)));
+
+    // A policy that quotes what it refuses.
+    let rule = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resourceNames": [name],
+        "resources": ["mutatingwebhookconfigurations"]});
+    let validation = json!({"expression": "false", "messageExpression": "object.webhooks[0].clientConfig.url"});
+    let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
+    let binding = json!({"policyName": rig.id, "validationActions": ["Deny"]});
+    let object = |spec: Value| json!({"metadata": {"name": rig.id}, "spec": spec});
+    create::<ValidatingAdmissionPolicy>(&rig.all(), from_value(object(spec)).unwrap()).await;
+    create::<ValidatingAdmissionPolicyBinding>(&rig.all(), from_value(object(binding)).unwrap()).await;
+    let (api, dry_run) = (rig.all::<MutatingWebhookConfiguration>(), PatchParams::default().dry_run());
+    let quoted = async || api.patch(&name, &dry_run, &Patch::Merge(json!({}))).await.err().ok_or(());
+    assert!(rig.until("the policy to apply", quoted).await.to_string().contains(&first));
+    patch(&secrets(&rig), &name, json!({"data": null})).await;
+    rig.logged(controller, "cannot write the webhook's caBundle").await;
+    rig.allow_updates().await;
+
+    let second = rig.until("a new token", async || Some(token().await).filter(|it| *it != first).ok_or(())).await;
+    steered(&rig).await;
+    refused(&first).await;
+    [first, second].iter().for_each(|token| assert_absent(token, "the log", &controller.log()));
 }
 
 #[tokio::test]
@@ -317,8 +372,10 @@ async fn the_charts_webhook_is_the_tested_one_and_its_permissions_suffice() {
         ControllerProcess::start(binary, kubeconfig, rig.config.env(), &args, rig.dir.join("log")).unwrap();
     let (address, first) = (rig.webhook_of(&controller).await, stored(rig, 1).await);
     let bundle = bundle_where(rig, |bundle| !bundle.is_empty()).await;
-    let name = format!("{}.{}.svc", service["metadata"]["name"].as_str().unwrap(), rig.id);
-    post(address, &name, &bundle, String::new()).await.unwrap();
+    let path = webhook(rig).await.client_config.service.unwrap().path.unwrap();
+    let url =
+        format!("https://{}.{}.svc:{}{path}", service["metadata"]["name"].as_str().unwrap(), rig.id, address.port());
+    assert_eq!(post(&url, &bundle, review(rig, "CREATE", json!({})).to_string()).await.unwrap().status(), 200);
 
     release.install(&["Secret"], json!({})).await;
     assert!(stored(rig, 1).await == first, "an upgrade replaced the certificate");

@@ -57,6 +57,7 @@ const MOST_DISKS: usize = 64;
 
 pub struct AzureCloud {
     dialect: Dialect,
+    managed_identity: bool,
     inventory: Arc<Inventory>,
     skus: Skus,
     updater: Updater,
@@ -83,6 +84,7 @@ impl AzureCloud {
         route: impl FnOnce(TokenTransport) -> Arc<dyn HttpClient>,
     ) -> Result<Self, ConfigError> {
         let identity = Identity::choose(config, env, endpoints)?;
+        let managed_identity = matches!(identity, Identity::Managed(_));
         let token_url = identity.token_url().cloned();
         let transport = route(TokenTransport { http: http.clone(), authority: authority.clone(), token_url });
         let tokens = Tokens::new(identity, &endpoints.audience, transport);
@@ -90,6 +92,7 @@ impl AzureCloud {
         let inventory = Arc::new(Inventory::new(arm.clone(), config));
         Ok(Self {
             dialect: endpoints.dialect,
+            managed_identity,
             skus: Skus::new(arm.clone()),
             provisioner: Provisioner::new(arm.clone(), inventory.clone(), config),
             switch: Switch::new(arm.clone()),
@@ -111,6 +114,10 @@ impl Cloud for AzureCloud {
             modify: true,
             ..Capabilities::BASIC
         }
+    }
+
+    fn uses_node_identity(&self) -> bool {
+        self.managed_identity
     }
 
     fn traffic(&self) -> Traffic {

@@ -42,6 +42,11 @@ pub trait Cloud: Send + Sync + 'static {
         traffic::Traffic::default()
     }
 
+    /// Whether it signs in with the identity of the VM that it runs on, which any process there can ask for.
+    fn uses_node_identity(&self) -> bool {
+        false
+    }
+
     /// The cheapest call that shows whether the back end can be reached and accepts our identity. It needs no disk,
     /// changes nothing, and counts as upkeep.
     async fn probe(&self) -> Result<(), CloudError> {

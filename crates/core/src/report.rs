@@ -31,6 +31,10 @@ pub struct Report {
     pub webhook: bool,
     /// Volumes are mounted by diskmoor's node plugin, and not by another driver's.
     pub node_plugin: bool,
+    /// The value of `--allow-inline-volumes`.
+    pub allow_inline_volumes: bool,
+    /// It signs in to the cloud with its node's identity, which other pods there can use too.
+    pub node_identity: bool,
     /// Those of `attacher`, `provisioner`, `resizer` and `snapshotter` that it does. None where sidecars do them.
     pub jobs: Vec<String>,
     /// The Leases that it holds, its own first.

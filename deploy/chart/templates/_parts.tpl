@@ -7,6 +7,17 @@
 {{ .Values.driverName | default (eq .Values.cloud "cinder" | ternary "cinder.csi.openstack.org" "disk.csi.azure.com") }}
 {{- end }}
 
+{{/* The in-tree volume type that Kubernetes passes to this driver. Empty for a driver of another name. */}}
+{{- define "diskmoor.inTreeType" -}}
+{{ get (dict "disk.csi.azure.com" "azureDisk" "cinder.csi.openstack.org" "cinder") (include "diskmoor.driver" .) }}
+{{- end }}
+
+{{/* An admission policy's match condition for the controller's requests. */}}
+{{- define "diskmoor.byController" -}}
+name: by-controller
+expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "diskmoor.name" . }}-controller'
+{{- end }}
+
 {{- define "diskmoor.labels" -}}
 app.kubernetes.io/name: diskmoor
 app.kubernetes.io/instance: {{ quote .Release.Name }}
@@ -14,7 +25,7 @@ app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* The rest take a list: the root, then "controller" or "node". */}}
+{{/* The rest take a list: the root, then a component such as "controller" or "node". */}}
 
 {{- define "diskmoor.selector" -}}
 matchLabels:
@@ -81,4 +92,24 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ quote (first .).Release.Namespace }}
+{{- end }}
+
+{{/* Puts the ValidatingAdmissionPolicy of the same name into force. More of the binding's spec may follow. */}}
+{{- define "diskmoor.policyBinding" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "diskmoor.metadata" . | nindent 2 }}
+spec:
+  policyName: {{ include "diskmoor.name" (first .) }}-{{ last . }}
+  validationActions: [Deny]
+{{- end }}
+
+{{/*
+CEL that holds if two objects differ in no field but some. It takes a list: the two, then those fields' quoted names.
+It names no other field, so it also covers those that a later Kubernetes adds.
+*/}}
+{{- define "diskmoor.sameBut" -}}
+{{- $pair := printf "[dyn(%s), dyn(%s)]" (index . 0) (index . 1) -}}
+{{ $pair }}.all(side, side.all(key, key in [{{ last . }}] || {{ $pair }}.all(other, key in other && other[key] == side[key])))
 {{- end }}

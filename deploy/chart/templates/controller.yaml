@@ -53,6 +53,9 @@ spec:
             {{- if .Values.steering }}
             - --webhook-endpoint=:9443
             {{- end }}
+            {{- if .Values.allowInlineVolumes }}
+            - --allow-inline-volumes
+            {{- end }}
             {{- if eq (toString .Values.logFormat) "json" }}
             - --log-format=json
             {{- end }}

@@ -16,7 +16,7 @@ spec:
   ports:
     - {name: webhook, port: 443, targetPort: webhook}
 ---
-# The controller writes the caBundle.
+# The controller writes the caBundle, and the path with the token that authenticates the API server.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -81,4 +81,35 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $own 
 subjects:
   - {kind: ServiceAccount, name: {{ include "diskmoor.name" $ }}-controller, namespace: {{ quote $.Release.Namespace }}}
 {{- end }}
+---
+# With an unlimited patch, the controller's account could have any object sent to any address, and rewrite it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "diskmoor.metadata" (list . "steering") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [mutatingwebhookconfigurations]
+  matchConditions:
+    - {{ include "diskmoor.byController" . | indent 6 | trim }}
+  validations:
+    - expression: >-
+        {{ include "diskmoor.sameBut" (list "oldObject.metadata" "object.metadata" "'managedFields', 'generation', 'resourceVersion'") }}
+        && object.?webhooks.orValue([]).map(it, it.name) == oldObject.?webhooks.orValue([]).map(it, it.name)
+        && object.?webhooks.orValue([]).all(new, oldObject.webhooks.all(old, old.name != new.name ||
+        {{ include "diskmoor.sameBut" (list "old" "new" "'clientConfig'") }}
+        && {{ include "diskmoor.sameBut" (list "old.clientConfig" "new.clientConfig" "'caBundle', 'service', 'url'") }}
+        && (has(old.clientConfig.service)
+        ? has(new.clientConfig.service)
+        && {{ include "diskmoor.sameBut" (list "old.clientConfig.service" "new.clientConfig.service" "'path'") }}
+        : has(new.clientConfig.url) && url(new.clientConfig.url).getHost() == url(old.clientConfig.url).getHost())))
+      reason: Forbidden
+      message: diskmoor's controller may change only the caBundle and the path of its webhook
+---
+{{ include "diskmoor.policyBinding" (list . "steering") }}
 {{- end }}

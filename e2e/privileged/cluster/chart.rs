@@ -77,7 +77,7 @@ pub fn node_values(metadata: &str, links: &Path, folder: &str) -> Value {
 /// A second release, in a new namespace. Helm would refuse it the CRDs, which the first one owns.
 pub fn install_beside(cluster: &Cluster, namespace: &str, secret: &Value, mut values: Value) -> Result<()> {
     values["image"] = image();
-    let helm = cluster.client("helm", &format!("template --namespace {namespace} --values - {namespace}"));
+    let helm = cluster.client("helm", &format!("template --no-hooks --namespace {namespace} --values - {namespace}"));
     let all = helm.arg(manifests::deploy_dir().join("chart")).input(values).run()?;
     let objects = all.split("\n---\n").filter(|object| !object.contains("\nkind: CustomResourceDefinition\n"));
     cluster.kubectl(&format!("create namespace {namespace}")).run()?;

@@ -28,7 +28,7 @@ impl Helm {
     pub async fn render(&self, release: &str, namespace: &str, values: Value) -> Result<Vec<Value>, String> {
         let file = self.home.join("values.json");
         std::fs::write(&file, values.to_string()).unwrap();
-        let args = ["template", release, "deploy/chart", "--namespace", namespace, "--values"];
+        let args = ["template", release, "deploy/chart", "--no-hooks", "--namespace", namespace, "--values"];
         Ok(documents(&self.output(self.command().args(args).arg(file)).await?))
     }
 

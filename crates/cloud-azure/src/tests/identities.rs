@@ -134,7 +134,9 @@ async fn a_managed_identity_is_chosen_by_client_id_by_resource_id_or_by_default(
         let http = http::client(site.env.ssl_cert_file.as_deref()).unwrap();
         let endpoints = Endpoints::resolve(&config, &site.env, &http).await.unwrap();
         let route = |transport| Arc::new(ToEmulator(transport, site.url().to_owned())) as _;
-        call(&AzureCloud::assemble(&config, &site.env, &endpoints, http, Authority::unlimited(), route).unwrap()).await
+        let cloud = AzureCloud::assemble(&config, &site.env, &endpoints, http, Authority::unlimited(), route).unwrap();
+        assert!(cloud.uses_node_identity());
+        call(&cloud).await
     };
     site.inject(Fault::reject(ArmError::new(410, "gone", "Updating.")).on(CallKind::Token).once());
     for id in ["", "kubelet", resource_id] {

@@ -1,4 +1,4 @@
-//! `deploy/azure-role.json` against the calls that the client makes. The contract suite checks its calls too.
+//! The roles in `deploy/` against the calls that the client makes. The contract suite checks its calls too.
 
 use std::collections::BTreeSet;
 
@@ -7,8 +7,15 @@ use diskmoor_core::snapshot::SnapshotOrder;
 
 use super::{provisioning::order, *};
 
+const DEFAULT: &str = include_str!("../../../../deploy/azure-role.json");
+const POWER_OFF: &str = include_str!("../../../../deploy/azure-role-power-off.json");
+
 pub(super) fn granted() -> BTreeSet<String> {
-    let role: Value = serde_json::from_str(include_str!("../../../../deploy/azure-role.json")).unwrap();
+    &actions(DEFAULT) | &actions(POWER_OFF)
+}
+
+fn actions(role: &str) -> BTreeSet<String> {
+    let role: Value = serde_json::from_str(role).unwrap();
     role["Actions"].as_array().unwrap().iter().map(|action| action.as_str().unwrap().to_lowercase()).collect()
 }
 
@@ -29,7 +36,7 @@ pub(super) fn needed_by(calls: &[emulator::Call]) -> BTreeSet<String> {
 }
 
 #[tokio::test]
-async fn the_shipped_role_grants_exactly_the_calls_that_the_client_makes() {
+async fn the_shipped_roles_grant_exactly_the_clients_calls_and_the_default_one_stops_no_vm() {
     let (rig, order) = (Rig::new().await, order("pv", &[]));
     let handle = rig.cloud.design(&order).unwrap().handle;
     rig.cloud.create_disk(&order, &handle, Secrets::NONE, Primary).await.unwrap();
@@ -50,5 +57,6 @@ async fn the_shipped_role_grants_exactly_the_calls_that_the_client_makes() {
     let mut needed = needed_by(&rig.journal());
     // No call has this action. Azure asks for it on the disk that a snapshot or a clone is made from.
     needed.insert("microsoft.compute/disks/begingetaccess/action".into());
-    assert_eq!(needed, granted());
+    let (power_off, others) = needed.into_iter().partition(|action| action.contains("/poweroff/"));
+    assert_eq!([others, power_off], [DEFAULT, POWER_OFF].map(actions));
 }

@@ -108,6 +108,10 @@ impl Cloud for Measured {
         self.cloud.capabilities()
     }
 
+    fn uses_node_identity(&self) -> bool {
+        self.cloud.uses_node_identity()
+    }
+
     fn traffic(&self) -> Traffic {
         self.cloud.traffic()
     }

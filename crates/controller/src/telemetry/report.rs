@@ -33,7 +33,7 @@ pub(crate) fn start(context: &Arc<Context>, monitor: &Monitor) -> Latest {
     latest
 }
 
-fn introduce(Context { settings, policy, .. }: &Context, backend: &str) -> Report {
+fn introduce(Context { settings, policy, cloud, .. }: &Context, backend: &str) -> Report {
     let jobs = [
         ("attacher", policy.jobs.attacher),
         ("provisioner", policy.jobs.provisioner),
@@ -47,6 +47,7 @@ fn introduce(Context { settings, policy, .. }: &Context, backend: &str) -> Repor
         namespace: settings.namespace.clone(),
         webhook: settings.webhook.is_some(),
         node_plugin: policy.can.roles,
+        node_identity: cloud.uses_node_identity(),
         jobs: jobs.into_iter().filter(|(_, done)| *done).map(|(name, _)| name.into()).collect(),
         leases: names::leases(&settings.driver, policy.jobs),
         ..Report::default()

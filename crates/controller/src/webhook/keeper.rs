@@ -1,4 +1,4 @@
-//! Keeps the Secret, the configuration's `caBundle` and this replica's certificate as [`rotation`] wants them.
+//! Keeps the Secret, the configuration's `caBundle` and token, and this replica's copies as [`rotation`] wants them.
 //!
 //! Any replica may write, since each write is conditional on the version that was read.
 
@@ -27,6 +27,7 @@ use url::{Host, Url};
 use super::{
     certificate::{self, Presented},
     rotation::{self, Demand, Generation, Step},
+    token::{self, Accepted},
 };
 use crate::context::{ApiError, Context, call};
 
@@ -57,14 +58,16 @@ struct Keeper {
     configurations: Api<Configuration>,
     secrets: Api<Secret>,
     presented: Arc<Presented>,
+    accepted: Arc<Accepted>,
 }
 
-pub(super) async fn run(context: Arc<Context>, presented: Arc<Presented>) {
+pub(super) async fn run(context: Arc<Context>, presented: Arc<Presented>, accepted: Arc<Accepted>) {
     let keeper = Keeper {
         name: names::steering(&context.settings.driver),
         configurations: Api::all(context.client.clone()),
         secrets: Api::namespaced(context.client.clone(), &context.settings.namespace),
         presented,
+        accepted,
     };
     let changes = stream::select(changes(&keeper.configurations, &keeper.name), changes(&keeper.secrets, &keeper.name));
     let mut changes = pin!(changes.ready_chunks(64));
@@ -114,6 +117,7 @@ impl Keeper {
         let secret = call(self.secrets.get_opt(&self.name)).await.map_err(cannot("read the webhook's Secret"))?;
 
         let (stored, now) = (secret.as_ref().map(generations).unwrap_or_default(), Timestamp::now());
+        self.accepted.set(stored.iter().map(Generation::token));
         if let Some(generation) = rotation::to_serve(&stored, &demand.names, now)
             && certificate::load(generation).is_some_and(|key| self.presented.set(key))
         {
@@ -127,16 +131,20 @@ impl Keeper {
                 info!(names = ?demand.names, "made a certificate for the webhook");
             }
             Some(Step::Store(kept)) => self.store(secret, &kept).await?,
-            Some(Step::Publish(bundle)) => {
-                let config = json!({"caBundle": ByteString(bundle.into())});
-                let webhooks = webhooks.iter().map(|webhook| json!({"name": webhook.name, "clientConfig": config}));
+            Some(Step::Publish { bundle, token }) => {
+                let bundle = ByteString(bundle.into());
+                let webhooks = webhooks.iter().map(|webhook| {
+                    let mut config = token::patch(&webhook.client_config, &token);
+                    config["caBundle"] = json!(bundle);
+                    json!({"name": webhook.name, "clientConfig": config})
+                });
                 let patch = Patch::Strategic(json!({
                     "metadata": {"resourceVersion": configuration.metadata.resource_version},
                     "webhooks": Vec::from_iter(webhooks),
                 }));
                 let written = call(self.configurations.patch(&self.name, &PatchParams::default(), &patch)).await;
-                written.map_err(cannot("write the webhook's caBundle"))?;
-                info!("wrote the webhook's caBundle");
+                written.map_err(withhold_words).map_err(cannot("write the webhook's caBundle and path"))?;
+                info!("wrote the webhook's caBundle and path");
             }
         }
         Ok(Round::Wrote)
@@ -155,7 +163,7 @@ impl Keeper {
     }
 }
 
-/// An admission policy that refuses a Secret may quote it, so only the status code is passed on.
+/// An admission policy that refuses a key or a token may quote it, so only the status code is passed on.
 fn withhold_words(mut error: ApiError) -> ApiError {
     if let ApiError::Kube(kube::Error::Api(status)) = &mut error {
         status.message = format!("the API server answered with status {}", status.code);
@@ -171,11 +179,13 @@ fn generations(secret: &Secret) -> Vec<Generation> {
 }
 
 fn demand(webhooks: &[MutatingWebhook]) -> Option<Demand> {
-    let first = &webhooks.first()?.client_config.ca_bundle;
-    let agreed = first.as_ref().filter(|_| webhooks.iter().all(|webhook| webhook.client_config.ca_bundle == *first));
+    let mut all = webhooks.iter().map(|it| (it.client_config.ca_bundle.as_ref(), token::configured(&it.client_config)));
+    let first = all.next()?;
+    let (bundle, token) = if all.all(|other| other == first) { first } else { (None, None) };
     Some(Demand {
         names: webhooks.iter().map(server_name).collect::<Option<_>>()?,
-        bundle: agreed.map(|bundle| String::from_utf8_lossy(&bundle.0).into()),
+        bundle: bundle.map(|bundle| String::from_utf8_lossy(&bundle.0).into()),
+        token: token.map(Into::into),
     })
 }
 

@@ -1,13 +1,14 @@
 //! The mutating webhook that steers new pods to their disks. Every replica serves it, leader or not.
 //!
 //! [`server`] takes the API server's requests and [`review`] answers them. [`keeper`] carries out what [`rotation`]
-//! decides about the certificates, which [`certificate`] makes.
+//! decides about the certificates, which [`certificate`] makes. Each has a [`token`], which a caller has to show.
 
 mod certificate;
 mod keeper;
 mod review;
 mod rotation;
 mod server;
+mod token;
 
 use std::sync::Arc;
 
@@ -20,8 +21,9 @@ pub(crate) fn start(context: &Arc<Context>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     if let Some(address) = context.settings.webhook {
         let presented = Arc::new(certificate::Presented::default());
-        tasks.spawn(keeper::run(context.clone(), presented.clone()));
-        tasks.spawn(server::run(context.clone(), address, presented));
+        let accepted = Arc::new(token::Accepted::default());
+        tasks.spawn(keeper::run(context.clone(), presented.clone(), accepted.clone()));
+        tasks.spawn(server::run(context.clone(), address, presented, accepted));
     }
     tasks
 }

@@ -8,6 +8,8 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::token;
+
 pub(super) const LIFETIME: SignedDuration = SignedDuration::from_hours(360 * 24);
 const RENEW_BEFORE: SignedDuration = SignedDuration::from_hours(120 * 24);
 /// Covers the time that every API server takes to load a bundle, and the differences between clocks.
@@ -35,14 +37,19 @@ pub(super) struct Demand {
     pub(super) names: Names,
     /// `None` if its webhooks differ.
     pub(super) bundle: Option<String>,
+    /// `None` if its webhooks have none, or differ.
+    pub(super) token: Option<String>,
 }
 
 pub(super) enum Step {
     /// Store these and, after them, a new generation.
     Issue(Vec<Generation>),
     Store(Vec<Generation>),
-    /// Write this `caBundle`.
-    Publish(String),
+    /// Write this `caBundle` and this token to the configuration.
+    Publish {
+        bundle: String,
+        token: String,
+    },
 }
 
 /// The next write, if one is due. `stored` is oldest first.
@@ -55,8 +62,10 @@ pub(super) fn next(stored: &[Generation], demand: &Demand, now: Timestamp) -> Op
         return Some(Step::Store(kept));
     }
     let bundle: String = kept.iter().map(|it| it.authority.as_str()).collect();
-    if demand.bundle.as_ref() != Some(&bundle) {
-        return Some(Step::Publish(bundle));
+    // A new token follows its authority by two writes, which gives the other replicas time to read it.
+    let token = kept.iter().rfind(|it| it.trusted_since.is_some()).or(kept.last())?.token();
+    if demand.bundle.as_ref() != Some(&bundle) || demand.token.as_ref() != Some(&token) {
+        return Some(Step::Publish { bundle, token });
     }
     kept.iter().any(|it| it.trusted_since.is_none()).then(|| {
         kept.iter_mut().for_each(|it| it.trusted_since = it.trusted_since.or(Some(now)));
@@ -71,6 +80,10 @@ pub(super) fn to_serve<'a>(stored: &'a [Generation], names: &Names, now: Timesta
 }
 
 impl Generation {
+    pub(super) fn token(&self) -> String {
+        token::derive(&self.key)
+    }
+
     fn serves(&self, names: &Names, at: Timestamp) -> bool {
         at < self.expires && self.names.is_superset(names)
     }
@@ -92,7 +105,7 @@ mod tests {
 
     impl World {
         fn new() -> Self {
-            let demand = Demand { names: ["a".into()].into(), bundle: None };
+            let demand = Demand { names: ["a".into()].into(), bundle: None, token: None };
             let now = Timestamp::from_second(1_800_000_000).unwrap();
             let mut world = Self { now, stored: Vec::new(), demand, may_publish: true, issued: 0 };
             world.settle_after(SignedDuration::ZERO);
@@ -105,10 +118,13 @@ mod tests {
                     self.issued += 1;
                     let (names, authority) = (self.demand.names.clone(), format!("<{}>", self.issued));
                     self.stored = kept;
-                    self.stored.push(Generation { names, authority, expires: now + LIFETIME, ..Default::default() });
+                    let (key, expires) = (authority.clone(), now + LIFETIME);
+                    self.stored.push(Generation { names, authority, key, expires, ..Default::default() });
                 }
                 Some(Step::Store(kept)) => self.stored = kept,
-                Some(Step::Publish(bundle)) if self.may_publish => self.demand.bundle = Some(bundle),
+                Some(Step::Publish { bundle, token }) if self.may_publish => {
+                    (self.demand.bundle, self.demand.token) = (Some(bundle), Some(token));
+                }
                 _ => return false,
             }
             true
@@ -117,7 +133,7 @@ mod tests {
         /// Gives the authority of the certificate that is then served, and the bundle.
         fn settle_after(&mut self, time: SignedDuration) -> String {
             self.now += time;
-            assert!((0..5).any(|_| !self.step(self.now)), "the writes do not end");
+            assert!((0..6).any(|_| !self.step(self.now)), "the writes do not end");
             format!("{} of {}", self.served(self.now).authority, self.bundle())
         }
 
@@ -135,7 +151,7 @@ mod tests {
         let (mut world, tick) = (World::new(), SignedDuration::from_mins(15));
         let (end, mut stale) = (world.now + DAY * 3 * 365, world.served(world.now));
         for round in 0.. {
-            let loaded = world.bundle();
+            let (loaded, sent, read) = (world.bundle(), world.demand.token.clone(), world.stored.clone());
             world.now += tick;
             let clocks = [world.now - tick, world.now + tick];
             // One write a round, so that every state in between is judged.
@@ -143,6 +159,10 @@ mod tests {
             for served in clocks.map(|now| world.served(now)).iter().chain([&stale]) {
                 assert!(loaded.contains(&served.authority) && world.bundle().contains(&served.authority));
                 assert!(served.expires > world.now + DAY * 30);
+            }
+            let accepts = |stored: &[Generation], token| stored.iter().any(|it| Some(it.token()) == token);
+            if sent != world.demand.token || read.len() != world.stored.len() {
+                assert!(accepts(&world.stored, sent) && accepts(&read, world.demand.token.clone()));
             }
             if round % (4 * 24 * 50) == 0 {
                 stale = world.served(world.now);
@@ -152,6 +172,7 @@ mod tests {
             }
         }
         assert_eq!((world.issued, world.bundle().as_str()), (5, "<5>"));
+        assert_eq!(world.demand.token, Some(token::derive("<5>")));
     }
 
     #[test]

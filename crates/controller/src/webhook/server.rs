@@ -20,7 +20,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info, warn};
 
-use super::{certificate::Presented, review};
+use super::{certificate::Presented, review, token::Accepted};
 use crate::context::Context;
 
 /// etcd takes no object of more than 1.5 MiB.
@@ -36,14 +36,15 @@ const IDLE: Duration = Duration::from_secs(120);
 struct Server {
     context: Arc<Context>,
     tls: TlsAcceptor,
+    tokens: Arc<Accepted>,
     room: Semaphore,
     first_answer: Once,
 }
 
-pub(super) async fn run(context: Arc<Context>, address: SocketAddr, presented: Arc<Presented>) {
+pub(super) async fn run(context: Arc<Context>, address: SocketAddr, presented: Arc<Presented>, tokens: Arc<Accepted>) {
     let listener = listen(address).await;
     let (tls, room) = (Arc::new(presented.into_config()).into(), Semaphore::new(BYTES_OF_ALL_BODIES));
-    let server = Arc::new(Server { context, tls, room, first_answer: Once::new() });
+    let server = Arc::new(Server { context, tls, tokens, room, first_answer: Once::new() });
     let (mut tasks, mut open) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -93,7 +94,7 @@ impl Server {
 
     /// The API server takes an error status for a failed call, which the failure policy ignores.
     async fn respond(&self, request: Request<Incoming>) -> Response<String> {
-        let outcome = timeout(PATIENCE, self.review(request.into_body())).await;
+        let outcome = timeout(PATIENCE, self.review(request)).await;
         let mut response = Response::new(String::new());
         match outcome.unwrap_or(Err(StatusCode::REQUEST_TIMEOUT)) {
             Ok(answer) => {
@@ -104,14 +105,18 @@ impl Server {
                 *response.body_mut() = answer;
             }
             Err(status) => {
-                debug!(%status, "the webhook could not read a request");
+                debug!(%status, "the webhook did not answer a request");
                 *response.status_mut() = status;
             }
         }
         response
     }
 
-    async fn review(&self, mut incoming: Incoming) -> Result<String, StatusCode> {
+    async fn review(&self, request: Request<Incoming>) -> Result<String, StatusCode> {
+        if !self.tokens.admits(request.uri().path()) {
+            return Err(StatusCode::FORBIDDEN);
+        }
+        let mut incoming = request.into_body();
         let (mut body, mut held) =
             (Vec::new(), self.room.try_acquire_many(0).or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
         while let Some(frame) = incoming.frame().await {

@@ -12,7 +12,7 @@ pub(super) fn check(exam: &Exam<'_>) -> Lines {
     if exam.awaited()?.is_some() {
         return Ok(vec![Line::skip("Only a leader calls the cloud, and there is none.")]);
     }
-    let Some(Report { backend, access, throttling, .. }) = exam.own_lease()?.and_then(Report::of) else {
+    let Some(Report { backend, access, throttling, node_identity, .. }) = exam.own_lease()?.and_then(Report::of) else {
         let remedy = "Upgrade the controller, and let admission policies allow annotations on its Lease.";
         return Ok(vec![Line::warn("The leader's Lease carries no report.", remedy)]);
     };
@@ -38,6 +38,14 @@ pub(super) fn check(exam: &Exam<'_>) -> Lines {
         let waiting = count(throttling.waiting as usize, "call");
         let message = format!("The leader is throttled for another {}, with {waiting} waiting.", age(exam.now, until));
         lines.push(Line::warn(message, "It ends by itself. If it recurs, look for other clients of the same account."));
+    }
+    if node_identity {
+        lines.push(Line::warn(
+            "The leader signs in with its node's managed identity. Any pod there that reaches the instance metadata \
+             service gets the same token, and can read or delete every disk.",
+            "Give the role to a workload identity, set the chart's controller.workloadIdentity.clientId, and take the \
+             role from the nodes' identity.",
+        ));
     }
     Ok(lines)
 }

@@ -6,6 +6,7 @@ mod cloud;
 mod crds;
 mod driver;
 mod exam;
+mod inline;
 mod leader;
 mod line;
 mod nodes;
@@ -61,13 +62,14 @@ struct Entry {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cluster = args.connection.open().await?;
     let exam = &Exam::prepare(&cluster, &args.target, args.connection.flags()).await?;
-    let (crds, driver, rbac, leader, webhook, nodes) = tokio::join!(
+    let (crds, driver, rbac, leader, webhook, nodes, inline) = tokio::join!(
         crds::check(exam),
         driver::check(exam),
         permissions::check(exam),
         leader::check(exam),
         webhook::check(exam),
         nodes::check(exam),
+        inline::check(exam),
     );
     let results = [
         ("crds", crds),
@@ -76,6 +78,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         ("leader", leader),
         ("webhook", webhook),
         ("nodes", nodes),
+        ("inline", inline),
         ("upstream", rivals::check(exam)),
         ("cloud", cloud::check(exam)),
     ];

@@ -14,6 +14,8 @@ use crate::{
 };
 
 const READ: &str = "get list watch";
+/// For the kinds of which no single object is ever read.
+const WATCH: &str = "list watch";
 const STORAGE: &str = "storage.k8s.io";
 const LEASES: &str = "coordination.k8s.io";
 const REMEDY: &str = "Upgrade the chart to restore its roles and bindings, or grant these.";
@@ -55,10 +57,11 @@ fn of_controller(setup: &Report, leases_in: Option<&String>) -> Vec<Right> {
     let mut rights = vec![
         each(records, GROUP, "azvolumeattachments azvolumes", "get list watch create patch delete"),
         each(records, GROUP, "azvolumeattachments/status azvolumes/status", "patch"),
-        each(records, GROUP, "azdrivernodes", "list watch"),
+        each(records, GROUP, "azdrivernodes", WATCH),
         each(None, "", "nodes pods persistentvolumes persistentvolumeclaims", READ),
         each(None, "", "events", "create"),
-        each(None, STORAGE, "csinodes storageclasses volumeattachments", READ),
+        each(None, STORAGE, "csinodes volumeattachments", READ),
+        each(None, STORAGE, "storageclasses", WATCH),
     ];
     if let Some(namespace) = leases_in {
         rights.push(each(Some(namespace), LEASES, "leases", "create"));
@@ -104,10 +107,11 @@ fn optional(setup: &Report, cloud_config: Option<&str>) -> Vec<Right> {
     let crds = diskmoor_api::crds().into_iter().filter_map(|crd| crd.metadata.name);
     let mut rights: Vec<_> = crds.map(|name| named(read_crd.clone(), &name)).collect();
     if setup.jobs.iter().any(|job| job == "resizer") {
-        rights.push(each(None, STORAGE, "volumeattributesclasses", READ));
+        rights.push(each(None, STORAGE, "volumeattributesclasses", WATCH));
     }
     if setup.jobs.iter().any(|job| job == "snapshotter") {
-        rights.push(each(None, snapshots, "volumesnapshotclasses volumesnapshots volumesnapshotcontents", READ));
+        rights.push(each(None, snapshots, "volumesnapshotclasses", WATCH));
+        rights.push(each(None, snapshots, "volumesnapshots volumesnapshotcontents", READ));
         rights.push(each(
             None,
             snapshots,

@@ -214,6 +214,7 @@ impl Flags {
             namespace: self.namespace().into(),
             webhook: self.get("webhook-endpoint").is_some(),
             node_plugin: backend != "csi",
+            allow_inline_volumes: self.0.iter().any(|word| word == "--allow-inline-volumes"),
             jobs: jobs.map(Into::into).collect(),
             leases: names::leases(driver, Jobs { attacher: all, provisioner: all, resizer: all, snapshotter: all }),
             ..Report::default()

@@ -1,0 +1,36 @@
+//! No pod depends on an inline volume while those are refused.
+
+use diskmoor_api::keys;
+use k8s_openapi::api::core::v1 as core;
+
+use super::{
+    exam::Exam,
+    line::{Line, Lines},
+};
+use crate::{cluster::Query, facts::Pod, page::count};
+
+pub(super) async fn check(exam: &Exam<'_>) -> Lines {
+    if exam.setup.allow_inline_volumes {
+        return Ok(vec![Line::skip("Inline volumes are allowed, so whoever may create a pod can mount any disk.")]);
+    }
+    let user = |pod: core::Pod| {
+        let pod = Pod::new(pod);
+        let uses = pod.inline.iter().any(|(driver, _)| *driver == exam.setup.driver);
+        (uses && !pod.has_ended()).then(|| pod.object.key())
+    };
+    // Kubernetes passes inline volumes only to the clouds' own drivers.
+    let pods = match [keys::AZURE_DRIVER, keys::CINDER_DRIVER].contains(&exam.setup.driver.as_str()) {
+        true => exam.cluster.gather(Query::default(), user).await?,
+        false => Vec::new(),
+    };
+    if pods.is_empty() {
+        return Ok(vec![Line::pass("No pod has an inline volume of this driver.")]);
+    }
+    let message = format!(
+        "Inline volumes are not allowed. Those that are attached keep working, but {} cannot be created again or moved:",
+        count(pods.len(), "pod")
+    );
+    let remedy = "Give each disk a PersistentVolume and a claim. Or, if whoever may create a pod may mount any disk, \
+                  set the chart's allowInlineVolumes=true, which passes --allow-inline-volumes.";
+    Ok(vec![Line::warn(message, remedy).listing(pods)])
+}
