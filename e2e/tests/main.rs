@@ -33,6 +33,7 @@ mod roles;
 mod snapshots;
 mod start_up;
 mod steering;
+mod stuck_vms;
 mod swap;
 mod telemetry;
 mod upstream;

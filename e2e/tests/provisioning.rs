@@ -191,8 +191,25 @@ async fn a_create_that_lands_after_a_crash_and_the_claims_deletion_leaves_no_dis
     held.release();
     rig.eventually("the disk to appear", || rig.disks_made().len() == 1).await;
     rig.restart(&[]).await;
-    rig.no_volumes_left().await;
+    rig.volume_in_state(&pv_name(&claim), "Deleted").await;
     assert_eq!(rig.disks_made(), BTreeSet::new());
+}
+
+#[tokio::test]
+async fn a_create_that_lands_long_after_the_cloud_timeout_leaves_no_disk() {
+    let (mut rig, class) = with_class(&[]).await;
+    let held = rig.azure.inject(Fault::hold_request().on(CallKind::DiskWrite).once());
+    let claim = rig.claim("data", &class, json!({})).await;
+    held.reached().await;
+    rig.kill().await;
+    rig.delete_claim(&claim).await;
+    rig.restart(&["--cloud-timeout=3s"]).await;
+    rig.volume_in_state(&pv_name(&claim), "Deleted").await;
+    rig.kill().await;
+    held.release();
+    rig.eventually("the disk to appear", || rig.disks_made().len() == 1).await;
+    rig.restart(&["--cloud-timeout=3s"]).await;
+    rig.eventually("the disk to go", || rig.disks_made().is_empty()).await;
 }
 
 #[tokio::test]

@@ -147,6 +147,11 @@ impl ArmError {
         Self::new(404, "ResourceNotFound", message)
     }
 
+    /// For an update of a VM that lists a disk which has been deleted.
+    pub fn listed_disk_not_found(disk: &str) -> Self {
+        Self::new(404, "NotFound", format!("Disk {} is not found.", Id::new(disk).name())).target(disk)
+    }
+
     pub fn group_not_found(group: &str) -> Self {
         Self::new(404, "ResourceGroupNotFound", format!("Resource group '{group}' could not be found."))
     }

@@ -122,7 +122,13 @@ impl World {
         }
     }
 
-    /// Deletes a disk that has no holder.
+    /// Leaves the VM `Failed` and listing a disk that no longer exists, as [`Self::delete_disk`] does during an attach.
+    /// Every update then gets a 404, until a whole list leaves the disk out.
+    pub fn delete_disk_while_attaching(&self, vm: impl AsRef<str>, disk: impl AsRef<str>) -> Result<()> {
+        Ok(self.now().model.delete_disk_while_attaching(&id(vm), &id(disk))?)
+    }
+
+    /// Deletes a disk that has no holder. A VM that is only attaching it does not count as one.
     pub fn delete_disk(&self, disk: impl AsRef<str>) -> Result<()> {
         Ok(self.now().model.remove_disk(&id(disk))?)
     }

@@ -123,3 +123,41 @@ async fn an_in_tree_volume_is_served_and_is_freed_from_a_server_that_was_deleted
     let fs_type = pv.spec.unwrap().csi.unwrap().fs_type.unwrap();
     assert_eq!([stack.cloud.volume(&made.handle).unwrap().zone, fs_type], ["east", "xfs"]);
 }
+
+#[tokio::test]
+async fn a_volume_stays_with_a_server_that_was_deleted_without_its_host_until_its_detach_is_forced() {
+    let stack = Stack::start(&["--audit-interval=1s"]).await;
+    let (a, b) = (stack.node("a").await, stack.node("b").await);
+    // Nova frees the first in Cinder, and fails to free the second.
+    let disks = [stack.volume("freed").await, stack.volume("left").await];
+    let vas = [stack.publish(&disks[0], &a).await, stack.publish(&disks[1], &a).await];
+    stack.cloud.set_host_down(&a.vm.id, true).unwrap();
+    stack.cloud.delete_server(&a.vm.id).unwrap();
+    stack.cloud.strand(&a.vm.id, &disks[1].handle).unwrap();
+
+    for (disk, va) in disks.iter().zip(&vas) {
+        stack.delete_va(va).await;
+        let next = stack.va(disk, &b).await;
+        stack.detach_error(va, keys::FORCE_DETACH).await;
+        stack.blocked(&record_of(disk, &b), "OtherPrimary").await;
+        assert_eq!((stack.cloud.holders(&disk.handle), stack.count(Op::DeleteAttachment)), (vec![a.vm.id.clone()], 0));
+
+        stack.annotate(&record_of(disk, &a), keys::FORCE_DETACH, "true").await;
+        stack.published(&next).await;
+    }
+}
+
+#[tokio::test]
+async fn a_second_volume_that_a_very_late_request_makes_is_deleted() {
+    let mut stack = Stack::start(&["--cloud-timeout=3s"]).await;
+    let (_node, class) = (stack.node("a").await, stack.class("c", json!({})).await);
+    let late = stack.cloud.inject(Fault::hold_request().on(Op::CreateVolume).once());
+    let claim = stack.claim("data", &class, json!({})).await;
+    late.reached().await;
+    stack.restart().await;
+    let (_, disk) = stack.bound(&claim).await;
+    late.release();
+    assert_eq!(stack.count(Op::CreateVolume), 2);
+    let made = || Vec::from_iter(stack.cloud.volumes().into_iter().filter(|it| !it.name.is_empty()).map(|it| it.id));
+    stack.eventually("the second volume to go", || made() == [disk.handle.clone()]).await;
+}

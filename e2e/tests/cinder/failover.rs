@@ -1,6 +1,6 @@
 //! Moves and failovers, by the real scheduler, StatefulSet and attach-detach controllers.
 
-use diskmoor_api::keys::{FAILOVER, REPLICAS};
+use diskmoor_api::keys::{FAILOVER, FORCE_DETACH, REPLICAS};
 use diskmoor_emulator::openstack::Fault;
 
 use super::*;
@@ -81,4 +81,17 @@ async fn with_the_host_down_the_failover_waits_and_says_why_until_the_detach_is_
     stack.cloud.set_host_down(&a.vm.id, false).unwrap();
     stack.runs_on(pod, b).await;
     assert_eq!((stack.cloud.holders(&disk.handle), stack.count(Op::Stop)), (vec![b.vm.id.clone()], 0));
+}
+
+#[tokio::test]
+async fn a_server_that_is_deleted_without_its_host_is_no_fence_until_an_operator_forces_the_detach() {
+    let mut stage = Stage::set(&["--fence-after=8s"]).await;
+    stage.stack.cloud.set_host_down(&stage.a.vm.id, true).unwrap();
+    stage.stack.cloud.delete_server(&stage.a.vm.id).unwrap();
+    let uid = stage.silence().await;
+    let Stage { stack, a, b, disk, pod, .. } = &stage;
+    stack.event_saying(pod, "FenceUnconfirmed", FORCE_DETACH).await;
+    assert_eq!((stack.pod_uid(pod).await, stack.cloud.has_memory(&a.vm.id)), (uid, true));
+    stack.annotate(&format!("{}-{}-attachment", disk.handle, a.name), FORCE_DETACH, "true").await;
+    stack.runs_on(pod, b).await;
 }

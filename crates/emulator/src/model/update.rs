@@ -60,7 +60,15 @@ impl Model {
                 return Err(ArmError::conflict());
             }
         }
-        let (entries, mut refusals) = self.apply_rules(vm, change)?;
+        // Azure looks up every disk of the new list, also one that is to be detached.
+        let stays_listed = |entry: &&Entry| !change.whole_list || change.disks().any(|named| *named == entry.disk);
+        let is_deleted = |entry: &Entry| !self.disks.contains_key(&entry.disk);
+        if let Some(deleted) = vm.entries.iter().filter(stays_listed).find(|entry| is_deleted(entry)) {
+            return Err(ArmError::listed_disk_not_found(deleted.disk.as_str()));
+        }
+        let mut pruned = Machine::clone(vm);
+        pruned.entries.retain(|entry| !is_deleted(entry));
+        let (entries, mut refusals) = self.apply_rules(&pruned, change)?;
         let refusal = refusals.drain(..).next();
         if let Some(refusal) = &refusal
             && self.options.switches.bad_disk == BadDisk::RejectsBatch
@@ -111,6 +119,16 @@ impl Model {
         vm.entries.push(entry);
         vm.version += 1;
         Ok(lun)
+    }
+
+    /// The end of an attach during which the disk was deleted.
+    pub fn delete_disk_while_attaching(&mut self, id: &Id, disk: &Id) -> Result<(), ArmError> {
+        self.check_unheld(self.disk(disk)?)?;
+        self.attach_out_of_band(id, disk, None)?;
+        self.fabric.disconnect(id, disk, MomentKind::Detached, self.now);
+        self.destroy_disk(disk);
+        self.vm_mut(id)?.failed = true;
+        Ok(())
     }
 
     pub fn detach_out_of_band(&mut self, id: &Id, disk: &Id) -> Result<(), ArmError> {

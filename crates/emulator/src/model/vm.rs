@@ -28,6 +28,7 @@ pub(crate) struct ScaleSet {
     pub size: String,
 }
 
+#[derive(Clone)]
 pub(crate) struct Machine {
     pub id: Id,
     pub spec: VmSpec,

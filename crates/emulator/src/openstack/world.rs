@@ -64,14 +64,29 @@ impl World {
         Server { provider_id: format!("openstack:///{id}"), id, name }
     }
 
-    /// Frees its volumes.
+    /// Frees its volumes in Cinder. If its host is down, that is all: the guest runs on and can still write to them.
     pub fn delete_server(&self, server: &str) -> Result<(), ApiError> {
         self.now().model.delete_server(server)
     }
 
+    /// As `nova-manage db archive_deleted_rows` does, it makes the actions of deleted servers unreadable.
+    pub fn archive_deleted_servers(&self) {
+        self.now().model.deleted_servers.clear();
+    }
+
     /// A server without memory keeps its volumes but is cut off from their data, and gets new devices when it runs.
     pub fn set_server_status(&self, server: &str, status: ServerStatus) -> Result<(), ApiError> {
-        self.now().model.set_server_status(server, status)
+        let model = &mut self.now().model;
+        let row = model.server_mut(server)?;
+        let action = match (row.status, status) {
+            (_, ServerStatus::Shutoff) => Some("stop"),
+            (_, ServerStatus::ShelvedOffloaded) => Some("shelve"),
+            (ServerStatus::Shutoff, _) => Some("start"),
+            (ServerStatus::ShelvedOffloaded, _) => Some("unshelve"),
+            _ => None,
+        };
+        action.into_iter().for_each(|action| row.record_past_action(action, true));
+        model.set_server_status(server, status)
     }
 
     /// `None` if the server is gone. One that is still stopping is active.
@@ -81,7 +96,7 @@ impl World {
 
     /// Whether the server's programs run, or could resume.
     pub fn has_memory(&self, server: &str) -> bool {
-        self.server_status(server).is_some_and(ServerStatus::has_memory)
+        self.now().model.server_even_if_deleted(server).is_ok_and(|server| server.status.has_memory())
     }
 
     pub fn set_locked(&self, server: &str, locked: bool) -> Result<(), ApiError> {
@@ -161,12 +176,14 @@ impl World {
 
     /// At the hypervisor, whatever Nova and Cinder say.
     pub fn is_attached(&self, server: &str, volume: &str) -> bool {
-        self.now().model.server(server).is_ok_and(|server| server.has(volume))
+        self.now().model.server_even_if_deleted(server).is_ok_and(|server| server.has(volume))
     }
 
     /// The servers that really have the volume, oldest first.
     pub fn holders(&self, volume: &str) -> Vec<String> {
-        self.now().model.servers.iter().filter(|server| server.has(volume)).map(|server| server.id.clone()).collect()
+        let model = &self.now().model;
+        let servers = model.deleted_servers.iter().chain(&model.servers);
+        servers.filter(|server| server.has(volume)).map(|server| server.id.clone()).collect()
     }
 
     /// The volumes that the server really has, in the order of their attaching.

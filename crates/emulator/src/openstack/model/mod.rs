@@ -27,6 +27,8 @@ pub(super) struct Model {
     pub volumes: Vec<VolumeRow>,
     pub snapshots: Vec<SnapshotRow>,
     pub servers: Vec<ServerRow>,
+    /// Only their actions can still be read. One whose host was down runs on, with its volumes.
+    pub deleted_servers: Vec<ServerRow>,
     pub tasks: Vec<Task>,
     pub guests: Option<Guests>,
     pub history: Recent<Moment>,
@@ -129,6 +131,7 @@ impl Model {
             volumes: Vec::new(),
             snapshots: Vec::new(),
             servers: Vec::new(),
+            deleted_servers: Vec::new(),
             tasks: Vec::new(),
             guests,
             history: Recent::default(),
@@ -153,6 +156,10 @@ impl Model {
 
     pub fn server(&self, id: &str) -> Answer<&ServerRow> {
         self.servers.iter().find(|row| row.id == id).ok_or_else(|| ApiError::missing("Instance", id))
+    }
+
+    pub fn server_even_if_deleted(&self, id: &str) -> Answer<&ServerRow> {
+        self.deleted_servers.iter().find(|row| row.id == id).map_or_else(|| self.server(id), Ok)
     }
 
     pub fn server_mut(&mut self, id: &str) -> Answer<&mut ServerRow> {

@@ -30,6 +30,12 @@ impl ServerRow {
         let started = Timestamp::now();
         self.actions.push(Action { name, request: request.into(), started, begun: false, outcome: None });
     }
+
+    /// Records someone else's action, which the host has either finished or never heard of.
+    pub fn record_past_action(&mut self, name: &'static str, by_host: bool) {
+        let (request, started) = (format!("req-{}", new_id()), Timestamp::now());
+        self.actions.push(Action { name, request, started, begun: by_host, outcome: by_host.then_some((true, started)) });
+    }
 }
 
 impl Model {
@@ -58,15 +64,22 @@ impl Model {
         self.server(&id).expect("it was just added")
     }
 
+    /// Where there is no host to ask, Nova's API makes a local delete: it changes only its own and Cinder's records.
     pub fn delete_server(&mut self, id: &str) -> Answer<()> {
         self.tasks.retain(|task| task.server() != Some(id));
-        for mapping in std::mem::take(&mut self.server_mut(id)?.mappings) {
-            if let Ok(volume) = self.volume_mut(&mapping.volume) {
-                volume.remove_record(&mapping.record);
+        let server = self.server_mut(id)?;
+        server.record_past_action("delete", !server.host_down && server.status != ShelvedOffloaded);
+        let records = Vec::from_iter(server.mappings.iter().map(|it| (it.volume.clone(), it.record.clone())));
+        if !server.host_down {
+            (server.status, server.mappings) = (Shutoff, Vec::new());
+        }
+        for (volume, record) in records {
+            if let Ok(volume) = self.volume_mut(&volume) {
+                volume.remove_record(&record);
             }
         }
         self.show_devices(id);
-        self.servers.retain(|server| server.id != id);
+        self.deleted_servers.extend(self.servers.extract_if(.., |server| server.id == id));
         Ok(())
     }
 

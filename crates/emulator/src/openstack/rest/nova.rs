@@ -42,18 +42,22 @@ pub(super) fn serve(model: &mut Model, asked: &Asked) -> Answer<Reply> {
             action => Err(ApiError::new(400, format!("There is no such action: {action}"))),
         },
         ("GET", ["servers", id, ACTIONS]) => {
-            let server = model.server(id)?;
+            let server = with_actions(model, asked, id)?;
             let all = server.actions.iter().rev().map(|action| asked.action(server, action, false));
             ok(json!({"instanceActions": all.collect::<Vec<_>>()}))
         }
         ("GET", ["servers", id, ACTIONS, wanted]) => {
-            let server = model.server(id)?;
+            let server = with_actions(model, asked, id)?;
             let action = server.actions.iter().find(|action| action.request == *wanted);
             let action = action.ok_or_else(|| ApiError::new(404, format!("Action {wanted} not found")))?;
             ok(json!({"instanceAction": asked.action(server, action, asked.version >= 51)}))
         }
         _ => Err(ApiError::no_route()),
     }
+}
+
+fn with_actions<'a>(model: &'a Model, asked: &Asked, id: &str) -> Answer<&'a ServerRow> {
+    if asked.version >= 21 { model.server_even_if_deleted(id) } else { model.server(id) }
 }
 
 /// The name is a pattern that can match anywhere. Other filters than it and the status are ignored.

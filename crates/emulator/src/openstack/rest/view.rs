@@ -90,7 +90,11 @@ impl Asked<'_> {
         });
         self.since(58, &mut view, json!({"updated_at": ended.as_ref().unwrap_or(&started)}));
         if events {
-            let name = format!("compute_{}{}", action.name, if action.name.contains('_') { "" } else { "_instance" });
+            let name = match action.name {
+                "delete" => "compute_terminate_instance".into(),
+                name if name.contains('_') => format!("compute_{name}"),
+                name => format!("compute_{name}_instance"),
+            };
             let event = json!({"event": name, "start_time": started, "finish_time": ended, "result": result});
             view["events"] = Vec::from_iter(action.begun.then_some(event)).into();
         }
