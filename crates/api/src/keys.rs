@@ -11,6 +11,8 @@ pub const DEFAULT_NAMESPACE: &str = "azure-disk-csi";
 
 pub const ATTACHMENT_FINALIZER: &str = "disk.csi.azure.com/azvolumeattachment-finalizer";
 pub const VOLUME_FINALIZER: &str = "disk.csi.azure.com/azvolume-finalizer";
+/// On an AzDriverNode while its `spec.fenced` lists a disk.
+pub const FENCED_FINALIZER: &str = "diskmoor.io/fenced";
 
 pub const NODE_LABEL: &str = "disk.csi.azure.com/node-name";
 pub const VOLUME_LABEL: &str = "disk.csi.azure.com/volume-name";
@@ -45,7 +47,8 @@ pub const REPLICAS: &str = "diskmoor.io/replicas";
 pub const REPLICA_NODES: &str = "diskmoor.io/replica-nodes";
 /// In the same places: a label selector for those nodes.
 pub const REPLICA_NODE_SELECTOR: &str = "diskmoor.io/replica-node-selector";
-/// In the same places: `"true"` lets the controller fence a silent node and force-delete the claim's pod.
+/// In the same places, else on the StorageClass: `"true"` lets the controller fence a silent node and force-delete the
+/// claim's pod. Only on the PersistentVolume or the StorageClass does it also allow a power-off.
 pub const FAILOVER: &str = "diskmoor.io/failover";
 /// The NoSchedule taint on a node from which disks were taken, until it is back and clean. Its value is the driver.
 pub const FENCED_TAINT: &str = "diskmoor.io/fenced";

@@ -7,6 +7,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::VmRef;
+
 /// The node that the report is from. The object has the same name.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -98,6 +100,10 @@ pub struct FencedDisk {
     pub lun: Option<u8>,
     /// The node's at the time. A new one ends the entry, as does status.cleaned.
     pub boot_id: String,
+    /// The VM that had the disk. Once the Node or this object has been deleted, the entry also ends when the cloud
+    /// shows that VM stopped or gone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm: Option<VmRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -18,13 +18,15 @@ use diskmoor_core::{
 };
 use kube::Client;
 use parking_lot::RwLock;
-use tokio::sync::{Mutex, Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore};
 
 use crate::{
     Clock, Settings, Wiring,
     cache::{Cache, Cached},
     desk::Desk,
     events::Outbox,
+    failover::Beginning,
+    peers,
     publish::Calls,
     telemetry::Telemetry,
     vm_queue::VmQueues,
@@ -33,6 +35,8 @@ use crate::{
 
 /// How many disks are reconciled at once. A pass waits only for the API server.
 pub(crate) const PASSES: usize = 24;
+/// How many nodes are, beside those.
+pub(crate) const NODE_PASSES: usize = 16;
 /// How many calls about snapshots are open at once.
 const ERRANDS: usize = 16;
 const API_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,8 +58,9 @@ pub(crate) struct Context {
     pub(crate) desks: DashMap<Subject, Box<Desk>>,
     pub(crate) passes: Semaphore,
     pub(crate) errands: Semaphore,
-    /// Held during a node's pass, so that each one counts the failovers that the last has begun.
-    pub(crate) failovers: Mutex<()>,
+    pub(crate) failovers: Semaphore,
+    pub(crate) beginning: Beginning,
+    pub(crate) peer_searches: Semaphore,
     pub(crate) hand_over: Notify,
     pub(crate) queues: VmQueues,
     pub(crate) calls: Calls,
@@ -84,7 +89,9 @@ impl Context {
             desks: DashMap::new(),
             passes: Semaphore::new(PASSES),
             errands: Semaphore::new(ERRANDS),
-            failovers: Mutex::default(),
+            failovers: Semaphore::new(NODE_PASSES),
+            beginning: Beginning::default(),
+            peer_searches: Semaphore::new(peers::SEARCHES),
             hand_over: Notify::new(),
             queues: VmQueues::default(),
             calls: Calls::default(),

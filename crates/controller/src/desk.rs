@@ -50,6 +50,7 @@ pub(crate) struct Desk {
     /// The remarks that have been published and still hold.
     told: Vec<(Instant, Remark)>,
     pub(crate) peers: Option<Peers>,
+    pub(crate) finding_peers: bool,
     power: Option<PowerReading>,
     asking_power: bool,
     doubts: BTreeSet<String>,
@@ -120,6 +121,7 @@ impl Desk {
         let idle = !self.running && self.timer.is_none() && self.observation == Observation::None;
         let at_rest = !self.asking_power && self.tasks.is_empty() && self.chores.is_empty() && self.told.is_empty();
         idle && at_rest
+            && !self.finding_peers
             && self.trips.is_empty()
             && self.request.is_none()
             && self.callers.is_empty()

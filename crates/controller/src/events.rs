@@ -15,6 +15,8 @@ use crate::context::{Context, call};
 
 /// How many events are being sent at once. Each takes a connection, so a burst would otherwise open hundreds.
 const OPEN: usize = 8;
+/// A message is cut to this many bytes.
+const LONGEST: usize = 1024;
 
 pub(crate) struct Outbox(Arc<Semaphore>);
 
@@ -41,10 +43,24 @@ impl Outbox {
     }
 }
 
+/// A message can quote what a user wrote. That must not start a line in a log, or reach a terminal as a command.
+fn printable(message: &str) -> String {
+    let mut text = String::new();
+    for character in message.chars().take(LONGEST) {
+        match character {
+            '"' | '\'' | '\\' => text.push(character),
+            _ => text.extend(character.escape_debug()),
+        }
+    }
+    text.truncate(text.floor_char_boundary(LONGEST));
+    text
+}
+
 /// Each notice is an event of its own. kube's `Recorder` folds events with one reason into a series that keeps
 /// the first message, which would hide a change of cause.
 pub(crate) fn publish(context: &Arc<Context>, object: ObjectReference, notice: Notice) {
-    let Notice { warning, reason, mut message } = notice;
+    let Notice { warning, reason, message } = notice;
+    let message = printable(&message);
     let name = object.name.clone().unwrap_or_default();
     if warning {
         warn!(kind = object.kind, name, reason, "{message}");
@@ -55,7 +71,6 @@ pub(crate) fn publish(context: &Arc<Context>, object: ObjectReference, notice: N
         return;
     }
     context.telemetry.counters.event(reason);
-    message.truncate(message.floor_char_boundary(1024));
     let api = Api::<Event>::namespaced(context.client.clone(), object.namespace.as_deref().unwrap_or("default"));
     let now = Some(Time(context.clock.now()));
     let stem = name[..name.floor_char_boundary(50)].trim_end_matches(['.', '-']);
@@ -86,6 +101,12 @@ mod tests {
     use tokio::time::{Instant, sleep};
 
     use super::*;
+
+    #[test]
+    fn a_message_has_no_control_characters_and_a_bounded_length() {
+        assert_eq!(printable("node \"é\"\n\u{1b}[2J\u{202e}it's"), r#"node "é"\n\u{1b}[2J\u{202e}it's"#);
+        assert_eq!(printable(&"\n".repeat(200_000)).len(), LONGEST);
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_goes_out_a_few_at_a_time_and_its_backlog_expires() {

@@ -1,13 +1,21 @@
-//! The I/O that failover needs beside the passes: noticing silence, and asking about a VM's power.
+//! What failover needs beside the passes: noticing silence, counting failovers, and asking about a VM's power.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use diskmoor_core::{
     cloud::{CloudError, Code, ErrorKind, Power, Priority},
-    view::Subject,
+    step::Plan,
+    view::{Subject, View},
     vigil::{PowerQuery, PowerReading},
 };
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, info_span, warn};
 
@@ -17,17 +25,48 @@ const TICK: Duration = Duration::from_millis(200);
 const PULSE: Duration = Duration::from_secs(1);
 /// A read that hangs must not keep the next question waiting.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
+const DISK_READS: usize = 8;
+
+/// The failovers that running passes have begun, and when. The cache shows one only once its revocation is stored.
+#[derive(Default)]
+pub(crate) struct Beginning(Mutex<BTreeMap<String, Timestamp>>);
+
+impl Beginning {
+    /// Plans any subject. Nodes are planned one at a time, so that each counts the failovers that the others have begun.
+    pub(crate) fn plan(&self, context: &Context, view: &mut View) -> Plan {
+        let plan = |view: &View| diskmoor_core::plan::plan(view, &context.policy, context.clock.now());
+        let (Subject::Node(node), Some(vigil)) = (view.subject.clone(), &mut view.vigil) else { return plan(view) };
+        let mut beginning = self.0.lock();
+        let mut others = context.cache.read().unconfirmed_fences();
+        others.extend(beginning.clone());
+        others.remove(&*node);
+        vigil.other_fences = others.into_values().collect();
+        let plan = plan(view);
+        if plan.begins_failover {
+            beginning.entry(node.to_string()).or_insert_with(|| context.clock.now());
+        }
+        plan
+    }
+
+    pub(crate) fn end_pass(&self, subject: &Subject) {
+        if let Subject::Node(node) = subject {
+            self.0.lock().remove(&**node);
+        }
+    }
+}
 
 /// Runs on a standby too, so that a new leader knows how long each node has been silent.
 pub(crate) async fn keep_watch(context: Arc<Context>) {
     tokio::join!(take_pulse(&context), notice_silence(&context));
 }
 
-/// A node's silence means something only while the API server answers. Any read that goes to etcd shows that.
+/// A node's silence means something only while the API server answers, which any read that goes to etcd shows, and while
+/// the watch has delivered the Lease that was read.
 async fn take_pulse(context: &Context) {
     loop {
-        if let Ok(Ok(_)) = timeout(PULSE * 3, context.api::<Lease>().get_opt("diskmoor-pulse")).await {
-            context.cache.write().note_contact();
+        let name = context.cache.read().lease_to_read().unwrap_or_else(|| "diskmoor-pulse".into());
+        if let Ok(Ok(lease)) = timeout(PULSE * 3, context.api::<Lease>().get_opt(&name)).await {
+            context.cache.write().note_lease_read(&name, lease);
         }
         sleep(PULSE).await;
     }
@@ -61,7 +100,11 @@ pub(crate) fn ask_power(context: &Arc<Context>, subject: &Subject, query: PowerQ
         if let Err(error) = &result {
             warn!(%error, "the VM's power state is not known");
         }
-        let reading = PowerReading { query, at: context.clock.now(), result };
+        let mut reading = PowerReading { query, at: context.clock.now(), result, released: BTreeSet::new() };
+        if reading.result == Ok(None) || reading.shows_successor() {
+            reading.released = released_disks(&context, &reading.query).await;
+            reading.at = context.clock.now();
+        }
         context.desks.entry(subject.clone()).or_default().end_power_query(reading);
         reconcile::trigger(&context, subject);
     };
@@ -73,4 +116,15 @@ async fn power(context: &Context, query: &PowerQuery) -> Result<Option<Power>, C
         context.cloud.power_off(&query.vm, query.unique_id.as_deref(), Priority::Fence).await?;
     }
     context.cloud.power(&query.vm, Priority::Fence).await
+}
+
+/// The handles of the query's disks that no longer name its VM. A disk that cannot be read may still name it.
+async fn released_disks(context: &Context, query: &PowerQuery) -> BTreeSet<String> {
+    let reads = query.handles.iter().cloned().map(|handle| async move {
+        let disk = async { context.cloud.disk(&context.cloud.disk_id(&handle)?, Priority::Fence).await }.await;
+        let disk = disk.inspect_err(|error| warn!(handle, %error, "the disk's holders are not known")).ok()?;
+        disk.is_none_or(|disk| !disk.holders.contains(&query.vm)).then_some(handle)
+    });
+    let answers = stream::iter(Vec::from_iter(reads)).buffer_unordered(DISK_READS).take_until(sleep(READ_TIMEOUT));
+    answers.filter_map(std::future::ready).collect().await
 }

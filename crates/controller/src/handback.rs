@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use tracing::{info, warn};
 
 use crate::{
-    context::{Context, PASSES},
+    context::{Context, NODE_PASSES, PASSES},
     leader::Election,
     reconcile,
 };
@@ -68,7 +68,7 @@ pub(crate) async fn lead(context: &Arc<Context>, election: &mut Election) -> Res
 /// All cloud work is stored by a pass before it starts. So with no pass running, the objects show all that may still
 /// be under way.
 async fn pause(context: &Arc<Context>, election: &mut Election) -> Result<(), String> {
-    let every_turn = async { (context.passes.acquire_many(PASSES as u32).await, context.failovers.lock().await) };
+    let every_turn = async { (context.passes.acquire_many(PASSES as u32).await, context.failovers.acquire_many(NODE_PASSES as u32).await) };
     let _turns = tokio::select! {
         biased;
         turns = every_turn => turns,

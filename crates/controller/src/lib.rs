@@ -22,6 +22,7 @@ mod failover;
 mod handback;
 mod leader;
 mod observe;
+mod peers;
 mod pods;
 mod preflight;
 mod publish;

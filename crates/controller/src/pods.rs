@@ -1,22 +1,29 @@
 //! Reads of pods and claims that the cache does not keep.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use diskmoor_core::{
-    claim, names,
-    pod::{self, PeerTerm, Peers},
-    trim,
+    claim::{self, Sharing},
+    names, trim,
     view::{Fresh, Meta, Subject, View},
+    vigil::MAX_OTHER_CLAIMS,
+    wishes,
 };
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
-use kube::{Api, ResourceExt, api::ListParams, core::Selector};
+use kube::{ResourceExt, api::ListParams};
 
 use crate::{
     cache::Cached,
     context::{ApiError, Context, call},
     reread::{absorb_reply, refresh},
 };
+
+/// How many of a node's claims are read at once.
+const CLAIM_READS: usize = 8;
 
 async fn on_node(context: &Context, node: &str, more: &str) -> Result<Vec<Pod>, ApiError> {
     // The name may come from a field that users write.
@@ -48,7 +55,6 @@ pub(crate) async fn awaited_on(context: &Context, view: &View) -> Result<BTreeSe
 pub(crate) async fn reread_node(context: &Arc<Context>, view: &View, node: &str) -> Result<Fresh, ApiError> {
     let mut fresh = Fresh::default();
     let mut missing: BTreeSet<&String> = view.pods.iter().map(|pod| &pod.meta.name).collect();
-    let mut claims = BTreeSet::new();
     for object in on_node(context, node, "").await? {
         let key = Pod::key(&object.metadata);
         missing.remove(&key);
@@ -56,46 +62,40 @@ pub(crate) async fn reread_node(context: &Arc<Context>, view: &View, node: &str)
         if object.labels().get(names::CONTROLLER_LABEL) == Some(&context.settings.driver) && !meta.deleting {
             fresh.controllers.push(meta);
         }
-        claims.extend(pod::pod(object.clone()).into_iter().flat_map(|pod| pod.claims));
         absorb_reply(context, object)?;
     }
     try_join_all(missing.into_iter().map(|key| refresh::<Pod>(context, key))).await?;
-
-    let shareable = try_join_all(claims.into_iter().map(|key| async move {
-        let Some((api, name)) = context.locate::<PersistentVolumeClaim>(&key) else { return Ok(None) };
-        let Some(object) = call(api.get_opt(name)).await? else { return Ok(None) };
-        let shareable = claim::is_shareable(&object);
-        absorb_reply(context, object).map(|()| shareable.then_some(key))
-    }));
-    fresh.shareable_claims.extend(shareable.await?.into_iter().flatten());
+    fresh.claims = reread_claims(context, view).await?;
     Ok(fresh)
 }
 
-pub(crate) async fn find_peers(context: &Context, pod: &pod::Pod) -> Result<Peers, ApiError> {
-    let nodes = try_join_all(pod.peer_terms.iter().map(|term| peers_of(context, term, &pod.meta.uid))).await?;
-    Ok(Peers { pod: pod.meta.uid.clone(), read_at: context.clock.now(), nodes })
-}
-
-async fn peers_of(context: &Context, term: &PeerTerm, own: &str) -> Result<BTreeSet<String>, ApiError> {
-    // The API server has checked the selector. One that it let through and kube cannot read matches no pod.
-    let Ok(selector) = Selector::try_from(term.selector.clone()) else { return Ok(BTreeSet::new()) };
-    let apis = match &term.namespaces {
-        Some(names) => names.iter().map(|name| Api::<Pod>::namespaced(context.client.clone(), name)).collect(),
-        None => vec![context.api::<Pod>()],
-    };
-    let mut nodes = BTreeSet::new();
-    for api in apis {
-        let mut params = ListParams::default().labels_from(&selector).limit(250);
-        loop {
-            let page = call(api.list(&params)).await?;
-            let others =
-                page.items.into_iter().filter(|it| pod::is_live(it) && it.metadata.uid.as_deref() != Some(own));
-            nodes.extend(others.filter_map(|pod| pod.spec?.node_name));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
+/// Reads the claims of the disks that have opted in to failover, and the other drivers' claims of their pods. A pod can
+/// name any number of claims that do not exist, so its reads end at the first one that rules its failover out.
+async fn reread_claims(context: &Arc<Context>, view: &View) -> Result<BTreeMap<String, Sharing>, ApiError> {
+    let mut found = BTreeMap::new();
+    let Some(vigil) = &view.vigil else { return Ok(found) };
+    let opted_in = vigil.disks.iter().filter(|disk| wishes::failover(disk) == Ok(true));
+    let own: Vec<String> = opted_in.flat_map(View::claims).map(|claim| claim.key()).collect();
+    for keys in own.chunks(CLAIM_READS) {
+        try_join_all(keys.iter().map(|key| read_claim(context, key))).await?;
+    }
+    for pod in view.pods.iter().filter(|pod| own.iter().any(|key| pod.claims.binary_search(key).is_ok())) {
+        let others = Some(vigil.other_claims(pod)).filter(|keys| keys.len() <= MAX_OTHER_CLAIMS).unwrap_or_default();
+        for keys in others.chunks(CLAIM_READS) {
+            let unread: Vec<String> = keys.iter().copied().filter(|key| !found.contains_key(*key)).cloned().collect();
+            let read = try_join_all(unread.iter().map(|key| read_claim(context, key))).await?;
+            found.extend(unread.into_iter().zip(read));
+            if keys.iter().any(|key| found.get(*key) == Some(&Sharing::OneWriter)) {
                 break;
             }
         }
     }
-    Ok(nodes)
+    Ok(found)
+}
+
+async fn read_claim(context: &Arc<Context>, key: &str) -> Result<Sharing, ApiError> {
+    let Some((api, name)) = context.locate::<PersistentVolumeClaim>(key) else { return Ok(Sharing::OneWriter) };
+    let Some(object) = call(api.get_opt(name)).await? else { return Ok(Sharing::OneWriter) };
+    let sharing = claim::sharing(&object);
+    absorb_reply(context, object).map(|()| sharing)
 }

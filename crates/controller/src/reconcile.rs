@@ -9,7 +9,6 @@ use std::{
 
 use diskmoor_core::{
     backoff,
-    plan::plan,
     site::Sites,
     step::{Kind, Step},
     view::{Fresh, Subject, View},
@@ -20,7 +19,7 @@ use tracing::{Instrument, warn};
 
 use crate::{
     context::Context,
-    failover, observe, pods,
+    failover, observe, peers,
     reread::reread,
     telemetry::{self, ApiCall, traces},
     write,
@@ -63,12 +62,13 @@ async fn run(context: Arc<Context>, subject: Subject) {
     loop {
         // A failover never queues behind the disks.
         let permit = match subject {
-            Subject::Node(_) => Either::Left(context.failovers.lock().await),
+            Subject::Node(_) => Either::Left(context.failovers.acquire().await),
             _ => Either::Right(context.passes.acquire().await),
         };
         // Boxed, so that the thousands of tasks that wait for a permit after a start stay small.
         let end = Box::pin(pass(&context, &subject).instrument(traces::pass(&context, &subject))).await;
         drop(permit);
+        context.beginning.end_pass(&subject);
 
         let mut desk = context.desks.entry(subject.clone()).or_default();
         desk.end_pass();
@@ -115,7 +115,7 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
         view.fresh = std::mem::take(&mut fresh);
         view.refusal.clone_from(&refusal);
         view.handing_back = context.handing_back.load(Ordering::SeqCst);
-        let mut plan = plan(&view, &context.policy, context.clock.now());
+        let mut plan = context.beginning.plan(context, &mut view);
         plan.steps.retain(|step| !failed.contains(&target(step)));
         let news = context.desks.entry(subject.clone()).or_default().news(&plan.remarks);
         news.into_iter().for_each(|remark| write::publish(context, remark));
@@ -134,8 +134,8 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
         if plan.hand_over {
             context.hand_over.notify_one();
         }
-        let find_peers = plan.find_peers.filter(|pod| !failed.contains(&(Kind::Pod, pod.meta.name.clone())));
-        if plan.steps.is_empty() && plan.reread.is_none() && find_peers.is_none() {
+        plan.find_peers.into_iter().for_each(|pod| peers::start(context, subject, pod));
+        if plan.steps.is_empty() && plan.reread.is_none() {
             let settled = !observing && failed.is_empty();
             let mut desk = context.desks.entry(subject.clone()).or_default();
             if settled && desk.settle_doubts(&view, &plan.open_doubts) {
@@ -158,15 +158,6 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
                 ));
             }
             failed.insert((kind, name));
-        }
-        if let Some(pod) = find_peers.filter(|_| plan.steps.is_empty() && plan.reread.is_none()) {
-            match pods::find_peers(context, &pod).await {
-                Ok(peers) => context.desks.entry(subject.clone()).or_default().peers = Some(peers),
-                Err(error) => {
-                    warn!(%error, "the pod's peers could not be listed, and will be again");
-                    failed.insert((Kind::Pod, pod.meta.name));
-                }
-            }
         }
         if let Some(extent) = plan.reread {
             match reread(context, &view, extent).await {

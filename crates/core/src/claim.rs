@@ -1,5 +1,6 @@
 //! Unbound claims and StorageClasses, reduced to what provisioning uses. Another driver's give `None`.
 
+use diskmoor_api::keys;
 use k8s_openapi::{
     api::{core::v1::PersistentVolumeClaim, storage::v1::StorageClass},
     apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
@@ -15,6 +16,7 @@ use crate::{
     trim,
     usage::SecretRef,
     view::{Attributes, Meta, Pv},
+    wishes,
 };
 
 const PROVISIONER_KEYS: [&str; 3] =
@@ -64,6 +66,8 @@ pub struct Class {
     pub waits_for_pod: bool,
     /// Empty means anywhere.
     pub allowed: Vec<Segments>,
+    /// Its annotations that are ours.
+    pub wishes: Attributes,
     pub flaw: Option<String>,
 }
 
@@ -162,10 +166,25 @@ pub fn claim(object: PersistentVolumeClaim, driver: &str) -> Option<Claim> {
     })
 }
 
-/// Whether the claim, of any driver, is one that a second pod elsewhere can use without harm.
-pub fn is_shareable(object: &PersistentVolumeClaim) -> bool {
+/// How pods on several nodes can use a claim of any driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Also a claim that does not exist.
+    OneWriter,
+    Readers,
+    /// `opted_in`: the claim's own annotation allows a failover, although its volume is not fenced.
+    Writers {
+        opted_in: bool,
+    },
+}
+
+pub fn sharing(object: &PersistentVolumeClaim) -> Sharing {
     let modes = object.spec.as_ref().and_then(|spec| spec.access_modes.as_deref()).unwrap_or_default();
-    modes.iter().any(|mode| mode == "ReadWriteMany") || modes == ["ReadOnlyMany"]
+    if modes.iter().any(|mode| mode == "ReadWriteMany") {
+        let opted_in = trim::get(&object.metadata.annotations, keys::FAILOVER).is_some_and(wishes::is_true);
+        return Sharing::Writers { opted_in };
+    }
+    if modes == ["ReadOnlyMany"] { Sharing::Readers } else { Sharing::OneWriter }
 }
 
 pub fn class(object: StorageClass, driver: &str, can: &Capabilities) -> Option<Class> {
@@ -177,6 +196,7 @@ pub fn class(object: StorageClass, driver: &str, can: &Capabilities) -> Option<C
         mount_options: object.mount_options.unwrap_or_default(),
         retain: object.reclaim_policy.as_deref() == Some("Retain"),
         waits_for_pod: object.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
+        wishes: wishes::among(&object.metadata),
         ..Class::default()
     };
     for term in object.allowed_topologies.into_iter().flatten() {

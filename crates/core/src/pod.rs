@@ -16,6 +16,11 @@ use crate::{
     view::{Attributes, Meta},
 };
 
+/// How many required terms about other pods are followed, and how many namespaces of each. Each takes a list of pods.
+pub const MAX_PEER_TERMS: usize = 8;
+/// How many pods those lists may have in all.
+pub const MAX_PEERS: usize = 5000;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pod {
     /// Its name is `namespace/name`. It has no version, so that a change of status alone is no change.
@@ -23,13 +28,19 @@ pub struct Pod {
     pub node: String,
     /// As `namespace/name`, sorted.
     pub claims: Vec<String>,
+    /// Those of them that no container can write to.
+    pub read_only_claims: Vec<String>,
     /// A volume that is a block device written into the pod itself, which no claim stands for.
     pub inline_disk: Option<String>,
+    /// A volume written into the pod itself that other nodes may share, and that a container can write to.
+    pub inline_share: Option<String>,
     pub node_selector: Selector,
     pub node_terms: Option<NodeTerms>,
     #[serde(with = "crate::as_json")]
     pub tolerations: Vec<Toleration>,
+    /// Empty if there are too many.
     pub peer_terms: Vec<PeerTerm>,
+    pub too_many_peer_terms: bool,
 }
 
 /// A required affinity or anti-affinity to other pods.
@@ -52,6 +63,8 @@ pub struct Peers {
     pub read_at: Timestamp,
     /// For each term, the names of their nodes.
     pub nodes: Vec<BTreeSet<String>>,
+    /// The terms select more than [`MAX_PEERS`] pods, so `nodes` is incomplete.
+    pub too_many: bool,
 }
 
 impl Pod {
@@ -76,13 +89,18 @@ pub fn pod(object: core::Pod) -> Option<Pod> {
     let live = is_live(&object);
     let (metadata, spec) = (object.metadata, object.spec.filter(|_| live)?);
     let (namespace, name) = (metadata.namespace.as_deref()?, metadata.name.as_deref()?);
-    let volumes = spec.volumes.unwrap_or_default();
-    let claims = volumes.iter().filter_map(|volume| match &volume.persistent_volume_claim {
+    let claim_of = |volume: &core::Volume| match &volume.persistent_volume_claim {
         Some(source) => Some(format!("{namespace}/{}", source.claim_name)),
         None => volume.ephemeral.as_ref().map(|_| format!("{namespace}/{name}-{}", volume.name)),
-    });
-    let claims = Vec::from_iter(claims.collect::<BTreeSet<_>>());
-    let node = spec.node_name.filter(|_| !claims.is_empty())?;
+    };
+    let volumes = spec.volumes.as_deref().unwrap_or_default();
+    let claims: BTreeSet<String> = volumes.iter().filter_map(claim_of).collect();
+    let node = spec.node_name.clone().filter(|_| !claims.is_empty())?;
+    let mounted_read_only = mounted_read_only(&spec);
+    let writable = || volumes.iter().filter(|it| !is_read_only(it) && !mounted_read_only.contains(it.name.as_str()));
+    let read_only_claims = claims.difference(&writable().filter_map(claim_of).collect()).cloned().collect();
+    let inline_share = writable().find(|volume| is_inline_share(volume)).map(|volume| volume.name.clone());
+    let inline_disk = volumes.iter().find(|volume| is_inline_disk(volume)).map(|volume| volume.name.clone());
 
     let affinity = spec.affinity.unwrap_or_default();
     let near = affinity.pod_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
@@ -91,15 +109,22 @@ pub fn pod(object: core::Pod) -> Option<Pod> {
     let terms = terms.chain(apart.into_iter().flatten().map(|term| (term, true)));
     let labels = metadata.labels.clone().unwrap_or_default();
     let node_terms = affinity.node_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+    let terms = terms.filter_map(|(term, anti)| peer_term(term, anti, namespace, &labels));
+    let terms: Vec<PeerTerm> = terms.take(MAX_PEER_TERMS + 1).collect();
+    let mut lengths = terms.iter().filter_map(|term| term.namespaces.as_ref()).map(Vec::len).chain([terms.len()]);
+    let too_many_peer_terms = lengths.any(|length| length > MAX_PEER_TERMS);
     Some(Pod {
         meta: Meta { name: names::key(&metadata), version: String::new(), ..trim::meta(&metadata) },
         node,
-        claims,
-        inline_disk: volumes.into_iter().find(is_inline_disk).map(|volume| volume.name),
+        claims: Vec::from_iter(claims),
+        read_only_claims,
+        inline_disk,
+        inline_share,
         node_selector: Selector::of_labels(spec.node_selector.unwrap_or_default()),
         node_terms: node_terms.map(NodeTerms::of),
         tolerations: spec.tolerations.unwrap_or_default(),
-        peer_terms: terms.filter_map(|(term, anti)| peer_term(term, anti, namespace, &labels)).collect(),
+        peer_terms: if too_many_peer_terms { Vec::new() } else { terms },
+        too_many_peer_terms,
     })
 }
 
@@ -114,6 +139,39 @@ fn peer_term(term: PodAffinityTerm, anti: bool, namespace: &str, labels: &Attrib
         namespaces: term.namespace_selector.is_none().then_some(listed),
         topology_key: term.topology_key,
     })
+}
+
+/// The names of the volumes that containers mount, and only ever read-only.
+fn mounted_read_only(spec: &core::PodSpec) -> BTreeSet<&str> {
+    let lasting = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let ephemeral = spec.ephemeral_containers.iter().flatten().map(|it| (&it.volume_mounts, &it.volume_devices));
+    let (mut read, mut written) = (BTreeSet::new(), BTreeSet::new());
+    for (mounts, devices) in lasting.map(|it| (&it.volume_mounts, &it.volume_devices)).chain(ephemeral) {
+        for mount in mounts.iter().flatten() {
+            let names = if mount.read_only == Some(true) { &mut read } else { &mut written };
+            names.insert(mount.name.as_str());
+        }
+        written.extend(devices.iter().flatten().map(|device| device.name.as_str()));
+    }
+    &read - &written
+}
+
+fn is_read_only(volume: &core::Volume) -> bool {
+    let flags = [
+        volume.persistent_volume_claim.as_ref().and_then(|it| it.read_only),
+        volume.azure_file.as_ref().and_then(|it| it.read_only),
+        volume.cephfs.as_ref().and_then(|it| it.read_only),
+        volume.csi.as_ref().and_then(|it| it.read_only),
+        volume.glusterfs.as_ref().and_then(|it| it.read_only),
+        volume.nfs.as_ref().and_then(|it| it.read_only),
+    ];
+    flags.contains(&Some(true))
+}
+
+/// Nothing tells whether an inline CSI volume is local, so it counts.
+fn is_inline_share(volume: &core::Volume) -> bool {
+    let core::Volume { azure_file, cephfs, csi, glusterfs, nfs, .. } = volume;
+    azure_file.is_some() || cephfs.is_some() || csi.is_some() || glusterfs.is_some() || nfs.is_some()
 }
 
 fn is_inline_disk(volume: &core::Volume) -> bool {

@@ -2,16 +2,24 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use jiff::{SignedDuration, Timestamp};
+use diskmoor_api::VmRef;
+use jiff::Timestamp;
 
 use crate::{
     cloud::{CloudError, Power},
+    heartbeats::Census,
     ids::{DiskId, VmId},
+    pod::Pod,
+    safeguard::Safeguard,
     site::Standing,
-    view::{Meta, Record, Report, View},
+    view::{Meta, Report, View},
 };
 
-const TOGETHER: SignedDuration = SignedDuration::from_secs(120);
+/// A kubelet renews its Lease every 10 s and gives a request up after 10 s, so one lost heartbeat is a silence of more
+/// than 20 s.
+pub const DEFAULT_FENCE_AFTER: Duration = Duration::from_secs(35);
+/// How many claims of other drivers a pod may have and still be failed over. Each is read before a fence.
+pub const MAX_OTHER_CLAIMS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FenceMethod {
@@ -23,7 +31,7 @@ pub enum FenceMethod {
 pub struct FailoverPolicy {
     pub fence_after: Duration,
     pub method: FenceMethod,
-    /// How many nodes may be between their taint and their pods' release at once.
+    /// How many nodes may be between their taint and a confirmed fence at once, not counting fences that are overdue.
     pub at_once: usize,
     /// Where this controller runs.
     pub own_node: Option<String>,
@@ -53,12 +61,20 @@ pub struct Vigil {
     pub census: Census,
     /// Since the last moment of a mass outage, if there has been one.
     pub calm_for: Option<Duration>,
-    /// Other nodes whose fence has yet to be confirmed.
-    pub failing_over: usize,
+    /// For each other node whose fence has yet to be confirmed, when it began.
+    pub other_fences: Vec<Timestamp>,
     pub report: Option<Arc<Report>>,
     /// The disks that are on the node, or that its pods use.
     pub disks: Vec<View>,
     pub power: Option<PowerReading>,
+}
+
+impl Vigil {
+    /// The pod's claims that are not bound to a disk of our driver.
+    pub fn other_claims<'a>(&self, pod: &'a Pod) -> Vec<&'a String> {
+        let ours: BTreeSet<String> = self.disks.iter().flat_map(View::claims).map(|claim| claim.key()).collect();
+        pod.claims.iter().filter(|key| !ours.contains(*key)).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,60 +86,16 @@ pub struct Host {
     pub in_use: Vec<(String, Option<DiskId>)>,
 }
 
-/// A node's last heartbeat.
-#[derive(Clone, Copy, Debug)]
-pub struct Pulse {
-    pub silence: Duration,
-    /// By the node's own clock. It serves only to tell failures that lie minutes apart.
-    pub sent: Timestamp,
-}
-
-/// How many of the driver's nodes are silent together.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Census {
-    nodes: usize,
-    late: usize,
-    suspect: usize,
-}
-
-impl Census {
-    /// Nodes that fell silent long before `around` belong to another story, and are left out.
-    pub fn take(pulses: &[Pulse], around: Timestamp, policy: &FailoverPolicy) -> Self {
-        let mut census = Self::default();
-        for pulse in pulses {
-            let suspect = pulse.silence >= policy.suspect_after();
-            if !suspect || around.duration_since(pulse.sent) < TOGETHER {
-                census.nodes += 1;
-                census.late += usize::from(pulse.silence >= policy.late_after());
-                census.suspect += usize::from(suspect);
-            }
-        }
-        census
-    }
-
-    /// Then the fault is more likely in the network or the control plane, and the nodes are still serving.
-    pub fn is_mass_outage(&self) -> bool {
-        self.are_many(self.suspect)
-    }
-
-    /// The next few seconds will tell.
-    pub fn may_be_mass_outage(&self) -> bool {
-        self.are_many(self.late)
-    }
-
-    fn are_many(&self, silent: usize) -> bool {
-        silent >= 2 && silent * 2 >= self.nodes
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct PowerQuery {
     pub vm: VmId,
     pub unique_id: Option<String>,
     /// Power the VM off first.
     pub stop: bool,
-    /// The uids of the records whose revocation was stored before this was asked.
+    /// The uids of the records that had been revoked, or were gone, before this was asked.
     pub after: BTreeSet<String>,
+    /// The disks to read if the VM turns out to be gone or replaced.
+    pub handles: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -132,13 +104,32 @@ pub struct PowerReading {
     pub at: Timestamp,
     /// `None` if the VM does not exist.
     pub result: Result<Option<Power>, CloudError>,
+    /// Those of the query's handles whose disk was then read, and did not name the VM.
+    pub released: BTreeSet<String>,
+}
+
+impl Power {
+    /// Whether this is a later VM at the address of the one with `unique_id`.
+    pub fn replaces(&self, unique_id: Option<&str>) -> bool {
+        unique_id.is_some_and(|id| !id.eq_ignore_ascii_case(&self.unique_id))
+    }
 }
 
 impl PowerReading {
-    /// Whether the VM that `record` names was stopped, gone or replaced.
-    pub fn shows_off(&self, record: &Record) -> bool {
-        let Some(vm) = record.status.vm.as_ref().filter(|vm| VmId::new(&vm.id) == self.query.vm) else { return false };
-        let replaced = |now: &Power| vm.unique_id.as_ref().is_some_and(|id| !id.eq_ignore_ascii_case(&now.unique_id));
-        self.result.as_ref().is_ok_and(|power| power.as_ref().is_none_or(|now| now.off || replaced(now)))
+    /// Whether `vm` cannot write to the disk: it is stopped, or it is gone or replaced and the disk agrees. A cloud can
+    /// answer "not found" for a VM that is running.
+    pub fn shows_off(&self, vm: &VmRef, handle: &str) -> bool {
+        let disk_agrees = self.released.contains(handle) || !Safeguard::DiskConfirmsVmGone.stands();
+        match &self.result {
+            _ if VmId::exact(&vm.id) != self.query.vm => false,
+            Ok(Some(power)) => power.off || (power.replaces(vm.unique_id.as_deref()) && disk_agrees),
+            Ok(None) => disk_agrees,
+            Err(_) => false,
+        }
+    }
+
+    /// Whether the cloud showed a later VM at the address.
+    pub fn shows_successor(&self) -> bool {
+        matches!(&self.result, Ok(Some(power)) if power.replaces(self.query.unique_id.as_deref()))
     }
 }

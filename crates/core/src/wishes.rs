@@ -1,4 +1,5 @@
-//! What users ask for in annotations: each key on the claim, else the PersistentVolume, else the AzVolume.
+//! What users ask for in annotations: each key on the claim, else the PersistentVolume, else the AzVolume. The
+//! key for failover is last read from the StorageClass.
 
 use std::collections::BTreeSet;
 
@@ -37,9 +38,17 @@ pub fn among(object: &ObjectMeta) -> Attributes {
     wishes.map(|(key, value)| (key.clone(), value[..value.ceil_char_boundary(LONGEST + 1)].into())).collect()
 }
 
+fn of_classes(view: &View) -> impl Iterator<Item = &Attributes> {
+    view.classes.values().map(|class| &class.wishes)
+}
+
 fn wish<'a>(view: &'a View, key: &str) -> Result<Option<&'a str>, String> {
     let pvs = view.pvs.iter().map(|pv| &pv.wishes);
     let places = [&view.wishes].into_iter().chain(pvs).chain(view.volumes.iter().map(|volume| &volume.wishes));
+    first_value(places.chain(of_classes(view).filter(|_| key == keys::FAILOVER)), key)
+}
+
+fn first_value<'a>(places: impl Iterator<Item = &'a Attributes>, key: &str) -> Result<Option<&'a str>, String> {
     match places.filter_map(|wishes| wishes.get(key)).find(|value| !value.trim().is_empty()) {
         Some(value) if value.len() > LONGEST => Err(format!("{key} is longer than {LONGEST} bytes; shorten it")),
         value => Ok(value.map(|value| value.trim())),
@@ -72,12 +81,23 @@ pub fn replicas(view: &View) -> Result<Option<Request>, String> {
 
 pub fn failover(view: &View) -> Result<bool, String> {
     match wish(view, keys::FAILOVER)? {
-        Some(text) if text.eq_ignore_ascii_case("true") => Ok(true),
+        Some(text) if is_true(text) => Ok(true),
         Some(text) if !text.eq_ignore_ascii_case("false") => {
             Err(format!("{} is {text:?}; write \"true\" or \"false\"", keys::FAILOVER))
         }
         _ => Ok(false),
     }
+}
+
+/// Whether a failover of this disk may stop a VM, with everyone's pods on it. A tenant can edit a claim, so only the
+/// PersistentVolume, else the StorageClass, can allow that.
+pub fn allows_power_off(view: &View) -> bool {
+    let places = view.pvs.iter().map(|pv| &pv.wishes).chain(of_classes(view));
+    first_value(places, keys::FAILOVER).is_ok_and(|value| value.is_some_and(is_true))
+}
+
+pub(crate) fn is_true(value: &str) -> bool {
+    value.trim().eq_ignore_ascii_case("true")
 }
 
 #[cfg(test)]

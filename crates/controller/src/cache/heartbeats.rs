@@ -1,14 +1,16 @@
 //! The nodes' Leases, timed by our own monotonic clock, and the view of one node's failover.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
 };
 
 use diskmoor_core::{
-    view::{Record, Subject, View},
-    vigil::{Census, Host, Pulse, Vigil},
+    heartbeats::{Heartbeats, Member},
+    trim::Registration,
+    view::{Subject, View},
+    vigil::{FailoverPolicy, Host, Vigil},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -18,76 +20,73 @@ use tokio::time::Instant;
 use super::{
     Cache, Cached,
     kinds::Changes,
+    nodes::NodeEntry,
     store::{Store, Swap},
 };
 
-/// A longer gap between two answers from the API server may have kept heartbeats from it, or from us.
-const LONGEST_GAP: Duration = Duration::from_secs(4);
-
-#[derive(Default)]
-pub(super) struct Heartbeats {
+pub(super) struct Leases {
     /// Each Lease's `renewTime`.
-    leases: Store<Timestamp>,
-    beats: HashMap<String, Beat>,
-    /// The first and the latest of an unbroken run of answers.
-    contact: Option<(Instant, Instant)>,
-    last_mass_outage: Option<Instant>,
+    store: Store<Timestamp>,
+    heartbeats: Heartbeats,
+    start: Instant,
 }
 
-struct Beat {
-    at: Instant,
-    /// It was a renewal, and not the first sight of the Lease.
-    heard: bool,
-}
-
-impl Heartbeats {
-    fn note_contact(&mut self, now: Instant) {
-        self.contact = Some((self.in_contact_since(now).unwrap_or(now), now));
+impl Leases {
+    pub(super) fn new(policy: FailoverPolicy) -> Self {
+        Self { store: Store::default(), heartbeats: Heartbeats::new(policy), start: Instant::now() }
     }
 
-    fn in_contact_since(&self, now: Instant) -> Option<Instant> {
-        self.contact.filter(|(_, latest)| now.duration_since(*latest) <= LONGEST_GAP).map(|(first, _)| first)
+    fn now(&self) -> Duration {
+        self.start.elapsed()
     }
 
-    fn silence(&self, node: &str, now: Instant) -> Option<Duration> {
-        let last = self.beats.get(node)?.at;
-        Some(self.in_contact_since(now).map_or(Duration::ZERO, |since| now.duration_since(last.max(since))))
-    }
-
-    pub(super) fn forget(&mut self, node: &str) {
-        if self.leases.get(node).is_none() {
-            self.beats.remove(node);
+    /// The Node of this name has been made, or with `exists` false, deleted.
+    pub(super) fn note_node(&mut self, node: &str, exists: bool) {
+        if exists {
+            self.heartbeats.note_new_node(node, self.now());
+        } else if self.store.get(node).is_none() {
+            self.heartbeats.forget(node);
         }
     }
 }
 
+/// The nodes that run the driver's plugin.
+fn members<'a>(nodes: &'a Store<NodeEntry>, registrations: &'a Store<Registration>) -> impl Iterator<Item = Member<'a>> {
+    let ours = nodes.iter().filter(|(name, node)| node.csi_id.is_some() || registrations.get(name).is_some());
+    ours.map(|(name, node)| Member { name, fenced: node.standing.is_fenced() })
+}
+
 impl Cache {
-    /// The API server has just answered a read that needed etcd.
-    pub(crate) fn note_contact(&mut self) {
-        self.heartbeats.note_contact(Instant::now());
+    /// The node whose Lease to read next, if that matters, to see whether the watch of Leases is up to date.
+    pub(crate) fn lease_to_read(&self) -> Option<String> {
+        self.leases.heartbeats.lease_to_read(self.leases.now()).map(Into::into)
+    }
+
+    /// The API server has just answered that read. The answer stays out of the store, so that the watch has to bring it.
+    pub(crate) fn note_lease_read(&mut self, name: &str, lease: Option<Lease>) {
+        let renew_time = lease.and_then(|lease| lease.trim(self));
+        self.leases.heartbeats.note_read(name, renew_time, self.leases.now());
     }
 
     /// The nodes that are suspect now. It also notes a mass outage, and so has to be called often.
     pub(crate) fn call_the_roll(&mut self) -> BTreeSet<String> {
-        let now = Instant::now();
-        let silent: BTreeSet<String> =
-            self.heartbeats.beats.keys().filter(|node| self.is_suspect(node, now)).cloned().collect();
-        let latest = silent.iter().filter_map(|node| self.heartbeats.leases.get(node)).max();
-        if latest.is_some_and(|latest| self.census(**latest, now).is_mass_outage()) {
-            self.heartbeats.last_mass_outage = Some(now);
-        }
-        silent
+        self.leases.heartbeats.suspects(members(&self.nodes, &self.registrations), self.leases.now())
     }
 
-    fn is_suspect(&self, node: &str, now: Instant) -> bool {
-        self.heartbeats.silence(node, now) >= Some(self.failover.suspect_after())
+    /// The nodes that have an unconfirmed fence, and when the latest of those began.
+    pub(crate) fn unconfirmed_fences(&self) -> BTreeMap<String, Timestamp> {
+        let began = |node: &String| {
+            let records = self.fenced_by_node.get(node).iter().filter_map(|name| self.records.store.open(name));
+            records.filter(|record| !record.is_cut_off()).filter_map(|it| Some(it.status.fence.as_ref()?.since.0)).max()
+        };
+        self.fenced_by_node.keys().filter_map(|node| Some((node.clone(), began(node)?))).collect()
     }
 
     /// The node's subject, if a failover of it may be due, is under way or has left something to clear up.
     pub(super) fn failover_of(&self, node: &str) -> Option<Subject> {
         let marked = self.nodes.get(node).is_none_or(|node| node.standing.is_fenced())
-            || self.is_suspect(node, Instant::now())
-            || self.reports.get(node).is_some_and(|report| !report.fenced.is_empty())
+            || self.leases.heartbeats.is_suspect(node, self.leases.now())
+            || self.reports.get(node).is_some_and(|it| !it.fenced.is_empty() || !it.meta.finalizers.is_empty())
             || !self.fenced_by_node.get(node).is_empty();
         marked.then(|| Subject::Node(node.into()))
     }
@@ -105,30 +104,19 @@ impl Cache {
             boot_id: entry.boot_id.clone(),
             in_use: entry.listed.clone(),
         });
-        let now = Instant::now();
-        let fenced = self.nodes.iter().filter(|(name, other)| *name != node && other.standing.is_fenced());
-        let is_unconfirmed = |record: Arc<Record>| record.status.fence.is_some() && !record.is_cut_off();
-        let beat = self.heartbeats.beats.get(node);
+        let (heartbeats, now) = (&self.leases.heartbeats, self.leases.now());
         view.vigil = Some(Box::new(Vigil {
             host,
-            silence: self.heartbeats.silence(node, now),
-            heard_ago: beat.filter(|beat| beat.heard).map(|beat| now.duration_since(beat.at)),
-            census: self.heartbeats.leases.get(node).map(|sent| self.census(**sent, now)).unwrap_or_default(),
-            calm_for: self.heartbeats.last_mass_outage.map(|last| now.duration_since(last)),
-            failing_over: fenced.filter(|(name, _)| self.records.open_on(name).any(is_unconfirmed)).count(),
+            silence: heartbeats.silence(node, now),
+            heard_ago: heartbeats.heard_ago(node, now),
+            census: heartbeats.census(node, members(&self.nodes, &self.registrations), now),
+            calm_for: heartbeats.calm_for(now),
+            other_fences: Vec::new(),
             report: self.reports.get(node).cloned(),
             disks: subjects.iter().map(|subject| self.plain_view(subject)).collect(),
             power: None,
         }));
         view
-    }
-
-    fn census(&self, around: Timestamp, now: Instant) -> Census {
-        let ours = self.nodes.iter().filter(|(name, node)| self.node_id(name, node).is_some());
-        let pulses = ours.filter_map(|(name, _)| {
-            Some(Pulse { silence: self.heartbeats.silence(name, now)?, sent: **self.heartbeats.leases.get(name)? })
-        });
-        Census::take(&pulses.collect::<Vec<_>>(), around, &self.failover)
     }
 }
 
@@ -144,36 +132,15 @@ impl Cached for Lease {
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Timestamp> {
-        &mut cache.heartbeats.leases
+        &mut cache.leases.store
     }
 
-    fn refile(cache: &mut Cache, node: &str, (old, new): Swap<Timestamp>) -> Changes {
+    fn refile(cache: &mut Cache, node: &str, (_, new): Swap<Timestamp>) -> Changes {
         if new.is_none() && cache.nodes.get(node).is_none() {
-            cache.heartbeats.forget(node);
+            cache.leases.heartbeats.forget(node);
         }
-        if new.is_none() || new == old {
-            return Changes::default();
-        }
-        let heard = old.is_some();
-        cache.heartbeats.beats.insert(node.into(), Beat { at: Instant::now(), heard });
+        let now = cache.leases.now();
+        let heard = new.is_some_and(|renew_time| cache.leases.heartbeats.note_lease(node, *renew_time, now));
         Vec::from_iter(cache.failover_of(node).filter(|_| heard)).into()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn silence_counts_only_while_the_api_server_keeps_answering() {
-        let start = Instant::now();
-        let at = |seconds| start + Duration::from_secs(seconds);
-        let mut heartbeats = Heartbeats::default();
-        heartbeats.beats.insert("a".into(), Beat { at: start, heard: true });
-        (0..=9).for_each(|second| heartbeats.note_contact(at(second)));
-        let silence = |heartbeats: &Heartbeats, second| heartbeats.silence("a", at(second)).unwrap().as_secs();
-        assert_eq!((silence(&heartbeats, 10), silence(&heartbeats, 40)), (10, 0));
-        (40..=42).for_each(|second| heartbeats.note_contact(at(second)));
-        assert_eq!((silence(&heartbeats, 43), heartbeats.silence("b", at(43))), (3, None));
     }
 }

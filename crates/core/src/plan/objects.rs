@@ -203,7 +203,8 @@ pub(super) fn replica_record(driver: &str, disk: &DiskId, handle: &str, node: &s
 
 /// For a node whose plugin has made none.
 pub(super) fn report(node: &str, fenced: Vec<FencedDisk>) -> Step {
-    let object = AzDriverNode::new(node, AzDriverNodeSpec { node_name: node.into(), fenced, ..Default::default() });
+    let mut object = AzDriverNode::new(node, AzDriverNodeSpec { node_name: node.into(), fenced, ..Default::default() });
+    object.metadata.finalizers = Some(vec![keys::FENCED_FINALIZER.into()]);
     Step::Create { object: New::Report(object.into()), spare_name: node.into() }
 }
 

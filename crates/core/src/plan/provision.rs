@@ -73,7 +73,7 @@ impl<'a> Planner<'a> {
             Err(Hitch::NodeGone(node)) => {
                 self.fresh(&node, Reread::Known)?;
                 self.reschedule();
-                Err(unfit(format!("node {node} no longer exists, so the scheduler will choose another")))
+                Err(unfit(format!("node {node:?} no longer exists, so the scheduler will choose another")))
             }
             Err(Hitch::Obstacle(cause)) => Err(unfit(cause)),
         }

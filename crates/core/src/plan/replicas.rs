@@ -13,7 +13,7 @@ use crate::{
     cloud::Priority,
     ids::DiskId,
     placement::{Misfit, Placer},
-    pod::{Peers, Pod},
+    pod::{MAX_PEER_TERMS, MAX_PEERS, Peers, Pod},
     sighting::Depth,
     step::{Change, Kind, Step},
     view::{Meta, Origin, Policy, Record, View},
@@ -26,6 +26,8 @@ const IDLE: Duration = Duration::from_secs(300);
 const STOPPED: Duration = Duration::from_secs(5);
 const AVOIDANCE: Duration = Duration::from_secs(600);
 const ATTEMPTS: u32 = 3;
+/// How many unknown nodes an event names.
+const SHOWN_NODES: usize = 5;
 /// A slot that comes free on some node causes no event for this disk.
 const SHORTFALL_POLL: Duration = Duration::from_secs(15);
 /// Nor does the move of a pod that ours has an affinity to.
@@ -144,7 +146,7 @@ impl<'a> Planner<'a> {
             refuse(self, &format!("The volume cannot have {} replicas", status.wanted), cause);
         }
         let unknown = request.nodes.iter().flatten().filter(|node| !self.view.sites.contains_key(node.as_str()));
-        let unknown: Vec<&str> = unknown.map(String::as_str).collect();
+        let unknown: Vec<String> = unknown.take(SHOWN_NODES).map(|node| format!("{node:?}")).collect();
         if !unknown.is_empty() {
             let cause = format!("the cluster has no Node {}; correct {}", unknown.join(" or "), keys::REPLICA_NODES);
             refuse(self, "Some replicas cannot be placed", cause);
@@ -234,6 +236,11 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         tally.status.pod = pod.map(|pod| pod.meta.name.clone());
+        let target = (tally.status.wanted.min(shares.saturating_sub(1)) as usize).saturating_sub(by_hand);
+        if target == 0 {
+            self.release_beyond(tally, 0);
+            return Ok(());
+        }
         let peers = self.peers(pod)?;
         let placer = Placer::new(view, request, primary, pod, peers);
 
@@ -249,7 +256,6 @@ impl<'a> Planner<'a> {
         }
 
         let misfit = |record: &Record| placer.misfit(&record.node, view.sites.get(record.node.as_str())?);
-        let target = (tally.status.wanted.min(shares.saturating_sub(1)) as usize).saturating_sub(by_hand);
         self.release_replicas(tally, |record| misfit(record).is_some_and(Misfit::lasts));
         tally.kept.sort_by_key(|record| (misfit(record).is_some(), placer.leader_is_on(&record.node) == Some(false)));
         self.release_beyond(tally, target);
@@ -281,14 +287,27 @@ impl<'a> Planner<'a> {
     }
 
     fn peers(&mut self, pod: Option<&'a Pod>) -> Flow<Option<&'a Peers>> {
-        let Some(pod) = pod.filter(|pod| !pod.peer_terms.is_empty()) else { return Ok(None) };
-        self.wake_at(self.after(PEERS_POLL));
-        let peers = self.view.peers.as_ref().filter(|it| it.pod == pod.meta.uid && self.since(it.read_at) < PEERS_LIFE);
-        if peers.is_none() {
-            self.plan.find_peers = Some(pod.clone().into());
-            return Err(Stop::Later);
-        }
-        Ok(peers)
+        let Some(pod) = pod.filter(|pod| pod.too_many_peer_terms || !pod.peer_terms.is_empty()) else { return Ok(None) };
+        let excess = if pod.too_many_peer_terms {
+            format!("has more than {MAX_PEER_TERMS} terms, or a term with more than {MAX_PEER_TERMS} namespaces")
+        } else {
+            self.wake_at(self.after(PEERS_POLL));
+            let known = self.view.peers.as_ref().filter(|peers| peers.pod == pod.meta.uid);
+            let recent = known.filter(|peers| self.since(peers.read_at) < PEERS_LIFE);
+            if recent.is_none() {
+                self.plan.find_peers = Some(pod.clone().into());
+            }
+            if !known.is_some_and(|peers| peers.too_many) {
+                return recent.map(Some).ok_or(Stop::Later);
+            }
+            format!("selects more than {MAX_PEERS} pods")
+        };
+        let message = format!(
+            "No replica is placed: the required affinity of pod {} to other pods {excess}. Narrow it, or make it preferred.",
+            pod.meta.name
+        );
+        self.tell_owner("InvalidReplicaRequest", message);
+        Err(Stop::Later)
     }
 
     fn report_shortfall(&mut self, wanted: u32, short: usize, barred: &BTreeSet<Misfit>) {

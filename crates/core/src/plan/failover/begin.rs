@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use diskmoor_api::{Fence, FenceStep, FencedDisk, keys};
 use k8s_openapi::api::core::v1::Taint;
 
-use super::{POLL, SLOW_POLL, Scene, Stake};
+use super::{PATIENCE, POLL, SLOW_POLL, Scene, Stake, blockers::Blocker, power::places};
 use crate::{
     plan::{Flow, Planner, Stop, objects},
-    pod::Pod,
     step::{Change, Kind, Notice, Reread},
     view::Record,
 };
@@ -18,17 +17,22 @@ impl<'a> Planner<'a> {
     pub(super) fn begin(&mut self, scene: &Scene<'a>) -> Flow {
         let (vigil, policy) = (scene.vigil, &self.policy.failover);
         let silence = vigil.silence.filter(|_| vigil.host.is_some()).unwrap_or_default();
-        let open = |stake: &&Stake| stake.claimed && stake.fence().is_none();
-        if (vigil.host.is_some() && silence < policy.suspect_after()) || !scene.stakes.iter().any(|it| open(&it)) {
+        if (vigil.host.is_some() && silence < policy.suspect_after()) || !scene.stakes.iter().any(is_open) {
             return Ok(());
         }
         let due = silence >= policy.fence_after;
         let left = policy.fence_after.checked_sub(silence).filter(|_| !due && vigil.host.is_some());
         self.wake_at(self.after(left.unwrap_or(SLOW_POLL)));
 
-        let blocked = self.blocked_pods(scene)?;
+        let blocked_if_off = self.blocked_pods(scene, true)?;
+        let candidates = self.unblocked(scene, &blocked_if_off);
+        let places = places(&Vec::from_iter(candidates.iter().filter_map(|stake| stake.record)));
+        let hint = vigil.power.as_ref().filter(|reading| self.since(reading.at) < SLOW_POLL && !places.is_empty());
+        let off = hint.is_some_and(|reading| places.iter().all(|(vm, handle)| reading.shows_off(vm, handle)));
+
+        let blocked = if off { blocked_if_off } else { self.blocked_pods(scene, false)? };
         for pod in self.view.pods.iter().filter(|_| due) {
-            let Some(cause) = blocked.get(&pod.meta.uid) else { continue };
+            let Some(Blocker::Lasting(cause)) = blocked.get(&pod.meta.uid) else { continue };
             let message = format!(
                 "Node {} has stopped sending heartbeats, and this pod is not failed over: {cause}. Otherwise its disks \
                  move once the node is back, or once you have stopped its VM and deleted the Node.",
@@ -36,29 +40,13 @@ impl<'a> Planner<'a> {
             );
             self.remark(Kind::Pod, &pod.meta, true, "FailoverBlocked", message);
         }
-        let mut chosen: Vec<&Stake> =
-            scene.stakes.iter().filter(open).filter(|it| it.record.is_some() && !it.inline).collect();
-        chosen.retain(|stake| self.pods_using(&[stake]).iter().all(|pod| !blocked.contains_key(&pod.meta.uid)));
-        let records: Vec<&Record> = chosen.iter().filter_map(|stake| stake.record).collect();
-
-        // A VM that is off needs no waiting, and no consent for a disk that no pod uses any more.
-        let hint = vigil.power.as_ref().filter(|reading| self.since(reading.at) < SLOW_POLL);
-        if !hint.is_some_and(|reading| records.iter().any(|record| reading.shows_off(record))) {
-            chosen.retain(|stake| stake.opted_in && due);
-        }
-        if chosen.is_empty() {
+        // A VM that is off is no guess, and its fence asks nothing of the cloud. So it waits neither for the time nor for
+        // other nodes, and needs no consent for a disk that no pod uses any more.
+        let mut chosen = self.unblocked(scene, &blocked);
+        chosen.retain(|stake| off || (stake.opted_in && due));
+        if chosen.is_empty() || (!off && self.waits_for_others(scene, &chosen)) {
             let waited = if vigil.host.is_some() { silence } else { policy.fence_after };
-            self.poll_power(scene, &records, waited, false);
-            return Ok(());
-        }
-        if let Some((reason, message)) = self.veto(scene) {
-            self.wake_at(self.after(POLL));
-            let pods = self.pods_using(&chosen);
-            self.announce(scene, &pods, reason, &message);
-            return Ok(());
-        }
-        if vigil.census.may_be_mass_outage() {
-            self.wake_at(self.after(POLL / 4));
+            self.poll_power(scene, &places, waited, false);
             return Ok(());
         }
         // This reads the Lease too, so a watch that has stalled cannot start a failover.
@@ -71,7 +59,14 @@ impl<'a> Planner<'a> {
         for controller in &self.view.fresh.controllers {
             self.change(Kind::Pod, controller, Change::Delete, None);
         }
+        self.plan.begins_failover = true;
         self.revoke(scene, &chosen)
+    }
+
+    /// The disks that have yet to be fenced, and that no blocked pod uses.
+    fn unblocked<'s>(&self, scene: &'s Scene<'a>, blocked: &BTreeMap<String, Blocker>) -> Vec<&'s Stake<'a>> {
+        let is_free = |stake: &Stake<'a>| self.pods_using(&[stake]).iter().all(|it| !blocked.contains_key(&it.meta.uid));
+        scene.stakes.iter().filter(|it| is_open(it) && it.record.is_some() && !it.inline && is_free(it)).collect()
     }
 
     /// Revokes what a crash or a lost write has left of a pod's disks, and says whether there was any.
@@ -84,57 +79,19 @@ impl<'a> Planner<'a> {
         !left.is_empty() && self.revoke(scene, &left).is_err()
     }
 
-    /// Why each pod that has our disks cannot be failed over, by uid.
-    fn blocked_pods(&mut self, scene: &Scene<'a>) -> Flow<BTreeMap<String, String>> {
-        let pods = self.pods_using(&Vec::from_iter(&scene.stakes));
-        let mut blocked = BTreeMap::new();
-        for pod in &pods {
-            blocked.extend(self.blocker(scene, pod)?.map(|cause| (pod.meta.uid.clone(), cause)));
+    /// Whether the state of other nodes holds this one back. If it does, the pods are told.
+    fn waits_for_others(&mut self, scene: &Scene<'a>, chosen: &[&Stake<'a>]) -> bool {
+        if let Some((reason, message)) = self.veto(scene) {
+            self.wake_at(self.after(POLL));
+            let pods = self.pods_using(chosen);
+            self.announce(scene, &pods, reason, &message);
+            return true;
         }
-        // Pods that share a disk go together or not at all.
-        loop {
-            let (stuck, free): (Vec<&Pod>, Vec<&Pod>) =
-                pods.iter().partition(|pod| blocked.contains_key(&pod.meta.uid));
-            let shares =
-                |one: &Pod, other: &Pod| scene.stakes.iter().any(|it| it.is_used_by(one) && it.is_used_by(other));
-            let found = free.iter().find_map(|pod| Some((pod, stuck.iter().find(|other| shares(pod, other))?)));
-            let Some((pod, other)) = found else { return Ok(blocked) };
-            let cause =
-                format!("it shares a disk with pod {}, which cannot be; see that pod's events", other.meta.name);
-            blocked.insert(pod.meta.uid.clone(), cause);
+        let undecided = scene.vigil.census.may_be_mass_outage();
+        if undecided {
+            self.wake_at(self.after(POLL / 4));
         }
-    }
-
-    fn blocker(&mut self, scene: &Scene<'a>, pod: &Pod) -> Flow<Option<String>> {
-        for stake in scene.stakes.iter().filter(|stake| stake.is_used_by(pod)) {
-            if !stake.opted_in {
-                return Ok(Some(format!("claim {} lacks the annotation {}=true; add it", stake.name, keys::FAILOVER)));
-            }
-            if stake.inline {
-                return Ok(Some(format!(
-                    "the disk of claim {} is also used as an inline volume; stop that pod",
-                    stake.name
-                )));
-            }
-            if stake.claimed && stake.record.is_none() {
-                return Ok(Some(format!("the disk of claim {} has no AzVolumeAttachment to fence it by", stake.name)));
-            }
-        }
-        if let Some(volume) = &pod.inline_disk {
-            return Ok(Some(format!("its inline volume {volume} cannot be fenced; give it a claim")));
-        }
-        let is_ours =
-            |key: &String| scene.vigil.disks.iter().any(|view| view.claims().any(|claim| claim.key() == *key));
-        for key in pod.claims.iter().filter(|key| !is_ours(key)) {
-            self.fresh(scene.node, Reread::Known)?;
-            if !self.view.fresh.shareable_claims.contains(key) {
-                let driver = &self.policy.driver;
-                return Ok(Some(format!(
-                    "claim {key} allows one writer and is not of driver {driver}, so it cannot be fenced"
-                )));
-            }
-        }
-        Ok(None)
+        undecided
     }
 
     fn veto(&self, scene: &Scene<'a>) -> Option<(&'static str, String)> {
@@ -148,7 +105,8 @@ impl<'a> Planner<'a> {
             return Some(("FailoverSuspended", message));
         }
         let under_way = scene.fenced().next().is_some();
-        (!under_way && vigil.failing_over >= self.policy.failover.at_once).then(|| {
+        let others = vigil.other_fences.iter().filter(|began| self.since(**began) < PATIENCE).count();
+        (!under_way && others >= self.policy.failover.at_once).then(|| {
             (
                 "FailoverQueued",
                 format!("Node {node} is silent, and waits for other failovers to end. See their Nodes' events."),
@@ -169,6 +127,7 @@ impl<'a> Planner<'a> {
                 volume_id: record.handle.clone(),
                 lun: record.status.detail.as_ref().and_then(|it| it.publish_context.get(keys::LUN)?.parse().ok()),
                 boot_id: host.boot_id.clone(),
+                vm: record.status.vm.clone(),
             }));
             if !unlisted.is_empty() {
                 match &scene.vigil.report {
@@ -206,4 +165,9 @@ impl<'a> Planner<'a> {
         self.change(Kind::Node, &host.meta, Change::Taints(taints), Some(notice));
         Err(Stop::Later)
     }
+}
+
+/// Whether the node uses the disk, and no fence of it has begun.
+fn is_open(stake: &Stake<'_>) -> bool {
+    stake.claimed && stake.fence().is_none()
 }

@@ -4,10 +4,12 @@
 //! and `status.fence` in each record. Detaching and moving the right to write remain the disk's own plan's work.
 
 mod begin;
+mod blockers;
 mod confirm;
+mod power;
 mod release;
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use diskmoor_api::Fence;
 
@@ -25,6 +27,8 @@ use crate::{
 const POLL: Duration = Duration::from_secs(1);
 /// How often to look at one that waits for an operator or for Kubernetes. That can take reads from the API server.
 const SLOW_POLL: Duration = Duration::from_secs(10);
+/// A fence that takes longer than this is reported even if nothing has failed, and other nodes stop waiting for it.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// One node, and the single-node disks that a failover of it concerns.
 struct Scene<'a> {
@@ -33,6 +37,10 @@ struct Scene<'a> {
     stakes: Vec<Stake<'a>>,
     /// It is sending heartbeats.
     alive: bool,
+    /// It is known not to be. While the controller is not current, a node is neither alive nor silent.
+    silent: bool,
+    /// This plan has already seen to the next reading of the VM's power.
+    polls_power: Cell<bool>,
 }
 
 #[derive(Clone)]
@@ -86,8 +94,10 @@ impl<'a> Planner<'a> {
             inline: view.attachments_on(node).any(|attachment| attachment.inline.is_some()),
             opted_in: wishes::failover(view) == Ok(true),
         });
-        let alive = vigil.heard_ago.is_some_and(|ago| ago < self.policy.failover.suspect_after());
-        let scene = Scene { node, vigil, stakes: stakes.collect(), alive };
+        let suspect_after = self.policy.failover.suspect_after();
+        let alive = vigil.heard_ago.is_some_and(|ago| ago < suspect_after);
+        let silent = !alive && vigil.silence.is_none_or(|silence| silence >= suspect_after);
+        let scene = Scene { node, vigil, stakes: stakes.collect(), alive, silent, polls_power: Cell::new(false) };
 
         // A pod's disks are all revoked before any is fenced.
         let unfinished = self.finish_revoking(&scene);

@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use diskmoor_api::{FencedDisk, keys};
 
-use super::{Scene, Stake};
+use super::{SLOW_POLL, Scene, Stake};
 use crate::{
     plan::Planner,
     pod::Pod,
-    step::{Change, Kind, Notice, Reread},
+    step::{Change, Edit, Kind, Notice, Reread},
+    view::Report,
 };
 
 /// Kubernetes deletes a released disk's VolumeAttachment at once, unless it has lost track of it.
 const ORPHANED_AFTER: Duration = Duration::from_secs(60);
+/// How often the VM of a deleted node is read, while the node may still have fenced disks mounted.
+const VM_POLL: Duration = Duration::from_secs(30);
 
 impl<'a> Planner<'a> {
     pub(super) fn release(&mut self, scene: &Scene<'a>) {
@@ -28,8 +31,12 @@ impl<'a> Planner<'a> {
         }
 
         let mut free: Vec<&Stake> = scene.stakes.iter().filter(|stake| stake.is_confirmed()).collect();
-        // Deleting such a pod would only bring its successor here too.
-        for pod in self.pods_using(&free).into_iter().filter(|pod| !scene.is_doomed(pod)) {
+        // Such a pod keeps the fenced record, through its VolumeAttachment, until the node is back and clean. Deleting it
+        // would only bring its successor here too.
+        let is_down = scene.vigil.host.is_some() && scene.vigil.silence >= Some(self.policy.failover.fence_after);
+        let mut kept = free.clone();
+        kept.retain(|stake| is_down && stake.view.attachments_on(scene.node).any(|it| !it.meta.deleting));
+        for pod in self.pods_using(&kept).into_iter().filter(|pod| !scene.is_doomed(pod)) {
             let message = format!(
                 "The pod was put on node {} after its disk had been fenced there. Keep it off that node, which has the \
                  taint {}, and force-delete it.",
@@ -63,22 +70,38 @@ impl<'a> Planner<'a> {
 
     /// Deletes the AzDriverNode of a Node that is gone. One that lists fenced disks stays, in case its kubelet returns.
     fn forget(&mut self, scene: &Scene<'a>) {
-        if let Some(report) = scene.vigil.report.as_ref().filter(|it| it.fenced.is_empty() && !it.meta.deleting)
-            && scene.vigil.disks.is_empty()
-            && self.fresh(scene.node, Reread::Known).is_ok()
-        {
+        let Some(report) = scene.vigil.report.as_ref().filter(|it| it.fenced.is_empty() && !it.meta.deleting) else {
+            return;
+        };
+        if !scene.vigil.disks.is_empty() {
+            self.wake_at(self.after(SLOW_POLL));
+        } else if self.fresh(scene.node, Reread::Known).is_ok() {
             self.change(Kind::Report, &report.meta, Change::Delete, None);
         }
     }
 
+    /// The uids of the entries whose VM the cloud has shown stopped or gone, so that it has no mount left. The cloud is
+    /// asked only once the Node or the AzDriverNode has been deleted. Until then the node is expected to boot again.
+    fn ended_with_their_vm(&mut self, scene: &Scene<'a>, report: &'a Report) -> Vec<&'a String> {
+        if scene.vigil.host.is_some() && !report.meta.deleting {
+            return Vec::new();
+        }
+        let entries = || report.fenced.iter().filter_map(|it| Some((&it.uid, (it.vm.as_ref()?, it.volume_id.as_str()))));
+        self.poll_power(scene, &Vec::from_iter(entries().map(|(_, place)| place)), VM_POLL * 4, false);
+        let Some(reading) = &scene.vigil.power else { return Vec::new() };
+        let ended = entries().filter(|(uid, (vm, disk))| reading.query.after.contains(*uid) && reading.shows_off(vm, disk));
+        ended.map(|(uid, _)| uid).collect()
+    }
+
     pub(super) fn readmit(&mut self, scene: &Scene<'a>) {
-        let Some(host) = &scene.vigil.host else { return self.forget(scene) };
         let under_way = scene.fenced().any(|(stake, ..)| !stake.is_confirmed())
             || self.view.pods.iter().any(|pod| scene.is_doomed(pod));
-        let report = scene.vigil.report.as_ref();
+        let (host, report) = (scene.vigil.host.as_ref(), scene.vigil.report.as_deref());
         let listed = report.map_or(&[][..], |report| &report.fenced);
+        let ended = report.map(|report| self.ended_with_their_vm(scene, report)).unwrap_or_default();
         let stands = |entry: &&FencedDisk| {
-            let clean = entry.boot_id != host.boot_id || report.is_some_and(|it| it.cleaned.contains(&entry.uid));
+            let booted = host.is_some_and(|host| !host.boot_id.is_empty() && host.boot_id != entry.boot_id);
+            let clean = booted || ended.contains(&&entry.uid) || report.is_some_and(|it| it.cleaned.contains(&entry.uid));
             match scene.stakes.iter().find(|stake| stake.record.is_some_and(|record| record.meta.uid == entry.uid)) {
                 // The node came back between the listing and the revocation.
                 Some(stake) if stake.fence().is_none() => !scene.alive,
@@ -87,9 +110,14 @@ impl<'a> Planner<'a> {
             }
         };
         let left: Vec<FencedDisk> = listed.iter().filter(stands).cloned().collect();
-        if let Some(report) = report.filter(|_| left.len() < listed.len()) {
-            return self.change(Kind::Report, &report.meta, Change::Fenced(left), None);
+        if let Some(report) = report {
+            if left.len() < listed.len() {
+                return self.change(Kind::Report, &report.meta, Change::Fenced(left), None);
+            }
+            // Each of our own writes of the list does this too, but someone else may have written it.
+            let _ = self.edit(Kind::Report, &report.meta, Edit::guarding_fenced(&report.meta, listed));
         }
+        let Some(host) = host else { return self.forget(scene) };
         if under_way || !left.is_empty() {
             // Also if someone has taken it off.
             let _ = self.taint(scene);
