@@ -1,5 +1,6 @@
 //! Measures an attacher against diskmoor's targets. A missed target is reported; only a run that went wrong fails.
 
+mod adoption;
 mod attach;
 mod attacher;
 mod burst;
@@ -49,7 +50,7 @@ struct Args {
     /// Where results.json and the charts are kept up to date
     #[arg(long, value_name = "DIR", default_value = "target/benchmarks")]
     out: PathBuf,
-    /// How many thousands of attachments `scale` grows to
+    /// How many thousands of attachments `scale` grows to, and `adoption` at most starts on
     #[arg(long, value_name = "COUNT", default_value = "10", value_parser = clap::value_parser!(u8).range(2..=100))]
     thousands: u8,
     /// Cargo adds it.
@@ -66,7 +67,9 @@ enum Benchmark {
     Evacuation,
     Profiles,
     Scale,
-    // The rest use diskmoor's own objects. They share a control plane, and each leaves more behind than the last.
+    // The rest use diskmoor's own objects.
+    Adoption,
+    // These share a control plane, and each leaves more behind than the last.
     Move,
     Attach,
     Failover,
@@ -80,7 +83,7 @@ impl Benchmark {
     }
 
     fn suits(self, program: &Program) -> bool {
-        self < Self::Move || matches!(program, Program::Diskmoor)
+        self < Self::Adoption || matches!(program, Program::Diskmoor)
     }
 
     async fn run(self, program: &Program, args: &Args) -> Vec<Row> {
@@ -94,6 +97,7 @@ impl Benchmark {
                 bursts.into_iter().chain(evacuation::run_profiles(program).await).collect()
             }
             Self::Scale => scale::run(program, args.thousands.into()).await,
+            Self::Adoption => adoption::run(program, args.thousands.into()).await,
             Self::Move => moves::run().await,
             Self::Attach => attach::run().await,
             Self::Failover => failover::run().await,

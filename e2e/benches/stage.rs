@@ -290,10 +290,10 @@ impl Drop for Stage<'_> {
     }
 }
 
-fn deal<'a>(volumes: &'a [Volume], hosts: &'a [Host]) -> impl Iterator<Item = (&'a Volume, &'a Host)> {
+pub fn deal<'a>(volumes: &'a [Volume], hosts: &'a [Host]) -> impl Iterator<Item = (&'a Volume, &'a Host)> {
     volumes.iter().zip(hosts.iter().cycle())
 }
 
-async fn set_status<K: serde::de::DeserializeOwned>(api: Api<K>, name: &str, status: Value) {
+pub async fn set_status<K: serde::de::DeserializeOwned>(api: Api<K>, name: &str, status: Value) {
     api.patch_status(name, &PatchParams::default(), &Patch::Merge(json!({"status": status}))).await.unwrap();
 }

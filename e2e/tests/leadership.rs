@@ -5,8 +5,9 @@ use diskmoor_emulator::{Fault, Options};
 use diskmoor_sandbox::{ControllerProcess, Signal};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::Api;
+use serde_json::{from_value, json};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, create, patch, service::Service};
 
 const SHORT: &str = "--leader-election-lease-duration=6s";
 
@@ -95,4 +96,34 @@ async fn a_leader_frozen_past_its_lease_does_nothing_when_it_wakes() {
     let calls: Vec<_> = rig.azure.journal().into_iter().filter(|call| call.is_write()).collect();
     assert!(calls.is_empty(), "{calls:?}");
     assert_eq!(rig.azure.holders(&queued), []);
+}
+
+#[tokio::test]
+async fn controllers_with_their_leases_in_different_namespaces_do_not_both_lead() {
+    let rig = Rig::idle(Options::default()).await;
+    let leader = rig.spawn(&["--leader-election-lease-duration=1h"], &[]);
+    rig.logged(&leader, "leading").await;
+    let other = rig.spawn(&["--leader-election-namespace=default"], &[]);
+    rig.logged(&other, "standing by").await;
+    assert!(!other.log().contains(": leading"));
+    leader.signal(Signal::TERM).unwrap();
+    rig.logged(&other, ": leading").await;
+}
+
+#[tokio::test]
+async fn with_a_csi_endpoint_it_leads_only_while_no_other_pod_has_the_attachers_lease() {
+    let (rig, service) = (Rig::idle(Options::default()).await, Service::new());
+    let name = format!("external-attacher-leader-{}-diskmoor-test", rig.id);
+    let held_by = |holder: &str| json!({"metadata": {"name": name}, "spec": {"holderIdentity": holder, "leaseDurationSeconds": 3600}});
+    create::<Lease>(&rig.own(), from_value(held_by("upstream-0")).unwrap()).await;
+    let controller = rig.spawn(&[&service.flag(), "--leader-election=true"], &[]);
+    rig.logged(&controller, "held by upstream-0, which is no sidecar in this pod").await;
+    assert!(!controller.log().contains(": leading"));
+
+    let this_pod = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    patch(&rig.own::<Lease>(), &name, held_by(&this_pod.trim().replace('.', "-"))).await;
+    rig.logged(&controller, ": leading").await;
+    patch(&rig.own::<Lease>(), &name, held_by("upstream-1")).await;
+    rig.logged(&controller, "stopped leading because").await;
+    assert_eq!(controller.wait().await.unwrap().code(), Some(1));
 }

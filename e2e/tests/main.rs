@@ -2,6 +2,7 @@
 //!
 //! They are one test binary so that they can share one control plane.
 
+mod adoption;
 mod attach;
 mod bad_objects;
 mod call_budget;
@@ -9,6 +10,7 @@ mod chaos;
 mod chart;
 mod cinder;
 mod commands;
+mod control_plane;
 mod copies;
 mod crds;
 mod csi_driver;

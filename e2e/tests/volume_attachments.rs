@@ -14,7 +14,7 @@ use serde_json::{from_value, json};
 use crate::rig::{Disk, Node, Rig, create, patch};
 
 /// A VolumeAttachment as the upstream attacher leaves it.
-async fn inherited(rig: &Rig, disk: &Disk, node: &Node, lun: u32) -> String {
+pub async fn inherited(rig: &Rig, disk: &Disk, node: &Node, lun: u32) -> String {
     let mut va = rig.va_object(disk, node);
     va.finalizers_mut().push(names::attacher_finalizer(&rig.driver));
     va.annotations_mut().insert(names::NODE_ID_ANNOTATION.into(), node.name.clone());

@@ -7,7 +7,7 @@ use std::{
 
 use diskmoor_core::{
     cloud::{CloudError, Code, Disk, ErrorKind, Priority, Vm},
-    ids::VmId,
+    ids::{DiskId, VmId},
 };
 use futures::{StreamExt as _, stream};
 
@@ -24,6 +24,8 @@ use crate::{
 
 /// How many resource groups and scale sets are listed at once.
 const SURVEY_WIDTH: usize = 4;
+/// Fewer disks of a resource group are cheaper to read singly than its list, which can have hundreds of pages.
+const WORTH_A_LIST: usize = 16;
 
 type Sighting = (VmId, Result<Option<Vm>, CloudError>);
 
@@ -66,6 +68,27 @@ impl Inventory {
         let Some(reply) = self.arm.read(&call).await? else { return Ok(None) };
         let found = serde_json::from_slice::<DiskModel>(&reply.body).ok();
         found.filter(|found| found.is(disk)).map(Some).ok_or_else(|| call.unreadable())
+    }
+
+    /// A group that cannot be listed fails the call only if no other could be.
+    pub(crate) async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
+        let mut groups: BTreeMap<Group, HashMap<String, DiskRef>> = BTreeMap::new();
+        for disk in disks.iter().filter_map(|id| DiskRef::parse(id.as_str()).ok()) {
+            groups.entry(disk.group.clone()).or_default().insert(disk.name.clone(), disk);
+        }
+        let (mut found, mut failure) = (Vec::new(), None);
+        for (group, wanted) in groups.iter().filter(|(_, wanted)| wanted.len() >= WORTH_A_LIST) {
+            let purpose = format!("list the disks of resource group {}", group.name);
+            let call = self.get(Policy::ListDisks, group, &group.path("disks"), Priority::Upkeep, purpose);
+            match self.arm.list::<DiskModel>(call).await {
+                Ok(models) => found.extend(models.into_iter().flatten().filter_map(|model| {
+                    let disk = wanted.get(&model.name().to_lowercase()).filter(|disk| model.is(disk))?;
+                    Some(model.into_disk(disk.id()))
+                })),
+                Err(error) => failure = Some(error),
+            }
+        }
+        failure.filter(|_| found.is_empty()).map_or(Ok(found), Err)
     }
 
     /// Those in the subscription of `group`, or as many as the identity may list.

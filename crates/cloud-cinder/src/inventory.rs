@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use diskmoor_core::{
-    cloud::{CloudError, Entry, Health, Vm},
-    ids::VmId,
+    cloud::{CloudError, Disk, Entry, Health, Vm},
+    ids::{DiskId, VmId},
 };
 use parking_lot::Mutex;
 
@@ -15,10 +15,12 @@ use crate::{
     api::{Calls, Service},
     home::Home,
     ids::Id,
-    models::{Named, Record, Server},
+    models::{Named, Record, Server, Volume},
 };
 
 const ROOT_DEVICES: [&str; 4] = ["/dev/vda", "/dev/sda", "/dev/xvda", "/dev/hda"];
+/// Fewer volumes are cheaper to read singly than the list of the project's.
+const WORTH_A_LIST: usize = 16;
 
 /// The volume that each server boots from, which is no data disk. A server keeps it for life, so it is read once.
 #[derive(Default)]
@@ -85,6 +87,15 @@ pub(crate) async fn vm(calls: Calls<'_>, roots: &RootVolumes, id: Id) -> Result<
     let Some(server) = calls.server(id).await? else { return Ok(None) };
     let ledger = Ledger::read(calls, &[("instance_id", &id.to_string())]).await?;
     Ok(Some(ledger.describe(&server, roots.of(calls, &server).await?)))
+}
+
+pub(crate) async fn list_disks(calls: Calls<'_>, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
+    if disks.len() < WORTH_A_LIST {
+        return Ok(Vec::new());
+    }
+    let wanted = BTreeSet::from_iter(disks);
+    let volumes = calls.list::<Volume>(Service::Cinder, "volumes/detail", &[]).await?;
+    Ok(volumes.iter().map(Volume::disk).filter(|disk| wanted.contains(&disk.id)).collect())
 }
 
 pub(crate) async fn survey(

@@ -125,6 +125,10 @@ impl Cloud for CinderCloud {
         inventory::survey(self.calls(Priority::Upkeep), &self.roots, &self.home, vms).await
     }
 
+    async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
+        inventory::list_disks(self.calls(Priority::Upkeep), disks).await
+    }
+
     async fn slots(&self, _: &Vm) -> Option<u32> {
         self.attach_limit
     }

@@ -1,9 +1,10 @@
 //! The leader's right to act, which runs out by itself.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// Checked just before each request leaves. It is a deadline rather than a flag, so that a process which was
 /// frozen past its Lease sends nothing when it wakes, even before its election loop has run.
@@ -31,9 +32,15 @@ impl Authority {
         *term = match *term {
             Term::NotBegun => Term::Until(until),
             Term::Until(end) if Instant::now() < end => Term::Until(until),
-            Term::Unlimited => Term::Unlimited,
-            Term::Until(_) | Term::Ended => Term::Ended,
+            unchanged => unchanged,
         };
+    }
+
+    /// Begins a term that has run out again, for a caller who knows that nobody else has led since.
+    pub fn resume(&self, until: Instant) {
+        if let Term::Until(end) = &mut *self.0.lock() {
+            *end = until;
+        }
     }
 
     pub fn revoke(&self) {
@@ -73,5 +80,16 @@ mod tests {
         authority.extend(Instant::now());
         authority.extend(later);
         assert!(authority.check().is_err());
+    }
+
+    #[test]
+    fn a_term_that_ran_out_can_be_resumed_and_a_revoked_one_cannot() {
+        let (authority, later) = (Authority::default(), Instant::now() + Duration::from_secs(3600));
+        authority.extend(Instant::now());
+        authority.resume(later);
+        assert!(authority.is_held());
+        authority.revoke();
+        authority.resume(later);
+        assert!(!authority.is_held());
     }
 }

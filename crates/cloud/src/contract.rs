@@ -80,6 +80,7 @@ pub async fn run(bench: &dyn Bench) {
     suite.what_is_gone_reads_as_absent().await;
     suite.an_error_never_reads_as_absent().await;
     suite.a_survey_agrees_with_single_reads().await;
+    suite.a_list_of_many_disks_agrees_with_single_reads().await;
     suite.a_created_disk_can_be_used_and_creating_it_again_leaves_it_in_use().await;
     suite.a_held_disk_is_not_deleted_and_a_free_one_is_gone_on_return().await;
     suite.a_disk_that_was_not_made_for_the_order_is_neither_adopted_nor_deleted().await;
@@ -277,6 +278,22 @@ impl Suite<'_> {
         assert_eq!(survey[&self.vm_id(&idle)], Ok(Some(self.vm(&idle).await)));
         assert_eq!(survey[&self.vm_id(&gone)], Ok(None));
         assert!(survey[&nonsense].is_err());
+    }
+
+    async fn a_list_of_many_disks_agrees_with_single_reads(&self) {
+        let ((vm, held), (_, free)) = (self.vm_and_disk().await, self.vm_and_disk().await);
+        self.bench.attach_behind_our_back(&vm, &held).await;
+        let mut asked = vec![self.disk_id(&held), self.disk_id(&free)];
+        let mut expected = Vec::new();
+        for disk in &asked {
+            expected.extend(self.cloud.disk(disk, Primary).await.expect("a disk can be read"));
+        }
+        // Handles of disks that do not exist, as many as make a list worth its calls.
+        let stem = &free[..free.len() - 4];
+        let absent = (0..20).map(|number| self.disk_id(&format!("{stem}fe{number:02}")));
+        asked.extend(absent);
+        let listed = self.cloud.list_disks(&asked).await.expect("disks can be listed");
+        assert!(listed.len() == 2 && expected.iter().all(|disk| listed.contains(disk)), "{listed:?}");
     }
 
     async fn nothing_is_done_without_authority(&self) {

@@ -24,7 +24,14 @@ pub(crate) async fn run(context: Arc<Context>) {
     let mut reported = BTreeMap::new();
     let mut duplicates = DuplicateNodes::default();
     loop {
-        ticks.tick().await;
+        tokio::select! {
+            biased;
+            () = context.audit_now.notified() => ticks.reset(),
+            _ = ticks.tick() => {}
+        }
+        if !context.authority.is_held() || context.resync.is_restoring() {
+            continue;
+        }
         duplicates.report(&context);
         match context.policy.can.sight {
             Sight::Full => audit(&context, &mut reported).instrument(info_span!("audit")).await,

@@ -5,6 +5,8 @@
 mod legible;
 mod lines;
 
+use std::time::Duration;
+
 use hyper::Response;
 use kube::client::{AuthError, Client, ClientBuilder, DynBody};
 use tower::{
@@ -14,7 +16,11 @@ use tower::{
 
 use self::lines::Lines;
 
-pub fn connect(config: kube::Config) -> kube::Result<Client> {
+/// The kernel waits ever longer between its attempts to connect, so a fresh start finds a returned server sooner.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub fn connect(mut config: kube::Config) -> kube::Result<Client> {
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
     let builder = ClientBuilder::try_from(config).map_err(|error| match error {
         kube::Error::Auth(error) => kube::Error::Auth(without_output(error)),
         other => other,
@@ -26,6 +32,16 @@ pub fn connect(config: kube::Config) -> kube::Result<Client> {
     });
     let legible = MapResponseLayer::new(|response: Response<Box<DynBody>>| response.map(Lines::of));
     Ok(builder.with_layer(&at_renewal).with_layer(&legible).build())
+}
+
+/// Whether the API server is away or overloaded, rather than refusing the request.
+pub fn is_outage(error: &kube::Error) -> bool {
+    match error {
+        kube::Error::Api(status) => status.code == 429 || status.code >= 500,
+        kube::Error::Service(error) => !error.is::<AuthError>(),
+        kube::Error::HyperError(_) | kube::Error::ReadEvents(_) => true,
+        _ => false,
+    }
 }
 
 fn without_output(error: AuthError) -> AuthError {

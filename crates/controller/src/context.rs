@@ -26,17 +26,20 @@ use crate::{
     desk::Desk,
     events::Outbox,
     failover::Beginning,
+    listings::Listings,
+    pass_queue::{PASSES, PassQueue},
     peers,
     publish::Calls,
+    resync::Resync,
     telemetry::Telemetry,
     vm_queue::VmQueues,
     vm_reads::VmReads,
 };
 
-/// How many disks are reconciled at once. A pass waits only for the API server.
-pub(crate) const PASSES: usize = 24;
-/// How many nodes are, beside those.
+/// How many nodes are reconciled at once, beside the disks.
 pub(crate) const NODE_PASSES: usize = 16;
+/// How many cloud reads for adoptions are open at once, so that they never fill the call budget's queue.
+const ADOPTION_READS: usize = 8;
 /// How many calls about snapshots are open at once.
 const ERRANDS: usize = 16;
 const API_TIMEOUT: Duration = Duration::from_secs(30);
@@ -56,7 +59,13 @@ pub(crate) struct Context {
     pub(crate) cache: RwLock<Cache>,
     /// Boxed, since the table keeps the size of the largest burst.
     pub(crate) desks: DashMap<Subject, Box<Desk>>,
+    pub(crate) queue: parking_lot::Mutex<PassQueue>,
+    /// Held during a disk's pass.
     pub(crate) passes: Semaphore,
+    pub(crate) adoption_reads: Semaphore,
+    pub(crate) listings: Listings,
+    pub(crate) resync: Arc<Resync>,
+    pub(crate) audit_now: Notify,
     pub(crate) errands: Semaphore,
     pub(crate) failovers: Semaphore,
     pub(crate) beginning: Beginning,
@@ -87,7 +96,12 @@ impl Context {
             started: AtomicBool::new(false),
             handing_back: AtomicBool::new(false),
             desks: DashMap::new(),
+            queue: parking_lot::Mutex::default(),
             passes: Semaphore::new(PASSES),
+            adoption_reads: Semaphore::new(ADOPTION_READS),
+            listings: Listings::default(),
+            resync: Arc::default(),
+            audit_now: Notify::new(),
             errands: Semaphore::new(ERRANDS),
             failovers: Semaphore::new(NODE_PASSES),
             beginning: Beginning::default(),
@@ -109,6 +123,11 @@ impl Context {
 
     pub(crate) fn is_leading(&self) -> bool {
         self.started.load(Ordering::SeqCst) && self.authority.is_held()
+    }
+
+    /// Whether it leads, with caches that it can plan from.
+    pub(crate) fn may_plan(&self) -> bool {
+        self.is_leading() && !self.resync.is_restoring()
     }
 
     pub(crate) fn api<K: Cached>(&self) -> kube::Api<K> {
@@ -141,6 +160,8 @@ pub(crate) enum ApiError {
     Timeout,
     #[error("this controller is not the leader")]
     NotLeading,
+    #[error("etcd has been restored, and the caches are being filled again; no action is needed")]
+    Restored,
     #[error("{name} cannot be read ({cause}); correct or delete it")]
     Unreadable { name: String, cause: String },
     #[error(
@@ -154,6 +175,14 @@ impl ApiError {
         match self {
             Self::Kube(kube::Error::Api(status)) => Some(status),
             _ => None,
+        }
+    }
+
+    /// Whether the API server is away or overloaded, rather than refusing this request.
+    pub(crate) fn is_outage(&self) -> bool {
+        match self {
+            Self::Kube(error) => crate::client::is_outage(error),
+            _ => matches!(self, Self::Timeout),
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
 use diskmoor_api::State;
 use diskmoor_core::{
     alteration::Alteration,
-    cloud::CloudError,
+    cloud::{CloudError, Priority},
     ids::VmId,
     order::{Done, Progress},
     pod::Peers,
@@ -21,7 +21,7 @@ use diskmoor_core::{
 };
 use tokio::{sync::Notify, task::AbortHandle, time::Instant};
 
-use crate::{cache::Cache, calls::Callers};
+use crate::{cache::Cache, calls::Callers, rewording::Rewordings};
 
 /// A sighting that has waited longer than this for its pass is made again.
 const SIGHTING_LIFE: Duration = Duration::from_secs(20);
@@ -31,13 +31,10 @@ const REMINDER: Duration = Duration::from_secs(1200);
 
 #[derive(Default)]
 pub(crate) struct Desk {
-    /// A pass is running or waits to.
-    pub(crate) running: bool,
-    /// Something has changed since that pass last looked.
-    pub(crate) dirty: bool,
     pub(crate) timer: Option<AbortHandle>,
     /// Passes in a row in which a call to the API server failed.
     pub(crate) failures: u32,
+    pub(crate) rewordings: Rewordings,
     tasks: BTreeMap<String, Task>,
     chores: BTreeMap<String, Progress>,
     abandon: Option<Arc<Notify>>,
@@ -58,6 +55,8 @@ pub(crate) struct Desk {
     /// The pass that is running has seen the sighting.
     sighting_used: bool,
     observation: Observation,
+    /// The priority of the observation that is running, and what tells it to give way to a more urgent one.
+    observer: Option<(Priority, Arc<Notify>)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -72,7 +71,6 @@ enum Observation {
 impl Desk {
     /// The view for the next round of a pass.
     pub(crate) fn view(&mut self, cache: &Cache, subject: &Subject) -> View {
-        self.dirty = false;
         self.sighting = self.sighting.take().filter(|(at, _)| at.elapsed() < SIGHTING_LIFE);
         self.sighting_used = self.sighting.is_some();
         let sighting = self.sighting.as_ref().map(|(_, sighting)| sighting.clone());
@@ -118,7 +116,7 @@ impl Desk {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        let idle = !self.running && self.timer.is_none() && self.observation == Observation::None;
+        let idle = self.timer.is_none() && self.observation == Observation::None;
         let at_rest = !self.asking_power && self.tasks.is_empty() && self.chores.is_empty() && self.told.is_empty();
         idle && at_rest
             && !self.finding_peers
@@ -127,6 +125,22 @@ impl Desk {
             && self.callers.is_empty()
             && self.doubts.is_empty()
             && self.sighting.is_none()
+    }
+
+    pub(crate) fn has_callers(&self) -> bool {
+        self.request.is_some() || !self.callers.is_empty()
+    }
+
+    /// Drops what was learnt about objects that a restore of etcd may have replaced. Cloud work that is running stays,
+    /// since the disk's next job has to wait for it, but a chore is called off.
+    pub(crate) fn forget_history(&mut self) {
+        self.tasks.retain(|_, task| matches!(task, Task::Running(_)));
+        self.chores.retain(|_, progress| *progress == Progress::Running);
+        self.trips.retain(|_, trip| trip.end.is_none());
+        self.abandon_chore();
+        self.outdate_sighting();
+        self.told.clear();
+        (self.peers, self.power, self.failures) = (None, None, 0);
     }
 
     /// Says whether that is a change.
@@ -202,17 +216,20 @@ impl Desk {
         self.doubts.len() < before
     }
 
-    /// Says whether the caller should start one. If one is running, its end brings another pass.
-    pub(crate) fn begin_observation(&mut self) -> bool {
+    /// If the caller should start one, returns what tells it to give way. If one is running, its end brings another pass.
+    pub(crate) fn begin_observation(&mut self, priority: Priority) -> Option<Arc<Notify>> {
+        // Upkeep can wait a minute for the call budget.
+        self.observer.as_ref().filter(|(running, _)| priority < *running).inspect(|(_, it)| it.notify_one());
         let idle = self.observation == Observation::None && (self.sighting.is_none() || self.sighting_used);
-        if idle {
+        idle.then(|| {
             self.observation = Observation::Running;
-        }
-        idle
+            self.observer.insert((priority, Arc::default())).1.clone()
+        })
     }
 
-    pub(crate) fn end_observation(&mut self, sighting: Sighting) {
-        if std::mem::take(&mut self.observation) == Observation::Running {
+    pub(crate) fn end_observation(&mut self, sighting: Option<Sighting>) {
+        self.observer = None;
+        if let (Observation::Running, Some(sighting)) = (std::mem::take(&mut self.observation), sighting) {
             self.sighting = Some((Instant::now(), sighting));
             self.sighting_used = false;
         }

@@ -2,17 +2,19 @@
 
 use std::{
     sync::{Arc, atomic::Ordering},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use diskmoor_core::handback::{PULSE, Stage};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::{
-    context::{Context, NODE_PASSES, PASSES},
+    context::{Context, NODE_PASSES},
     leader::Election,
+    pass_queue::PASSES,
     reconcile,
 };
 
@@ -60,6 +62,11 @@ pub(crate) async fn lead(context: &Arc<Context>, election: &mut Election) -> Res
                 context.handing_back.store(stage.is_some(), Ordering::SeqCst);
                 begin_work(context);
                 election.hold(&context.authority).await?;
+                if !context.authority.is_held() {
+                    // No pass may start before the handback's stage has been looked at again.
+                    context.started.store(false, Ordering::SeqCst);
+                    election.regain(&context.authority).await?;
+                }
             }
         }
     }
@@ -68,17 +75,19 @@ pub(crate) async fn lead(context: &Arc<Context>, election: &mut Election) -> Res
 /// All cloud work is stored by a pass before it starts. So with no pass running, the objects show all that may still
 /// be under way.
 async fn pause(context: &Arc<Context>, election: &mut Election) -> Result<(), String> {
-    let every_turn = async { (context.passes.acquire_many(PASSES as u32).await, context.failovers.acquire_many(NODE_PASSES as u32).await) };
+    let every_turn = async {
+        (context.passes.acquire_many(PASSES as u32).await, context.failovers.acquire_many(NODE_PASSES as u32).await)
+    };
     let _turns = tokio::select! {
         biased;
         turns = every_turn => turns,
-        end = election.hold(&context.authority) => return end,
+        end = hold(context, election) => return end,
     };
     info!("paused for a handback");
     election.set_idle(true);
     let mut end = Ok(());
     while end.is_ok() && matches!(election.stage(), Some(Stage::Pausing | Stage::Paused)) {
-        end = election.hold(&context.authority).await;
+        end = hold(context, election).await;
     }
     // Before the passes that have queued up get their turns.
     match (&end, election.stage()) {
@@ -86,6 +95,12 @@ async fn pause(context: &Arc<Context>, election: &mut Election) -> Result<(), St
         (_, stage) => context.handing_back.store(stage.is_some(), Ordering::SeqCst),
     }
     end
+}
+
+/// The command takes a Lease that has run out for its own, so a pause does not outlast its term.
+async fn hold(context: &Context, election: &mut Election) -> Result<(), String> {
+    election.hold(&context.authority).await?;
+    context.authority.check().map_err(|_| "its Leases could not be renewed in time".into())
 }
 
 #[cfg(test)]

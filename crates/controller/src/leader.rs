@@ -2,23 +2,32 @@
 //!
 //! Every write is a compare-and-swap, and expiry is judged by our own monotonic clock from the moment that we saw
 //! a Lease change, so clocks need not agree. The leader's authority ends a third of the duration before anyone
-//! else may take over.
+//! else may take over. It begins again if every Lease is still ours when the API server next answers, since nobody
+//! else can then have led.
 
-use std::time::{Duration, Instant};
+mod sidecars;
+
+use std::{sync::Arc, time::Duration};
 
 use diskmoor_cloud::Authority;
-use diskmoor_core::{capabilities::Jobs, handback::Stage, names, report};
+use diskmoor_core::{handback::Stage, names, report};
 use futures::future::join_all;
-use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease, LeaseSpec},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
 };
-use kube::{Api, ResourceExt, api::PostParams};
-use tokio::time::{sleep, timeout, timeout_at};
+use kube::{Api, Client, ResourceExt, api::PostParams};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
-use crate::{ElectionSettings, connect, context::ApiError, handback::Pause, telemetry::report::Latest};
+use self::sidecars::Sidecars;
+use crate::{
+    Clock,
+    context::{ApiError, Context},
+    handback::Pause,
+    resync::Resync,
+    telemetry::report::Latest,
+};
 
 /// How often a standby looks. It bounds the gap after a handover.
 const STANDBY_POLL: Duration = Duration::from_millis(400);
@@ -33,10 +42,12 @@ pub(crate) struct Election {
     terms: Terms,
     /// Always taken in this order, so that two candidates cannot each hold some and wait for the rest.
     seats: Vec<Seat>,
+    sidecars: Sidecars,
 }
 
 struct Terms {
-    api: Api<Lease>,
+    clock: Clock,
+    resync: Arc<Resync>,
     identity: String,
     duration: Duration,
     /// This process runs no pass, as a candidate or in a pause.
@@ -44,7 +55,10 @@ struct Terms {
 }
 
 struct Seat {
+    api: Api<Lease>,
     name: String,
+    /// The controller leads without it where RBAC does not allow it.
+    optional: bool,
     pause: Pause,
     /// The Lease as last seen, and when it was first seen so.
     seen: Option<(Lease, Instant)>,
@@ -55,24 +69,24 @@ struct Seat {
 }
 
 impl Election {
-    pub(crate) fn new(
-        config: &kube::Config,
-        settings: &ElectionSettings,
-        driver: &str,
-        jobs: Jobs,
-        identity: &str,
-        report: Latest,
-    ) -> kube::Result<Self> {
-        // The client's own retries would outlast a renewal's deadline.
-        let mut config = config.clone();
-        config.default_retry = false;
-        let api = Api::namespaced(connect(config)?, &settings.namespace);
-        let mut report = Some(report);
-        let seat = |name| Seat { name, pause: Pause::default(), seen: None, renewed: None, report: report.take() };
-        Ok(Self {
-            terms: Terms { api, identity: identity.into(), duration: settings.lease_duration, idle: true },
-            seats: names::leases(driver, jobs).into_iter().map(seat).collect(),
-        })
+    /// `None` if the settings ask for no election.
+    pub(crate) fn new(context: &Context, client: &Client, report: Option<Latest>) -> Option<Self> {
+        let (settings, election) = (&context.settings, context.settings.election.as_ref()?);
+        let seat = |name| Seat::new(Api::namespaced(client.clone(), &election.namespace), name);
+        let mut seats = Vec::from_iter(names::leases(&settings.driver, context.policy.jobs).into_iter().map(seat));
+        seats.first_mut()?.report = report;
+        let of_records = names::records_lease(&settings.driver, &settings.namespace);
+        let of_records = Seat::new(Api::namespaced(client.clone(), names::RECORDS_LEASE_NAMESPACE), of_records);
+        seats.insert(1, Seat { optional: true, ..of_records });
+        let watched = settings.csi_endpoint.iter().flat_map(|_| sidecars::leases(&settings.driver));
+        let terms = Terms {
+            clock: context.clock,
+            resync: context.resync.clone(),
+            identity: context.identity.clone(),
+            duration: election.lease_duration,
+            idle: true,
+        };
+        Some(Self { terms, seats, sidecars: Sidecars::new(watched.map(seat).collect()) })
     }
 
     /// As our own Lease last showed it.
@@ -105,27 +119,37 @@ impl Election {
 
     async fn campaign(&mut self) -> Result<(), String> {
         // All are read each time, so that they run out together when their holder dies.
-        let reads = join_all(self.seats.iter_mut().map(|seat| seat.read(&self.terms))).await;
+        let reads = join_all(self.seats.iter_mut().map(|seat| seat.read(&self.terms)));
+        let (reads, sidecars) = tokio::join!(biased; reads, self.sidecars.read(&self.terms));
         if self.stage() == Some(Stage::Released) {
             if self.seats.iter().any(|seat| seat.holder() == Some(&self.terms.identity)) {
                 self.resign().await;
             }
             return Err("the volumes have been handed back; `diskmoor handback --undo` takes them over again".into());
         }
-        let terms = &self.terms;
-        for (seat, read) in self.seats.iter_mut().zip(reads) {
-            read.map_err(|error| format!("Lease {} cannot be read: {error}", seat.name))?;
-            if let Some((rival, _)) = seat.rival(terms) {
+        sidecars?;
+        let (terms, mut forbidden) = (&self.terms, None);
+        self.sidecars.check(terms)?;
+        for (index, (seat, read)) in self.seats.iter_mut().zip(reads).enumerate() {
+            if let Some((rival, _)) = seat.rival(terms).filter(|_| read.is_ok()) {
                 return Err(format!("Lease {} is held by {rival}", seat.name));
             }
-            if seat.renewed.is_none_or(|renewed| renewed.elapsed() >= terms.renew_period()) {
-                seat.write(terms).await.map_err(|error| format!("Lease {} cannot be taken: {error}", seat.name))?;
+            let due = seat.renewed.is_none_or(|renewed| renewed.elapsed() >= terms.renew_period());
+            let (verb, result) = if read.is_ok() && due { ("taken", seat.write(terms).await) } else { ("read", read) };
+            match result {
+                Err(error) if seat.optional && error.has_code(403) => forbidden = Some((index, error)),
+                result => result.map_err(|error| format!("Lease {} cannot be {verb}: {error}", seat.name))?,
             }
+        }
+        if let Some((index, error)) = forbidden {
+            let lease = self.seats.remove(index).name;
+            warn!(lease, %error, "leading without this Lease, so a controller with another --leader-election-namespace could lead too; grant it in RBAC");
         }
         Ok(())
     }
 
-    /// Keeps the Leases and `authority` alive until the handback's stage changes. The error says why they were lost.
+    /// Keeps the Leases and `authority` alive until the handback's stage changes, or `authority` runs out. The error
+    /// says why they are lost for good.
     pub(crate) async fn hold(&mut self, authority: &Authority) -> Result<(), String> {
         let stage = self.stage();
         while self.stage() == stage {
@@ -133,17 +157,53 @@ impl Election {
             let terms = &self.terms;
             let renewal = async {
                 sleep(terms.renew_period()).await;
-                join_all(self.seats.iter_mut().map(|seat| seat.renew(terms))).await
+                let renewals = join_all(self.seats.iter_mut().map(|seat| seat.renew(terms)));
+                tokio::join!(biased; renewals, self.sidecars.read(terms)).0
             };
-            match timeout_at(end.into(), renewal).await {
-                Ok(results) if authority.is_held() => {
-                    results.into_iter().collect::<Result<(), _>>()?;
-                    self.term_end().inspect(|end| authority.extend(*end));
-                }
-                _ => return Err("its Leases could not be renewed in time".into()),
+            let Ok(results) = timeout_at(end, renewal).await else { break };
+            results.into_iter().collect::<Result<(), _>>()?;
+            self.sidecars.check(terms)?;
+            self.term_end().inspect(|end| authority.extend(*end));
+            if !authority.is_held() {
+                break;
             }
         }
         Ok(())
+    }
+
+    /// After `authority` has run out, waits for the API server and begins it again. To exit instead would leave the
+    /// work to a restart that the kubelet may put off for minutes.
+    pub(crate) async fn regain(&mut self, authority: &Authority) -> Result<(), String> {
+        warn!("the Leases could not be renewed in time, so nothing is sent until they are; check the API server");
+        loop {
+            if let Some(end) = self.renew_in_order().await?.filter(|end| *end > Instant::now()) {
+                info!("the Leases are still ours, so work goes on");
+                authority.resume(end);
+                return authority.check().map_err(|_| "it has been told to stop".into());
+            }
+            sleep(STANDBY_POLL).await;
+        }
+    }
+
+    /// Gives the new term's end, or `None` if that has to be tried again.
+    async fn renew_in_order(&mut self) -> Result<Option<Instant>, String> {
+        let terms = &self.terms;
+        let reads = join_all(self.seats.iter_mut().map(|seat| seat.read(terms)));
+        let (reads, sidecars) = tokio::join!(biased; reads, self.sidecars.read(terms));
+        self.seats.iter().try_for_each(|seat| seat.check_holder(terms))?;
+        // An API server that is starting refuses even what RBAC allows.
+        if sidecars.is_err() || reads.iter().any(Result::is_err) {
+            return Ok(None);
+        }
+        self.sidecars.check(terms)?;
+        for seat in &mut self.seats {
+            match seat.write(terms).await {
+                Ok(()) => {}
+                Err(error) if error.is_outage() || error.has_code(409) || error.has_code(404) => return Ok(None),
+                Err(error) => return Err(format!("Lease {} could not be renewed: {error}", seat.name)),
+            }
+        }
+        Ok(self.term_end())
     }
 
     /// Frees the Leases that are ours. The caller has stopped acting.
@@ -176,6 +236,17 @@ impl Terms {
 }
 
 impl Seat {
+    fn new(api: Api<Lease>, name: String) -> Self {
+        Self { api, name, optional: false, pause: Pause::default(), seen: None, renewed: None, report: None }
+    }
+
+    fn check_holder(&self, terms: &Terms) -> Result<(), String> {
+        match self.holder() {
+            Some(holder) if holder == terms.identity => Ok(()),
+            other => Err(format!("Lease {} went to {}", self.name, other.unwrap_or("nobody"))),
+        }
+    }
+
     fn holder(&self) -> Option<&str> {
         self.seen.as_ref()?.0.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
     }
@@ -189,7 +260,13 @@ impl Seat {
     }
 
     async fn read(&mut self, terms: &Terms) -> Result<(), ApiError> {
-        let lease = terms.call(terms.api.get_opt(&self.name)).await?;
+        let lease = terms.call(self.api.get_opt(&self.name)).await?;
+        // A Lease is written every few seconds, so any restore of etcd takes it back.
+        let version = |lease: &Lease| lease.metadata.resource_version.as_ref()?.parse::<u64>().ok();
+        let known = self.seen.as_ref().and_then(|(seen, _)| version(seen));
+        if lease.as_ref().and_then(version).is_some_and(|found| Some(found) < known) {
+            terms.resync.note_restore();
+        }
         match lease {
             Some(lease)
                 if self
@@ -221,7 +298,7 @@ impl Seat {
     }
 
     async fn store(&mut self, terms: &Terms, report: Option<String>) -> Result<(), ApiError> {
-        let (sent, now) = (Instant::now(), Some(MicroTime(Timestamp::now())));
+        let (sent, now) = (Instant::now(), Some(MicroTime(terms.clock.now())));
         let mut lease = self.seen.as_ref().map(|(lease, _)| lease.clone()).unwrap_or_default();
         lease.metadata.name = Some(self.name.clone());
         if terms.idle {
@@ -238,8 +315,8 @@ impl Seat {
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(terms.duration.as_secs_f64().ceil() as i32);
         let stored = match lease.metadata.resource_version {
-            Some(_) => terms.call(terms.api.replace(&self.name, &PostParams::default(), &lease)).await?,
-            None => terms.call(terms.api.create(&PostParams::default(), &lease)).await?,
+            Some(_) => terms.call(self.api.replace(&self.name, &PostParams::default(), &lease)).await?,
+            None => terms.call(self.api.create(&PostParams::default(), &lease)).await?,
         };
         self.seen = Some((stored, Instant::now()));
         self.renewed = Some(sent);
@@ -250,9 +327,7 @@ impl Seat {
     async fn renew(&mut self, terms: &Terms) -> Result<(), String> {
         let Err(mut error) = self.write(terms).await else { return Ok(()) };
         if (error.has_code(409) || error.has_code(404)) && self.read(terms).await.is_ok() {
-            if self.holder() != Some(&terms.identity) {
-                return Err(format!("Lease {} went to {}", self.name, self.holder().unwrap_or("nobody")));
-            }
+            self.check_holder(terms)?;
             // Someone has edited it, as a handback does. That must not cost a renewal.
             let Err(again) = self.write(terms).await else { return Ok(()) };
             error = again;
@@ -271,7 +346,7 @@ impl Seat {
                 ..spec
             });
             let lease = Lease { metadata: lease.metadata.clone(), spec };
-            terms.call(terms.api.replace(&self.name, &PostParams::default(), &lease)).await?;
+            terms.call(self.api.replace(&self.name, &PostParams::default(), &lease)).await?;
         }
         Ok(())
     }
@@ -280,6 +355,7 @@ impl Seat {
 #[cfg(test)]
 mod tests {
     use diskmoor_api::keys;
+    use diskmoor_core::capabilities::Jobs;
 
     use super::*;
 

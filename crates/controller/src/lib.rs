@@ -21,13 +21,17 @@ mod events;
 mod failover;
 mod handback;
 mod leader;
+mod listings;
 mod observe;
+mod pass_queue;
 mod peers;
 mod pods;
 mod preflight;
 mod publish;
 mod reconcile;
 mod reread;
+mod resync;
+mod rewording;
 mod secrets;
 mod service;
 mod telemetry;
@@ -51,7 +55,7 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 pub use crate::{
-    client::connect,
+    client::{connect, is_outage},
     clock::Clock,
     telemetry::{Monitor, ROOT_MARK},
 };
@@ -115,22 +119,25 @@ pub async fn run(
 ) -> Result<(), Error> {
     let (client, identity) = (connect(config.clone())?, leader::identity());
     let context = Context::new(Wiring { client, cloud, authority, identity, clock: Clock::default() }, settings);
-    let Context { settings, policy, identity, .. } = &*context;
     monitor.observe(&context);
     let report = telemetry::report::start(&context, &monitor);
-    let elect = |election| Election::new(&config, election, &settings.driver, policy.jobs, identity, report);
-    let election = settings.election.as_ref().map(elect).transpose()?;
+    // The client's own retries would outlast a renewal's deadline.
+    let mut config = config;
+    config.default_retry = false;
+    let election = Election::new(&context, &connect(config)?, Some(report));
     start(context, election, monitor, Box::pin(shutdown)).await
 }
 
-/// The same with no election, in surroundings of the caller's making. Its course depends on nothing else: it has no
+/// The same in surroundings of the caller's making. Its course depends on nothing else: it has no
 /// randomness, and no order that a hash decides.
-pub async fn run_unelected(
+pub async fn run_wired(
     wiring: Wiring,
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send,
 ) -> Result<(), Error> {
-    start(Context::new(wiring, settings), None, Monitor::default(), Box::pin(shutdown)).await
+    let context = Context::new(wiring, settings);
+    let election = Election::new(&context, &context.client, None);
+    start(context, election, Monitor::default(), Box::pin(shutdown)).await
 }
 
 /// An async function is compiled into each crate that awaits it, with all that it calls. Behind a box, it is compiled once.
@@ -156,6 +163,7 @@ async fn control(
         let mut tasks = JoinSet::new();
         // A standby keeps its caches filled, so that it can work the moment that it leads.
         watch::start(&context, &mut tasks).await;
+        tasks.spawn(resync::run(context.clone()));
         let _webhook = webhook::start(&context);
         if context.policy.can.roles {
             tasks.spawn(failover::keep_watch(context.clone()));

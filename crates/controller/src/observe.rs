@@ -4,31 +4,62 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use diskmoor_core::{
     capabilities::Sight,
-    cloud::{CloudError, Code, ErrorKind},
+    cloud::{CloudError, Code, ErrorKind, Priority},
     ids::DiskId,
     sighting::{Depth, Machine, Probe, Query, Sighting},
+    urgency::Urgency,
     view::Subject,
 };
 use futures::future::join_all;
 use tracing::{Instrument, info_span};
 
-use crate::{context::Context, reconcile};
+use crate::{
+    context::Context,
+    listings::{self, Answer},
+    reconcile,
+};
 
 /// How long a proof waits for a running update before it reports the VM as busy, which the planner explains.
 const PATIENCE: Duration = Duration::from_secs(4);
 
-pub(crate) fn start(context: &Arc<Context>, disk: &DiskId, query: Query) {
+/// Says whether a listing has answered at once. Otherwise the answer brings another pass.
+pub(crate) fn start(context: &Arc<Context>, disk: &DiskId, mut query: Query) -> bool {
     let subject = Subject::Disk(disk.clone());
-    if !context.desks.entry(subject.clone()).or_default().begin_observation() {
-        return;
+    let desk = || context.desks.entry(subject.clone()).or_default();
+    let adopting = reconcile::urgency(context, &subject) == Urgency::Adoption;
+    if adopting {
+        query.priority = Priority::Upkeep;
+    }
+    let Some(overtaken) = desk().begin_observation(query.priority) else { return false };
+    match if adopting { listings::consult(context, disk, &query) } else { Answer::Unproven } {
+        Answer::Unproven => {}
+        Answer::Later => {
+            desk().end_observation(None);
+            return false;
+        }
+        Answer::Proven(sighting) => {
+            desk().end_observation(Some(*sighting));
+            return true;
+        }
     }
     let (context, disk) = (context.clone(), disk.clone());
     let task = async move {
-        let sighting = observe(&context, &disk, query).await;
+        let read = async {
+            let _turn = if adopting { context.adoption_reads.acquire().await.ok() } else { None };
+            // Boxed, so that the thousands that may wait for a turn stay small.
+            Box::pin(observe(&context, &disk, query)).await
+        };
+        let sighting = tokio::select! {
+            biased;
+            sighting = read => Some(sighting),
+            () = overtaken.notified() => None,
+        };
         context.desks.entry(subject.clone()).or_default().end_observation(sighting);
-        reconcile::trigger(&context, subject);
+        // Behind every adoption, the sighting would be too old for its pass.
+        reconcile::trigger_within(&context, subject, Urgency::Upkeep);
     };
     tokio::spawn(task.instrument(info_span!("observe")));
+    false
 }
 
 async fn observe(context: &Context, disk: &DiskId, query: Query) -> Sighting {

@@ -54,7 +54,12 @@ async fn find(context: &Context, pod: &pod::Pod) -> Result<Peers, ApiError> {
 }
 
 /// `listed` counts the pods that have been read. Nothing more is read once they are too many.
-async fn nodes_of(context: &Context, term: &PeerTerm, own: &str, listed: &mut usize) -> Result<BTreeSet<String>, ApiError> {
+async fn nodes_of(
+    context: &Context,
+    term: &PeerTerm,
+    own: &str,
+    listed: &mut usize,
+) -> Result<BTreeSet<String>, ApiError> {
     // The API server has checked the selector. One that it let through and kube cannot read matches no pod.
     let Ok(selector) = Selector::try_from(term.selector.clone()) else { return Ok(BTreeSet::new()) };
     let apis = match &term.namespaces {

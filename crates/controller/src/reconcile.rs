@@ -2,7 +2,7 @@
 //! two passes at once, and no pass waits for the cloud.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -11,10 +11,12 @@ use diskmoor_core::{
     backoff,
     site::Sites,
     step::{Kind, Step},
+    urgency::Urgency,
     view::{Fresh, Subject, View},
 };
 use futures::future::{Either, join_all};
 use jiff::Timestamp;
+use tokio::time::sleep;
 use tracing::{Instrument, warn};
 
 use crate::{
@@ -28,73 +30,118 @@ use crate::{
 /// Far more than any change needs. A pass that gets here is fighting another writer, and backs off.
 const MAX_ROUNDS: usize = 40;
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// A pass that is this old when the API server returns waits on a connection that is dead.
+const HUNG: Duration = Duration::from_secs(5);
 
 /// Asks for a pass over `subject`. Only the leader makes one.
 pub(crate) fn trigger(context: &Arc<Context>, subject: Subject) {
-    if !context.is_leading() {
+    trigger_within(context, subject, Urgency::Adoption);
+}
+
+/// The same, and no later than `least` would have it.
+pub(crate) fn trigger_within(context: &Arc<Context>, subject: Subject, least: Urgency) {
+    enqueue(context, subject, least);
+    dispatch(context);
+}
+
+/// Asks for a pass over everything. None starts before all have their places in the queue.
+pub(crate) fn trigger_all(context: &Arc<Context>) {
+    let mut subjects = context.cache.read().subjects();
+    subjects.extend(context.desks.iter().map(|desk| desk.key().clone()));
+    subjects.into_iter().for_each(|subject| enqueue(context, subject, Urgency::Adoption));
+    dispatch(context);
+}
+
+/// Ends the backoff of the passes that failed, now that the API server answers again.
+pub(crate) fn retry_failed(context: &Arc<Context>) {
+    let desks = context.desks.iter_mut();
+    let failed = desks.filter_map(|mut desk| (std::mem::take(&mut desk.failures) > 0).then(|| desk.key().clone()));
+    BTreeSet::from_iter(failed).into_iter().for_each(|subject| trigger(context, subject));
+}
+
+pub(crate) fn urgency(context: &Context, subject: &Subject) -> Urgency {
+    let urgency = context.cache.read().urgency(subject);
+    let is_called_for = context.desks.get(subject).is_some_and(|desk| desk.has_callers());
+    if is_called_for { urgency.min(Urgency::Pod) } else { urgency }
+}
+
+fn enqueue(context: &Context, subject: Subject, least: Urgency) {
+    if !context.may_plan() {
         return;
     }
+    let urgency = urgency(context, &subject).min(least);
+    if let Subject::Disk(disk) = &subject
+        && urgency != Urgency::Adoption
+    {
+        context.listings.forget(disk);
+    }
+    context.queue.lock().push(subject, urgency);
+}
+
+fn dispatch(context: &Arc<Context>) {
+    let next = || context.queue.lock().pop();
+    while let Some(subject) = next() {
+        tokio::spawn(run(Turn { context: context.clone(), subject }));
+    }
+}
+
+/// A subject's place among the running passes. It is given up on drop, so that a panic does not take it for good.
+struct Turn {
+    context: Arc<Context>,
+    subject: Subject,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.context.queue.lock().finish(self.subject.clone());
+    }
+}
+
+async fn run(turn: Turn) {
+    let (context, subject) = (turn.context.clone(), turn.subject.clone());
+    let permit = match subject {
+        Subject::Node(_) => Either::Left(context.failovers.acquire().await),
+        _ => Either::Right(context.passes.acquire().await),
+    };
+    let outlived_an_outage = async {
+        sleep(HUNG).await;
+        context.resync.generations().changed().await
+    };
+    let end = tokio::select! {
+        biased;
+        // Boxed, so that the tasks that wait for a permit stay small.
+        end = Box::pin(pass(&context, &subject).instrument(traces::pass(&context, &subject))) => end,
+        _ = outlived_an_outage => End { failed: true, observing: false, wake_at: None },
+    };
+    drop(permit);
+    context.beginning.end_pass(&subject);
+    schedule_next(&context, &subject, &end);
+    context.desks.remove_if(&subject, |_, desk| desk.is_empty());
+    drop(turn);
+    dispatch(&context);
+}
+
+/// Sets the timer for the subject's next pass.
+fn schedule_next(context: &Arc<Context>, subject: &Subject, end: &End) {
     let mut desk = context.desks.entry(subject.clone()).or_default();
-    desk.dirty = true;
-    if !std::mem::replace(&mut desk.running, true) {
-        tokio::spawn(run(context.clone(), subject));
+    desk.end_pass();
+    if end.failed {
+        desk.failures = desk.failures.saturating_add(1);
+    } else if !end.observing {
+        desk.failures = 0;
     }
-}
-
-/// Asks for a pass over everything. Disks that look settled go one at a time, so that new work never queues behind
-/// thousands of them, and they do not each hold a task and a desk meanwhile.
-pub(crate) fn trigger_all(context: &Arc<Context>) {
-    let cache = context.cache.read();
-    let (settled, pressing): (Vec<_>, Vec<_>) = cache.subjects().into_iter().partition(|it| cache.looks_settled(it));
-    drop(cache);
-    pressing.into_iter().for_each(|subject| trigger(context, subject));
-    let context = context.clone();
-    tokio::spawn(async move {
-        for subject in settled {
-            drop(context.passes.acquire().await);
+    let retry = end.failed.then(|| backoff::after_failures(desk.failures, LONGEST_RETRY, &subject.to_string()));
+    let due = end.wake_at.map(|time| context.clock.now().duration_until(time).try_into().unwrap_or_default());
+    let delays = [retry, due, desk.next_reminder(), desk.rewordings.expire()];
+    let timer = delays.into_iter().flatten().min().map(|delay| {
+        let (context, subject) = (context.clone(), subject.clone());
+        let timer = tokio::spawn(async move {
+            sleep(delay).await;
             trigger(&context, subject);
-            tokio::task::yield_now().await;
-        }
-    });
-}
-
-async fn run(context: Arc<Context>, subject: Subject) {
-    loop {
-        // A failover never queues behind the disks.
-        let permit = match subject {
-            Subject::Node(_) => Either::Left(context.failovers.acquire().await),
-            _ => Either::Right(context.passes.acquire().await),
-        };
-        // Boxed, so that the thousands of tasks that wait for a permit after a start stay small.
-        let end = Box::pin(pass(&context, &subject).instrument(traces::pass(&context, &subject))).await;
-        drop(permit);
-        context.beginning.end_pass(&subject);
-
-        let mut desk = context.desks.entry(subject.clone()).or_default();
-        desk.end_pass();
-        if end.failed {
-            desk.failures = desk.failures.saturating_add(1);
-        } else if !end.observing {
-            desk.failures = 0;
-        }
-        let retry = end.failed.then(|| backoff::after_failures(desk.failures, LONGEST_RETRY, &subject.to_string()));
-        let due = end.wake_at.map(|time| context.clock.now().duration_until(time).try_into().unwrap_or_default());
-        let timer = retry.into_iter().chain(due).chain(desk.next_reminder()).min().map(|delay: Duration| {
-            let (context, subject) = (context.clone(), subject.clone());
-            let timer = tokio::spawn(async move {
-                tokio::time::sleep(delay).await;
-                trigger(&context, subject);
-            });
-            timer.abort_handle()
         });
-        std::mem::replace(&mut desk.timer, timer).inspect(|earlier| earlier.abort());
-        if !desk.dirty {
-            desk.running = false;
-            drop(desk);
-            context.desks.remove_if(&subject, |_, desk| desk.is_empty());
-            return;
-        }
-    }
+        timer.abort_handle()
+    });
+    std::mem::replace(&mut desk.timer, timer).inspect(|earlier| earlier.abort());
 }
 
 struct End {
@@ -110,6 +157,10 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
     // An object that cannot be written is left alone for the rest of the pass, and the others go on.
     let mut failed: HashSet<(Kind, String)> = HashSet::new();
     for _ in 0..MAX_ROUNDS {
+        if !context.may_plan() {
+            // Everything gets a pass when that ends.
+            return End { failed: false, observing: false, wake_at: None };
+        }
         let mut view = look(context, subject);
         telemetry::follow(context, &view);
         view.fresh = std::mem::take(&mut fresh);
@@ -117,6 +168,7 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
         view.handing_back = context.handing_back.load(Ordering::SeqCst);
         let mut plan = context.beginning.plan(context, &mut view);
         plan.steps.retain(|step| !failed.contains(&target(step)));
+        plan.steps.retain(|step| context.desks.entry(subject.clone()).or_default().rewordings.admit(&view, step));
         let news = context.desks.entry(subject.clone()).or_default().news(&plan.remarks);
         news.into_iter().for_each(|remark| write::publish(context, remark));
         for (id, answer) in plan.answers {
@@ -124,9 +176,10 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
         }
 
         let observing = plan.observe.is_some();
-        if let (Some(query), Subject::Disk(disk)) = (plan.observe, subject) {
-            observe::start(context, disk, query);
-        }
+        let answered = match (plan.observe, subject) {
+            (Some(query), Subject::Disk(disk)) => observe::start(context, disk, query),
+            _ => false,
+        };
         plan.ask_power.into_iter().for_each(|query| failover::ask_power(context, subject, query));
         if plan.abandon_chore {
             context.desks.entry(subject.clone()).or_default().abandon_chore();
@@ -135,7 +188,7 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
             context.hand_over.notify_one();
         }
         plan.find_peers.into_iter().for_each(|pod| peers::start(context, subject, pod));
-        if plan.steps.is_empty() && plan.reread.is_none() {
+        if plan.steps.is_empty() && plan.reread.is_none() && !answered {
             let settled = !observing && failed.is_empty();
             let mut desk = context.desks.entry(subject.clone()).or_default();
             if settled && desk.settle_doubts(&view, &plan.open_doubts) {
@@ -173,6 +226,7 @@ async fn pass(context: &Arc<Context>, subject: &Subject) -> End {
 }
 
 fn look(context: &Context, subject: &Subject) -> View {
+    context.queue.lock().note_read(subject);
     // The cache is always locked before a desk.
     let cache = context.cache.read();
     context.desks.entry(subject.clone()).or_default().view(&cache, subject)

@@ -122,6 +122,10 @@ pub(crate) async fn refresh<K: Cached>(context: &Arc<Context>, key: &str) -> Res
     let Some((api, name)) = context.locate::<K>(key) else { return Ok(()) };
     let known = K::store(&mut context.cache.write()).stamp(key);
     match (call(api.get_opt(name)).await?, known) {
+        (Some(object), Some(known)) if cache::stamp(&object).version < known.version => {
+            context.resync.note_restore();
+            return Err(ApiError::Restored);
+        }
         (Some(object), _) => absorb_reply(context, object)?,
         (None, Some(stamp)) => watch::merge::<K>(context, Via::Absence, stamp, None),
         (None, None) => {}

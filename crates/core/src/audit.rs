@@ -22,7 +22,8 @@ pub enum Finding {
 pub fn examine(view: &View, disk: &DiskId, node: &str, id: &VmId, vm: Option<&Vm>) -> Option<Finding> {
     let entry = vm.and_then(|vm| vm.entry(disk));
     let Some(record) = live_record(view, node) else {
-        entry?;
+        // A VolumeAttachment is about to get its record, and that work reads the cloud.
+        entry.filter(|_| view.attachments_on(node).next().is_none())?;
         return Some(if view.is_ours() { Finding::Doubt } else { Finding::Foreign });
     };
     if record.vm().is_some_and(|stored| stored != *id) {

@@ -38,6 +38,7 @@ pub mod snapshot;
 pub mod steer;
 pub mod step;
 pub mod trim;
+pub mod urgency;
 pub mod usage;
 pub mod view;
 pub mod vigil;

@@ -118,6 +118,14 @@ pub fn leases(driver: &str, jobs: Jobs) -> Vec<String> {
     [report::lease_name(driver)].into_iter().chain(taken).chain(v2).collect()
 }
 
+/// Where [`records_lease`] is. No flag moves it, and unlike the records' namespace it cannot be deleted.
+pub const RECORDS_LEASE_NAMESPACE: &str = "kube-system";
+
+/// The Lease that keeps apart two controllers of the same records, wherever each has its other Leases.
+pub fn records_lease(driver: &str, records_namespace: &str) -> String {
+    format!("diskmoor.{records_namespace}.{}", sanitized_driver(driver).to_lowercase())
+}
+
 /// The finalizer on VolumeAttachments and PersistentVolumes.
 pub fn attacher_finalizer(driver: &str) -> String {
     format!("external-attacher/{}", sanitized_driver(driver))

@@ -20,6 +20,10 @@ pub enum Safeguard {
     Claim,
     /// The right to write is given only while nothing shows another writer.
     SoleWriter,
+    /// The watches list again after an outage of the API server or a restore of etcd.
+    Relist,
+    /// A record's Blocked condition is rewritten only so often.
+    FewRewordings,
     /// A disk that a VM lists is not taken for attached.
     ProofOfAttach,
     /// Nor is one that it was told to drop taken for detached.
@@ -41,12 +45,12 @@ thread_local! {
 
 impl Safeguard {
     #[cfg(not(debug_assertions))]
-    pub(crate) const fn stands(self) -> bool {
+    pub const fn stands(self) -> bool {
         true
     }
 
     #[cfg(debug_assertions)]
-    pub(crate) fn stands(self) -> bool {
+    pub fn stands(self) -> bool {
         REMOVED.get() != Some(self) && !(cfg!(feature = "no-fence") && self == Self::Fence)
     }
 

@@ -343,7 +343,9 @@ impl View {
             return matches!(record.state(), Some(State::Attached | State::ForceDetachPending));
         }
         let leaving = record.meta.deleting || record.detach_requested || attachments.any(|va| va.meta.deleting);
+        let is_adopted = !leaving && self.attachments_on(node).any(|va| va.attached);
         record.status.condition(keys::BLOCKED_CONDITION).is_none()
+            && !is_adopted
             && (record.state().is_none() || (record.state() == Some(State::Attached) && leaving))
     }
 }

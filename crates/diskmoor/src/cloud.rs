@@ -76,8 +76,21 @@ async fn azure(file: Option<PathBuf>, kube: &kube::Config, authority: Authority)
 async fn look_up(kube: &kube::Config) -> anyhow::Result<(String, Vec<u8>)> {
     let origin = format!("Secret {SECRET_NAMESPACE}/{SECRET_NAME}");
     let api = Api::<Secret>::namespaced(flags::kube_client(kube.clone())?, SECRET_NAMESPACE);
-    let reply = tokio::time::timeout(Duration::from_secs(30), api.get_opt(SECRET_NAME)).await;
-    let missing = match reply.context("the API server does not answer; check the kubeconfig")? {
+    // To exit would leave the next attempt to the kubelet, which waits longer after each.
+    let mut reported = String::new();
+    let reply = loop {
+        let cause = match tokio::time::timeout(Duration::from_secs(5), api.get_opt(SECRET_NAME)).await {
+            Ok(Err(error)) if diskmoor_controller::is_outage(&error) => error.to_string(),
+            Ok(reply) => break reply,
+            Err(_) => "the API server does not answer".into(),
+        };
+        if cause != reported {
+            tracing::error!("waiting: cannot read {origin}: {cause}; check the kubeconfig and the API server");
+            reported = cause;
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    };
+    let missing = match reply {
         Ok(Some(secret)) => match secret.data.unwrap_or_default().remove(SECRET_KEY) {
             Some(bytes) => return Ok((origin, bytes.0)),
             None => {

@@ -1,7 +1,10 @@
 //! Runs etcd, kube-apiserver, kube-controller-manager and kube-scheduler on free loopback ports, or with the API
 //! server where real kubelets can reach it.
 
+mod restarts;
+
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     fs,
     net::{Ipv4Addr, SocketAddr, TcpListener},
@@ -93,7 +96,8 @@ pub struct ControlPlane {
     audit_log: Option<PathBuf>,
     kubelets: Option<Kubelets>,
     processes: Vec<Process>,
-    api_server_command: Vec<OsString>,
+    /// By process name, the program and its arguments.
+    commands: BTreeMap<String, Vec<OsString>>,
     etcd_url: String,
 }
 
@@ -125,7 +129,7 @@ impl ControlPlane {
             audit_log: options.audit_log.then(|| dir.join("audit.jsonl")),
             kubelets,
             processes: Vec::new(),
-            api_server_command: Vec::new(),
+            commands: BTreeMap::new(),
             etcd_url: String::new(),
             dir,
         };
@@ -185,16 +189,6 @@ impl ControlPlane {
         &self.etcd_url
     }
 
-    /// Kills the API server and starts another, after which every watch has to list again.
-    pub async fn restart_api_server(&self) -> Result<()> {
-        let log = self.log(API_SERVER);
-        let process = self.processes.iter().find(|it| it.log_path() == log).context("there is no API server")?;
-        let mut command = Command::new(&self.api_server_command[0]);
-        command.args(&self.api_server_command[1..]).current_dir(&self.dir).env_clear();
-        process.replace(command)?;
-        self.wait_until_served(API_SERVER, "/readyz").await
-    }
-
     async fn start_api_server(&mut self, binaries: &Binaries, options: ControlPlaneOptions) -> Result<()> {
         let [client_port, peer_port, port] = free_ports()?;
         let [etcd_url, peer_url] = [client_port, peer_port].map(|port| format!("http://127.0.0.1:{port}"));
@@ -214,7 +208,6 @@ impl ControlPlane {
             server.args(["--audit-policy-file=audit-policy.yaml", "--audit-log-mode=blocking", "--audit-log-path"]);
             server.arg(log);
         }
-        self.api_server_command = [server.get_program()].into_iter().chain(server.get_args()).map(Into::into).collect();
         self.etcd_url = etcd_url;
         self.spawn(API_SERVER, server)?;
         // The system namespaces are made in the background, after the server calls itself ready.
@@ -261,7 +254,14 @@ impl ControlPlane {
         command
     }
 
-    fn spawn(&mut self, name: &str, mut command: Command) -> Result<()> {
+    fn spawn(&mut self, name: &str, command: Command) -> Result<()> {
+        let words = [command.get_program()].into_iter().chain(command.get_args()).map(Into::into).collect();
+        self.commands.insert(name.into(), words);
+        self.processes.push(Process::spawn(name, self.isolate(name, command), &self.log(name))?);
+        Ok(())
+    }
+
+    fn isolate(&self, name: &str, mut command: Command) -> Command {
         // `ETCD_*`, `KUBERNETES_*` and proxy variables would all change what these programs do.
         command.current_dir(&self.dir).env_clear();
         // Their heaps are small, and collecting them less often leaves more of the CPU to what is tested.
@@ -270,8 +270,7 @@ impl ControlPlane {
             // etcd 3.4 refuses to start on Arm without it.
             command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         }
-        self.processes.push(Process::spawn(name, command, &self.log(name))?);
-        Ok(())
+        command
     }
 
     fn log(&self, name: &str) -> PathBuf {

@@ -30,11 +30,16 @@ impl Process {
         Ok(Self { name: name.to_owned(), log: log.to_owned(), child: Mutex::new(start(command, log)?) })
     }
 
+    /// Returns once it has ended.
+    pub fn kill(&self) -> Result<()> {
+        let mut child = self.child();
+        child.kill().and_then(|()| child.wait()).map(drop).with_context(|| format!("cannot end {}", self.name))
+    }
+
     /// Kills it, and starts `command` in its place.
     pub fn replace(&self, command: Command) -> Result<()> {
-        let mut child = self.child();
-        child.kill().and_then(|()| child.wait()).with_context(|| format!("cannot end {}", self.name))?;
-        *child = start(command, &self.log)?;
+        self.kill()?;
+        *self.child() = start(command, &self.log)?;
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use diskmoor_cloud::Authority;
-use diskmoor_controller::{Clock, Settings, Wiring};
+use diskmoor_controller::{Clock, ElectionSettings, Error, Settings, Wiring};
 use diskmoor_core::vigil::FailoverPolicy;
 use jiff::SignedDuration;
 use tokio::sync::oneshot;
@@ -14,6 +14,8 @@ use crate::{
     cloud::Client,
     world::{AUDIT_INTERVAL, CLOUD_TIMEOUT, DRIVER, NAMESPACE, Shared, World, trace},
 };
+
+pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(15);
 
 pub(crate) struct Process {
     authority: Authority,
@@ -29,7 +31,16 @@ impl World {
         self.processes[process].life.is_some()
     }
 
+    /// Whether it may act. Without an election, that is every process that is alive.
+    pub(crate) fn leads(&self, process: usize) -> bool {
+        self.processes[process].authority.is_held()
+    }
+
     pub(crate) fn leaders(&self) -> Vec<usize> {
+        (0..self.processes.len()).filter(|process| self.leads(*process)).collect()
+    }
+
+    pub(crate) fn living(&self) -> Vec<usize> {
         (0..self.processes.len()).filter(|process| self.is_alive(*process)).collect()
     }
 
@@ -51,20 +62,24 @@ impl World {
         self.is_alive(process)
     }
 
-    /// Ends the processes whose time is up, and sooner or later starts one if none is left.
+    /// Ends the processes whose time is up, and sooner or later starts those that are missing.
     pub(crate) fn supervise(&mut self, shared: &Shared) {
         for process in self.leaders() {
             if self.processes[process].ends_at.is_some_and(|end| self.calm || end <= self.now()) {
                 self.kill(process);
             }
         }
-        if self.leaders().is_empty() && self.chance(0.3) {
+        if self.living().len() < self.candidates.max(1) && self.now() >= self.no_restart_until && self.chance(0.3) {
             self.start_controller(shared);
+        }
+        if let ([one, other, ..], true) = (&self.leaders()[..], self.candidates > 0) {
+            self.violate(Promise::AnyCrashIsSafe, format!("controllers {one} and {other} are both elected"));
         }
     }
 
     pub(crate) fn start_controller(&mut self, shared: &Shared) {
-        let (process, authority) = (self.processes.len(), Authority::unlimited());
+        let (process, elected) = (self.processes.len(), self.candidates > 0);
+        let authority = if elected { Authority::default() } else { Authority::unlimited() };
         let (life, death) = oneshot::channel();
         self.processes.push(Process { authority: authority.clone(), life: Some(life), fuse: None, ends_at: None });
         trace!(self, "controller {process} starts");
@@ -80,7 +95,8 @@ impl World {
         let settings = Settings {
             driver: DRIVER.into(),
             namespace: NAMESPACE.into(),
-            election: None,
+            election: elected
+                .then(|| ElectionSettings { namespace: "kube-system".into(), lease_duration: LEASE_DURATION }),
             webhook: None,
             csi_endpoint: None,
             cloud_timeout: CLOUD_TIMEOUT,
@@ -90,9 +106,15 @@ impl World {
         };
         let shared = shared.clone();
         tokio::spawn(async move {
-            if let Err(error) = diskmoor_controller::run_unelected(wiring, settings, async { drop(death.await) }).await
-            {
-                shared.lock().violate(Promise::AnyCrashIsSafe, format!("the controller ended: {error}"));
+            let end = diskmoor_controller::run_wired(wiring, settings, async { drop(death.await) }).await;
+            let mut world = shared.lock();
+            match end {
+                Ok(()) => {}
+                Err(Error::LostLeadership(cause)) if elected => {
+                    trace!(world, "controller {process} exits: {cause}");
+                    world.kill(process);
+                }
+                Err(error) => world.violate(Promise::AnyCrashIsSafe, format!("the controller ended: {error}")),
             }
         });
     }

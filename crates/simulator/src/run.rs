@@ -41,18 +41,32 @@ pub fn run(seed: u64, traced: bool) -> Outcome {
     run_in(seed, traced, None, |_| {})
 }
 
-/// With a `focus`, the storm has only the actions and faults of these names.
+/// With a `focus`, the storm has only the actions and faults of these names, and no election unless `prepare` asks for one.
 pub(crate) fn run_in(seed: u64, traced: bool, focus: Option<&[&str]>, prepare: impl FnOnce(&mut World)) -> Outcome {
+    let prepare = |world: &mut World| {
+        if focus.is_some() {
+            world.candidates = 0;
+        }
+        prepare(world);
+    };
+    run_script(seed, traced, prepare, async |shared| storm(shared, focus).await)
+}
+
+/// A run in which `script` takes the storm's place.
+pub(crate) fn run_script(
+    seed: u64,
+    traced: bool,
+    prepare: impl FnOnce(&mut World),
+    script: impl AsyncFnOnce(&Shared),
+) -> Outcome {
     note_panics();
-    // The jitter of the watches' backoff comes from here.
-    fastrand::seed(seed);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.expect("a runtime without I/O").block_on(async {
         let shared = Arc::new(Mutex::new(World::new(seed, traced)));
         prepare(&mut shared.lock());
         shared.lock().set_up(&shared);
         tokio::spawn(keep_cluster_going(shared.clone()));
-        storm(&shared, focus).await;
+        script(&shared).await;
         calm(&shared).await;
 
         let mut world = shared.lock();
@@ -61,7 +75,7 @@ pub(crate) fn run_in(seed: u64, traced: bool, focus: Option<&[&str]>, prepare: i
         }
         world.tally.virtual_time = world.now();
         // They hold the world, which holds them.
-        world.leaders().into_iter().for_each(|process| world.kill(process));
+        world.living().into_iter().for_each(|process| world.kill(process));
         Outcome {
             violation: world.violation.take(),
             tally: std::mem::take(&mut world.tally),

@@ -1,5 +1,7 @@
 //! A fixed set of seeds, and the proof that the checks can fail.
 
+mod control_plane;
+
 use std::time::Duration;
 
 use diskmoor_core::safeguard::Safeguard;

@@ -50,6 +50,10 @@ pub(crate) struct World {
     pub(crate) controllers: Controllers,
     pub(crate) apps: Vec<App>,
     pub(crate) processes: Vec<Process>,
+    /// How many controllers stand for election. With none, one acts without it.
+    pub(crate) candidates: usize,
+    /// The kubelets' backoff keeps a controller that has ended from starting again until then.
+    pub(crate) no_restart_until: Duration,
     pub(crate) history: History,
     /// Faults have stopped.
     pub(crate) calm: bool,
@@ -87,6 +91,8 @@ impl World {
             controllers: Controllers::default(),
             apps: Vec::new(),
             processes: Vec::new(),
+            candidates: [0, 0, 0, 0, 0, 0, 1, 2][rng.usize(..8)],
+            no_restart_until: Duration::ZERO,
             history: History::default(),
             calm: false,
             on_the_way: 0,

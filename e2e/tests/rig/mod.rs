@@ -101,7 +101,10 @@ impl Rig {
     pub fn spawn(&self, flags: &[&str], env: &[(&str, &str)]) -> ControllerProcess {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let id = &self.id;
-        let mut args = vec!["--driver-name", &self.driver, "--namespace", id, "--leader-election-namespace", id];
+        let mut args = vec!["--driver-name", &self.driver, "--namespace", id];
+        if flags.iter().all(|flag| !flag.starts_with("--leader-election-namespace")) {
+            args.extend(["--leader-election-namespace", id]);
+        }
         if flags.iter().all(|flag| !flag.starts_with("--leader-election")) {
             args.push("--leader-election=false");
         }

@@ -33,6 +33,7 @@ pub(crate) enum Policy {
     /// Also a PATCH.
     PutDisk,
     PutSnapshot,
+    ListDisks,
     ListSnapshots,
     /// Also of a snapshot.
     DeleteDisk,
@@ -41,7 +42,15 @@ pub(crate) enum Policy {
 
 impl Policy {
     pub(crate) fn is_about_disks(self) -> bool {
-        matches!(self, Self::GetDisk | Self::PutDisk | Self::PutSnapshot | Self::ListSnapshots | Self::DeleteDisk)
+        matches!(
+            self,
+            Self::GetDisk
+                | Self::PutDisk
+                | Self::PutSnapshot
+                | Self::ListDisks
+                | Self::ListSnapshots
+                | Self::DeleteDisk
+        )
     }
 
     const fn per_resource(self) -> Option<Limit> {
@@ -58,7 +67,7 @@ impl Policy {
             // The resource is the source. Azure keeps its pace, and this bucket lets a 429 pause one disk alone.
             Self::PutSnapshot => Some(Limit::new(500, 500, MINUTE).keeping_from_upkeep(0)),
             Self::ListVms | Self::ListScaleSets | Self::ListSkus => None,
-            Self::GetDisk | Self::PutDisk | Self::ListSnapshots | Self::DeleteDisk => None,
+            Self::GetDisk | Self::PutDisk | Self::ListDisks | Self::ListSnapshots | Self::DeleteDisk => None,
         }
     }
 
@@ -76,6 +85,7 @@ impl Policy {
             // Disk calls are limited in 3 minutes, and to eight times as many in 30.
             Self::GetDisk => Limit::new(15_000, 12_000, Duration::from_secs(181)),
             Self::PutDisk | Self::PutSnapshot => Limit::new(1000, 800, Duration::from_secs(181)),
+            Self::ListDisks => Limit::new(240, 192, Duration::from_secs(181)).keeping_from_upkeep(0),
             Self::ListSnapshots => Limit::new(240, 192, Duration::from_secs(181)),
             Self::DeleteDisk => Limit::new(3000, 2400, Duration::from_secs(181)),
         }

@@ -51,7 +51,10 @@ impl Leases {
 }
 
 /// The nodes that run the driver's plugin.
-fn members<'a>(nodes: &'a Store<NodeEntry>, registrations: &'a Store<Registration>) -> impl Iterator<Item = Member<'a>> {
+fn members<'a>(
+    nodes: &'a Store<NodeEntry>,
+    registrations: &'a Store<Registration>,
+) -> impl Iterator<Item = Member<'a>> {
     let ours = nodes.iter().filter(|(name, node)| node.csi_id.is_some() || registrations.get(name).is_some());
     ours.map(|(name, node)| Member { name, fenced: node.standing.is_fenced() })
 }

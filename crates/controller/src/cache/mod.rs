@@ -12,6 +12,7 @@ mod snapshots;
 mod sources;
 mod store;
 mod tally;
+mod urgency;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -239,13 +240,6 @@ impl Cache {
         let failovers = nodes.filter_map(|node| self.failover_of(node));
         let filed = own.chain(others).chain(self.contents.subjects()).cloned();
         filed.chain(self.open_orders()).chain(self.idle_guards()).chain(failovers).collect()
-    }
-
-    /// Whether it is a disk that nobody is seen to be waiting for.
-    pub(crate) fn looks_settled(&self, subject: &Subject) -> bool {
-        matches!(subject, Subject::Disk(_))
-            && self.attachments.open(subject).iter().all(|va| va.attached && !va.meta.deleting)
-            && self.records.open(subject).iter().all(|it| it.is_staying() && it.status.usable_as() == Some(it.role))
     }
 
     /// The subjects that have a record or a VolumeAttachment on `node`.

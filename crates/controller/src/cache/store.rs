@@ -74,6 +74,16 @@ impl<T> Store<T> {
         self.slots.get(name).map(|slot| Stamp { name: name.into(), uid: slot.uid.to_string(), version: slot.version })
     }
 
+    /// The object that changed last.
+    pub(crate) fn newest(&self) -> Option<Stamp> {
+        self.stamp(self.slots.iter().max_by_key(|(_, slot)| slot.version)?.0)
+    }
+
+    /// Whether a listed object is older than what we had seen before the list began, as only a restore of etcd makes it.
+    pub(crate) fn has_gone_back(&self, listed: &Stamp) -> bool {
+        self.slots.get(&*listed.name).is_some_and(|slot| slot.epoch != self.epoch && listed.version < slot.version)
+    }
+
     /// The name, for an index to keep without a copy of its own.
     pub(super) fn shared(&self, name: &str) -> Arc<str> {
         self.slots.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone())
@@ -113,7 +123,9 @@ impl<T> Store<T> {
             return None;
         }
         if let (Via::Absence, Some(slot)) = (via, known) {
-            let grave = Slot { uid: uid.clone(), version: slot.version, epoch: self.epoch, value: Arc::new(()) };
+            // A version from before this list may be from before a restore, and above those of the object's successors.
+            let version = if slot.epoch == self.epoch { slot.version } else { 0 };
+            let grave = Slot { uid: uid.clone(), version, epoch: self.epoch, value: Arc::new(()) };
             self.graves.insert(name.clone(), grave);
         }
         let new = value.filter(|_| !matches!(via, Via::WatchedDeletion | Via::Absence)).map(Arc::new);
@@ -127,12 +139,13 @@ impl<T> Store<T> {
     pub(crate) fn begin_list(&mut self) {
         self.epoch += 1;
         (self.watermark, self.highest_listed) = (0, 0);
+        // The list can have one of them only if etcd has been restored.
+        self.graves.clear();
     }
 
     /// The objects that the list did not have, and which the caller should now report as deleted.
     pub(crate) fn end_list(&mut self) -> Vec<Stamp> {
         self.watermark = self.highest_listed;
-        self.graves.retain(|_, grave| grave.epoch == self.epoch);
         let missing = self.slots.iter().filter(|(_, slot)| slot.epoch != self.epoch);
         missing.map(|(name, slot)| Stamp { name: name.to_string(), uid: slot.uid.to_string(), version: 0 }).collect()
     }
@@ -195,6 +208,36 @@ mod tests {
         store.merge(List, Stamp { name: "other".into(), uid: "o".into(), version: 9 }, Some(9));
         feed(&mut store, &[(Reply, "x", 5)]);
         assert_eq!(**store.get("a").unwrap(), 5);
+    }
+
+    #[test]
+    fn a_restore_brings_back_what_we_knew_to_be_gone() {
+        let mut store = Store::default();
+        feed(&mut store, &[(Watch, "x", 9), (Absence, "x", 9)]);
+        store.begin_list();
+        feed(&mut store, &[(List, "x", 2)]);
+        assert_eq!(store.get("a").map(|version| **version), Some(2));
+    }
+
+    #[test]
+    fn an_object_that_a_restore_removed_can_be_made_again_at_a_lower_version() {
+        let mut store = Store::default();
+        feed(&mut store, &[(Watch, "x", 9)]);
+        store.begin_list();
+        feed(&mut store, &[(Absence, "x", 9)]);
+        store.end_list();
+        feed(&mut store, &[(Watch, "y", 3)]);
+        assert_eq!(store.get("a").map(|version| **version), Some(3));
+    }
+
+    #[test]
+    fn only_a_list_that_is_behind_what_came_before_it_shows_a_restore() {
+        let (mut store, listed) = (Store::default(), Stamp { name: "a".into(), uid: "x".into(), version: 5 });
+        feed(&mut store, &[(Watch, "x", 7)]);
+        store.begin_list();
+        assert!(store.has_gone_back(&listed));
+        feed(&mut store, &[(Reply, "x", 8)]);
+        assert!(!store.has_gone_back(&listed));
     }
 
     #[test]

@@ -287,7 +287,9 @@ impl<'a> Planner<'a> {
     }
 
     fn peers(&mut self, pod: Option<&'a Pod>) -> Flow<Option<&'a Peers>> {
-        let Some(pod) = pod.filter(|pod| pod.too_many_peer_terms || !pod.peer_terms.is_empty()) else { return Ok(None) };
+        let Some(pod) = pod.filter(|pod| pod.too_many_peer_terms || !pod.peer_terms.is_empty()) else {
+            return Ok(None);
+        };
         let excess = if pod.too_many_peer_terms {
             format!("has more than {MAX_PEER_TERMS} terms, or a term with more than {MAX_PEER_TERMS} namespaces")
         } else {

@@ -1,5 +1,7 @@
 //! What breaks at a moment of its own: controllers, watches, the API server, nodes and VMs.
 
+use std::time::Duration;
+
 use super::Action;
 use crate::{
     api::Kind,
@@ -15,7 +17,7 @@ pub(super) const ACTIONS: &[Action] = &[
     }),
     ("the controller crashes at once", 2, |world, _| world.pick(world.leaders()).map(|process| world.kill(process))),
     ("two controllers lead at once", 2, |world, shared| {
-        let [old] = world.leaders()[..] else { return None };
+        let (&[old], 0) = (&world.leaders()[..], world.candidates) else { return None };
         world.processes[old].ends_at = Some(world.now() + world.millis(1_000..90_000));
         world.start_controller(shared);
         Some(())
@@ -29,8 +31,13 @@ pub(super) const ACTIONS: &[Action] = &[
     }),
     ("watches skip events", 2, |world, _| world.hold_watches(true)),
     ("the API server restarts", 1, |world, _| {
-        world.api.down_until = world.now() + world.millis(500..30_000);
-        world.api.break_watches();
+        let time = world.millis(500..30_000);
+        world.stop_api_server(time, false);
+        Some(())
+    }),
+    ("the API server is down for long", 1, |world, _| {
+        let (time, hangs) = (world.millis(30_000..120_000), world.rng.bool());
+        world.stop_api_server(time, hangs);
         Some(())
     }),
     ("a node is cut off and goes on writing", 5, |world, _| {
@@ -98,6 +105,12 @@ impl World {
     pub(super) fn any_node(&mut self) -> Option<String> {
         let busy = self.any(Kind::Pod).filter(|_| self.chance(0.75)).map(|pod| pod.node().to_owned());
         busy.or_else(|| self.pick(Vec::from_iter(self.kubelets.keys().cloned())))
+    }
+
+    pub(crate) fn stop_api_server(&mut self, time: Duration, hangs: bool) {
+        trace!(self, "the API server {} for {:.1} s", if hangs { "hangs" } else { "is down" }, time.as_secs_f64());
+        (self.api.down_until, self.api.hangs) = (self.api.down_until.max(self.now() + time), hangs);
+        if hangs { self.api.silence_watches() } else { self.api.break_watches() }
     }
 
     fn hold_watches(&mut self, skip: bool) -> Option<()> {

@@ -11,7 +11,7 @@ use hyper::{
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{CONFLICT, Kind, NOT_FOUND, Namespace, Object, Refusal};
+use super::{CONFLICT, Kind, NOT_FOUND, Namespace, Object, Refusal, object::ELECTIONS};
 use crate::{
     weather::Fault,
     world::{Actor, NAMESPACE, Shared, World, land_later},
@@ -56,17 +56,23 @@ fn whole(bytes: impl Into<Bytes>) -> Body {
 }
 
 async fn deliver(shared: &Shared, call: Call) -> Answer {
+    if shared.lock().hangs() {
+        return std::future::pending().await;
+    }
     // No promise rests on when these arrive, and timers for them would take a third of a run's time.
-    if call.plural == "events" || (call.plural == "leases" && call.name.starts_with("diskmoor")) {
+    let is_lookup = call.name.starts_with("diskmoor") || call.plural == ELECTIONS;
+    if call.plural == "events" || (is_lookup && call.method == Method::GET) {
         let mut world = shared.lock();
         return if world.is_reachable(call.process) { world.serve(&call) } else { Err(UNAVAILABLE) };
     }
     let (process, writes) = (call.process, call.method != Method::GET);
+    // A crash is aimed between two steps of the work, and renewals would use up its count.
+    let counts = writes && call.plural != ELECTIONS;
     let there = shared.lock().latency();
     sleep(there).await;
     let (answer, back) = {
         let mut world = shared.lock();
-        if !world.is_reachable(process) || (writes && !world.survives(process)) || world.strikes(Fault::FailedRequest) {
+        if !world.is_reachable(process) || (counts && !world.survives(process)) || world.strikes(Fault::FailedRequest) {
             return Err(UNAVAILABLE);
         }
         if writes && world.strikes(Fault::LateWrite) {
@@ -75,7 +81,7 @@ async fn deliver(shared: &Shared, call: Call) -> Answer {
             return Err(TIMED_OUT);
         }
         let answer = world.serve(&call);
-        let lost = writes && (!world.survives(process) || world.strikes(Fault::LostReply));
+        let lost = writes && ((counts && !world.survives(process)) || world.strikes(Fault::LostReply));
         (if lost { Err(TIMED_OUT) } else { answer }, world.latency())
     };
     sleep(back).await;
@@ -90,7 +96,7 @@ impl Call {
         let rest = if segments.len() > 2 && segments[0] == "namespaces" { &segments[2..] } else { &segments[..] };
         Self {
             process,
-            plural: rest[0].into(),
+            plural: if path.contains("/kube-system/leases") { ELECTIONS } else { rest[0] }.into(),
             name: rest.get(1).copied().unwrap_or_default().into(),
             of_status: rest.len() > 2,
             query: head.uri.query().unwrap_or_default().into(),
@@ -118,6 +124,10 @@ impl Call {
 }
 
 impl World {
+    fn hangs(&self) -> bool {
+        self.api.hangs && self.now() < self.api.down_until
+    }
+
     fn is_reachable(&self, process: usize) -> bool {
         self.is_alive(process) && self.now() >= self.api.down_until
     }
@@ -139,6 +149,7 @@ impl World {
             Method::GET if name.is_empty() => return Ok(self.list_or_watch(call, kind)),
             Method::GET => self.api.get(kind, name).ok_or(NOT_FOUND)?,
             Method::POST => self.create(actor, kind, body)?,
+            Method::PUT => self.update(actor, kind, name, |value| *value = body)?,
             Method::PATCH => self.update(actor, kind, name, |value| patch(value, &body, call.of_status))?,
             _ => {
                 let found = self.api.get(kind, name).ok_or(NOT_FOUND)?;

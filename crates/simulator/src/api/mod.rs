@@ -28,6 +28,8 @@ pub(crate) struct Store {
     compacted: u64,
     watches: Vec<Watch>,
     pub(crate) down_until: Duration,
+    /// While it is down, requests get no answer rather than a refusal, and old connections stay dead afterwards.
+    pub(crate) hangs: bool,
     /// By kind, how far every watch is behind.
     pub(crate) lags: [Duration; Kind::ALL.len()],
     /// As if the controller sent none.
@@ -155,7 +157,7 @@ impl World {
         let (shelf, name) = (&mut self.api.objects[kind as usize], object.name());
         drop(if gone { shelf.remove(name) } else { shelf.insert(name.into(), object.clone()) });
         self.api.announce(Event { version: self.api.version, kind, gone, object: object.clone() });
-        if kind != Kind::Lease {
+        if !matches!(kind, Kind::Lease | Kind::Election) {
             trace!(self, "{actor:?}: {kind:?} {name} {}", object.describe(old.as_deref(), gone));
             self.check_write(actor, kind, old.as_deref(), (!gone).then_some(&object));
             self.step((actor, name));

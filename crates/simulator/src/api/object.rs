@@ -9,6 +9,9 @@ use serde_json::Value;
 
 use crate::world::NAMESPACE;
 
+/// Stands for `leases` in `kube-system`, since no kind has objects in two namespaces.
+pub(super) const ELECTIONS: &str = "elections";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Record,
@@ -25,10 +28,12 @@ pub(crate) enum Kind {
     Snapshot,
     Content,
     SnapshotClass,
+    /// A Lease of the controllers' election.
+    Election,
 }
 
 impl Kind {
-    pub(crate) const ALL: [(Self, &str); 14] = [
+    pub(crate) const ALL: [(Self, &str); 15] = [
         (Self::Record, "azvolumeattachments"),
         (Self::Volume, "azvolumes"),
         (Self::Report, "azdrivernodes"),
@@ -43,6 +48,7 @@ impl Kind {
         (Self::Snapshot, "volumesnapshots"),
         (Self::Content, "volumesnapshotcontents"),
         (Self::SnapshotClass, "volumesnapshotclasses"),
+        (Self::Election, ELECTIONS),
     ];
     pub(crate) const OURS: [Self; 3] = [Self::Record, Self::Volume, Self::Report];
 
@@ -55,6 +61,7 @@ impl Kind {
             Self::Record | Self::Volume | Self::Report => Some(NAMESPACE),
             Self::Claim | Self::Pod | Self::Snapshot => Some("default"),
             Self::Lease => Some("kube-node-lease"),
+            Self::Election => Some("kube-system"),
             _ => None,
         }
     }

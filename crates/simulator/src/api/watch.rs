@@ -37,7 +37,7 @@ pub(super) struct Watch {
     /// Each line with the time before which it does not arrive.
     lines: mpsc::UnboundedSender<(Instant, Bytes)>,
     stalled_until: Instant,
-    /// It has been told that it has expired, and gets no more events.
+    /// It has been told that it has expired, or its connection is dead, and gets no more events.
     expired: bool,
 }
 
@@ -81,6 +81,11 @@ impl Store {
 
     pub(crate) fn forget_watches_of(&mut self, process: usize) {
         self.watches.retain(|watch| watch.process != process);
+    }
+
+    /// As when the API server's machine is lost: no client is told, and no event arrives any more.
+    pub(crate) fn silence_watches(&mut self) {
+        self.watches.iter_mut().for_each(|watch| watch.expired = true);
     }
 
     /// As when the API server restarts.

@@ -2,6 +2,7 @@
 
 mod calls;
 mod rest;
+mod rewordings;
 mod writes;
 
 use std::{
@@ -70,6 +71,8 @@ pub(crate) struct History {
     pub(crate) updating: BTreeMap<String, Weak<()>>,
     /// By a record's version, since when it has waited without a word.
     silent_since: BTreeMap<String, Duration>,
+    /// By record uid and controller, when it has lately changed nothing of the record but its Blocked condition.
+    rewordings: BTreeMap<(String, usize), Vec<Duration>>,
     /// By a controller, to Kubernetes or the cloud.
     pub(crate) last_write: Duration,
     /// This run also waits for what takes ten minutes.

@@ -65,6 +65,7 @@ impl World {
         if actor == Actor::Operator && old["spec"] != new["spec"] {
             self.history.edited.insert(uid.clone());
         }
+        self.check_rewording(actor, old, new);
         if new.text("status.fence.step") == "PowerOff" {
             self.history.may_power_off.insert(key.0.clone());
         }

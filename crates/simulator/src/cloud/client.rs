@@ -44,7 +44,7 @@ impl Client {
     }
 
     fn admit(&self, world: &mut World) -> Result<(), CloudError> {
-        if !world.is_alive(self.process) || world.strikes(Fault::FailedCall) {
+        if !world.leads(self.process) || world.strikes(Fault::FailedCall) {
             return Err(error(ErrorKind::Retryable, Code::Unavailable, "the cloud is not available"));
         }
         if world.strikes(Fault::Throttled) {
@@ -102,6 +102,13 @@ fn vm_id(name: &str) -> VmId {
     VmId::new(&format!("/vms/{name}"))
 }
 
+fn show_disk(world: &World, id: &DiskId) -> Option<Disk> {
+    let max_shares = world.cloud.disks.get(id.as_str())?.max_shares;
+    let holders = world.cloud.holders(id.as_str()).map(|name| vm_id(name)).collect();
+    let (publish_context, traits) = Default::default();
+    Some(Disk { id: id.clone(), holders, max_shares, publish_context, traits })
+}
+
 fn show_vm(world: &World, id: &VmId) -> Option<Vm> {
     let vm = world.cloud.vms.get(id.name())?;
     let health = match (vm.deleting, vm.is_busy(), vm.failed) {
@@ -145,13 +152,11 @@ impl Cloud for Client {
     }
 
     async fn disk(&self, id: &DiskId, _: Priority) -> Result<Option<Disk>, CloudError> {
-        self.read(|world| {
-            let max_shares = world.cloud.disks.get(id.as_str())?.max_shares;
-            let holders = world.cloud.holders(id.as_str()).map(|name| vm_id(name)).collect();
-            let (publish_context, traits) = Default::default();
-            Some(Disk { id: id.clone(), holders, max_shares, publish_context, traits })
-        })
-        .await
+        self.read(|world| show_disk(world, id)).await
+    }
+
+    async fn list_disks(&self, ids: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
+        self.read(|world| ids.iter().filter_map(|id| show_disk(world, id)).collect()).await
     }
 
     async fn vm(&self, id: &VmId, _: Priority) -> Result<Option<Vm>, CloudError> {

@@ -65,7 +65,8 @@ impl<'a> Planner<'a> {
 
     /// The disks that have yet to be fenced, and that no blocked pod uses.
     fn unblocked<'s>(&self, scene: &'s Scene<'a>, blocked: &BTreeMap<String, Blocker>) -> Vec<&'s Stake<'a>> {
-        let is_free = |stake: &Stake<'a>| self.pods_using(&[stake]).iter().all(|it| !blocked.contains_key(&it.meta.uid));
+        let is_free =
+            |stake: &Stake<'a>| self.pods_using(&[stake]).iter().all(|it| !blocked.contains_key(&it.meta.uid));
         scene.stakes.iter().filter(|it| is_open(it) && it.record.is_some() && !it.inline && is_free(it)).collect()
     }
 

@@ -86,10 +86,12 @@ impl<'a> Planner<'a> {
         if scene.vigil.host.is_some() && !report.meta.deleting {
             return Vec::new();
         }
-        let entries = || report.fenced.iter().filter_map(|it| Some((&it.uid, (it.vm.as_ref()?, it.volume_id.as_str()))));
+        let entries =
+            || report.fenced.iter().filter_map(|it| Some((&it.uid, (it.vm.as_ref()?, it.volume_id.as_str()))));
         self.poll_power(scene, &Vec::from_iter(entries().map(|(_, place)| place)), VM_POLL * 4, false);
         let Some(reading) = &scene.vigil.power else { return Vec::new() };
-        let ended = entries().filter(|(uid, (vm, disk))| reading.query.after.contains(*uid) && reading.shows_off(vm, disk));
+        let ended =
+            entries().filter(|(uid, (vm, disk))| reading.query.after.contains(*uid) && reading.shows_off(vm, disk));
         ended.map(|(uid, _)| uid).collect()
     }
 
@@ -101,7 +103,8 @@ impl<'a> Planner<'a> {
         let ended = report.map(|report| self.ended_with_their_vm(scene, report)).unwrap_or_default();
         let stands = |entry: &&FencedDisk| {
             let booted = host.is_some_and(|host| !host.boot_id.is_empty() && host.boot_id != entry.boot_id);
-            let clean = booted || ended.contains(&&entry.uid) || report.is_some_and(|it| it.cleaned.contains(&entry.uid));
+            let clean =
+                booted || ended.contains(&&entry.uid) || report.is_some_and(|it| it.cleaned.contains(&entry.uid));
             match scene.stakes.iter().find(|stake| stake.record.is_some_and(|record| record.meta.uid == entry.uid)) {
                 // The node came back between the listing and the revocation.
                 Some(stake) if stake.fence().is_none() => !scene.alive,

@@ -34,7 +34,13 @@ impl ServerRow {
     /// Records someone else's action, which the host has either finished or never heard of.
     pub fn record_past_action(&mut self, name: &'static str, by_host: bool) {
         let (request, started) = (format!("req-{}", new_id()), Timestamp::now());
-        self.actions.push(Action { name, request, started, begun: by_host, outcome: by_host.then_some((true, started)) });
+        self.actions.push(Action {
+            name,
+            request,
+            started,
+            begun: by_host,
+            outcome: by_host.then_some((true, started)),
+        });
     }
 }
 

@@ -1,0 +1,66 @@
+//! Outages of the API server, restores of etcd, and controllers that are elected or that both act.
+
+use std::time::Duration;
+
+use diskmoor_core::safeguard::Safeguard;
+use tokio::time::sleep;
+
+use super::{MOVE, removal_is_caught};
+use crate::{
+    Promise,
+    api::Kind,
+    run::{run_in, run_script},
+    world::{Actor, Shared},
+};
+
+const OUTAGE: &str = "the API server is down for long";
+
+/// How long after an outage of 40 s a controller writes again. Meanwhile a pod is deleted, and nothing is restarted.
+async fn time_to_resume(shared: &Shared, hangs: bool) -> Duration {
+    let lull = shared.lock().millis(60_000..70_000);
+    sleep(lull).await;
+    let back = {
+        let mut world = shared.lock();
+        world.stop_api_server(Duration::from_secs(40), hangs);
+        world.no_restart_until = Duration::MAX;
+        let pod = world.any(Kind::Pod).expect("a pod runs");
+        world.delete(Actor::Operator, Kind::Pod, pod.name());
+        world.api.down_until
+    };
+    while shared.lock().history.last_write < back && shared.lock().now() < back + Duration::from_secs(100) {
+        sleep(Duration::from_millis(100)).await;
+    }
+    let mut world = shared.lock();
+    world.no_restart_until = Duration::ZERO;
+    world.now() - back
+}
+
+#[test]
+fn work_resumes_within_ten_seconds_of_an_outage_with_no_controller_restarted() {
+    for seed in 0..18 {
+        let (candidates, hangs, mut time) = (seed as usize % 3, seed % 2 == 0, Duration::MAX);
+        let script = async |shared: &Shared| time = time_to_resume(shared, hangs).await;
+        let outcome = run_script(seed, true, |world| world.candidates = candidates, script);
+        assert!(outcome.violation.is_none() && time < Duration::from_secs(10), "{time:?}\n{}", outcome.trace);
+    }
+}
+
+#[test]
+fn elected_controllers_keep_every_promise_through_crashes_and_outages() {
+    let focus = [MOVE, OUTAGE, "the controller crashes at once", "an API write fails and lands later"];
+    for seed in 0..4 {
+        let outcome = run_in(seed, true, Some(&focus), |world| world.candidates = 2);
+        assert!(outcome.violation.is_none(), "{}", outcome.trace);
+    }
+}
+
+#[test]
+fn watches_that_do_not_list_again_are_caught() {
+    removal_is_caught(Safeguard::Relist, Promise::AnyCrashIsSafe, &[MOVE, OUTAGE], |_| {});
+}
+
+#[test]
+fn two_controllers_that_undo_each_others_conditions_are_caught() {
+    let focus = [MOVE, "two controllers lead at once", "a detach hangs"];
+    removal_is_caught(Safeguard::FewRewordings, Promise::WaitsExplainThemselves, &focus, |_| {});
+}
