@@ -152,6 +152,10 @@ impl Cloud for AzureCloud {
         self.inventory.survey(vms).await
     }
 
+    async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
+        self.inventory.list_disks(disks).await
+    }
+
     async fn slots(&self, vm: &Vm) -> Option<u32> {
         let target = VmRef::parse(vm.id.as_str()).ok()?;
         self.skus.slots(target.subscription(), &self.inventory.region()?, vm.size.as_deref()?).await

@@ -70,6 +70,12 @@ pub trait Cloud: Send + Sync + 'static {
     /// error of its own and does not hide the others.
     async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)>;
 
+    /// Reads many disks by listing them, as upkeep. A disk that is left out may still exist: the back end skips
+    /// whatever is cheaper to read singly.
+    async fn list_disks(&self, _: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
+        Ok(Vec::new())
+    }
+
     /// How many data disks the VM can take. `None` where the cloud does not say.
     async fn slots(&self, vm: &Vm) -> Option<u32>;
 

@@ -127,7 +127,7 @@ async fn apply<K: Cached>(
     let result = match change {
         Change::Edit(edit) | Change::Send(edit, _) => merge(patches::edit(edit)).await,
         Change::Taints(taints) => merge(json!({"spec": {"taints": taints}})).await,
-        Change::Fenced(list) => merge(json!({"spec": {"fenced": list}})).await,
+        Change::Fenced(list) => merge(patches::fenced(meta, list)).await,
         Change::ReleaseRequests(list) => merge(json!({"spec": {"releaseRequests": list}})).await,
         Change::InUse(names) => merge(json!({"status": {"volumesInUse": names}})).await,
         Change::Capacity { bytes, before } => merge(patches::capacity(*bytes, *before)).await,
@@ -171,7 +171,12 @@ async fn apply<K: Cached>(
     if let Some(notice) = notice {
         events::publish(context, reference::<K>(context, &meta.name, &meta.uid), notice.clone());
     }
-    let unbarred = matches!(change, Change::Edit(Edit { finalizers: Some(left), .. }) if left.is_empty());
+    let finalizers_left = match change {
+        Change::Edit(edit) => edit.finalizers.clone(),
+        Change::Fenced(list) => Edit::guarding_fenced(meta, list).finalizers,
+        _ => None,
+    };
+    let unbarred = finalizers_left.is_some_and(|left| left.is_empty());
     match reply {
         Some(_) if meta.deleting && unbarred => {
             let stamp = Stamp { name: meta.name.clone(), uid: meta.uid.clone(), version: 0 };

@@ -19,6 +19,7 @@ pub mod cloud;
 pub mod copy;
 pub mod foreign;
 pub mod handback;
+pub mod heartbeats;
 pub mod ids;
 mod in_tree;
 pub mod names;

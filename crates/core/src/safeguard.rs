@@ -4,6 +4,12 @@
 pub enum Safeguard {
     /// A failover waits until the cloud confirms that the node cannot write.
     Fence,
+    /// A VM that the cloud does not find is gone only once the disk has stopped naming it.
+    DiskConfirmsVmGone,
+    /// Silence counts only while the watch of Leases is up to date.
+    CurrentWatch,
+    /// Nodes' silences are compared by the controller's clock.
+    OwnClock,
     /// A Primary is demoted in place only on its plugin's word that it has released the disk.
     UnstageEvidence,
     /// Nobody mounts a disk while another node that has it attached may have it mounted.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use diskmoor_api::{
     AzDriverNode, AzVolume, AzVolumeAttachment, AzVolumeAttachmentStatus, AzVolumeStatus, FencedDisk, ReleaseRequest,
-    Role,
+    Role, keys,
 };
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -45,6 +45,8 @@ pub struct Plan {
     pub abandon_chore: bool,
     /// Stop leading: the node to be fenced is this controller's own.
     pub hand_over: bool,
+    /// The steps begin a node's failover, which counts against the limit of those at once.
+    pub begins_failover: bool,
     /// The nodes whose doubts the cloud has not resolved. A plan with nothing to do settles the others.
     pub open_doubts: BTreeSet<String>,
     /// How calls to the CSI Controller service stand, by their ids.
@@ -110,6 +112,7 @@ pub enum Change {
     Taints(Vec<Taint>),
     /// A Node's `status.volumesInUse`.
     InUse(Vec<String>),
+    /// An AzDriverNode's `spec.fenced`, written together with [`Edit::guarding_fenced`].
     Fenced(Vec<FencedDisk>),
     /// An AzDriverNode's `spec.releaseRequests`.
     ReleaseRequests(Vec<ReleaseRequest>),
@@ -163,6 +166,16 @@ impl Edit {
     pub fn removing_finalizer(meta: &Meta, name: &str) -> Self {
         let others = meta.finalizers.iter().filter(|finalizer| *finalizer != name).cloned().collect();
         Self { finalizers: meta.has_finalizer(name).then_some(others), ..Self::default() }
+    }
+
+    /// Keeps an AzDriverNode from being deleted for as long as it lists a fenced disk.
+    pub fn guarding_fenced(meta: &Meta, fenced: &[FencedDisk]) -> Self {
+        match fenced {
+            [] => Self::removing_finalizer(meta, keys::FENCED_FINALIZER),
+            // The API server refuses a new finalizer on an object that is being deleted.
+            _ if meta.deleting => Self::default(),
+            _ => Self::adding_finalizer(meta, keys::FENCED_FINALIZER),
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use crate::{
     bound::Bound,
     call::{Call, Mode},
     capabilities::{Capabilities, Jobs},
-    claim::Class,
+    claim::{Class, Sharing},
     copy::{DataSource, Found},
     ids::DiskId,
     offer::Demand,
@@ -154,8 +154,8 @@ pub struct Fresh {
     pub listed: bool,
     /// Nodes with a pod that has not started and that needs this disk.
     pub awaited_on: BTreeSet<String>,
-    /// For a node, its pods' claims that allow several writers or none.
-    pub shareable_claims: BTreeSet<String>,
+    /// For a node, how many writers its pods' claims of other drivers allow.
+    pub claims: BTreeMap<String, Sharing>,
     /// For a node, the pods of our own controller that are on it and not being deleted.
     pub controllers: Vec<Meta>,
 }

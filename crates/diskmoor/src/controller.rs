@@ -6,7 +6,7 @@ use clap::{ArgAction, ValueEnum};
 use diskmoor_api::keys;
 use diskmoor_cloud::Authority;
 use diskmoor_controller::{ElectionSettings, Monitor, Settings};
-use diskmoor_core::vigil::{FailoverPolicy, FenceMethod};
+use diskmoor_core::vigil::{DEFAULT_FENCE_AFTER, FailoverPolicy, FenceMethod};
 
 use crate::{
     cloud, csi_driver,
@@ -51,7 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
     audit_interval: Duration,
     /// How long a node may be silent before the disks that opted in to failover are fenced
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "35s", value_parser = duration)]
     fence_after: Duration,
     /// How a node that may still be running is kept from writing
     #[arg(long, value_enum, default_value = "detach")]
@@ -95,8 +95,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn control(args: Args, monitor: Monitor) -> anyhow::Result<()> {
-    if args.fence_after < Duration::from_secs(20) {
-        tracing::warn!("--fence-after is under 20s: with a kubelet's 10 s heartbeat, healthy nodes may be fenced");
+    if args.fence_after < DEFAULT_FENCE_AFTER {
+        tracing::warn!("--fence-after is under 35s, so one lost heartbeat of a stock kubelet can fence a healthy node");
     }
     if let Some(address) = args.http_endpoint {
         health::serve(address, health::of_controller(monitor.clone())).await?;

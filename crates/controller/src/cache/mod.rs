@@ -36,8 +36,7 @@ use diskmoor_core::{
 };
 
 use self::{
-    heartbeats::Heartbeats, index::Index, nodes::NodeEntry, packed::Packed, pods::ClaimEntry, shelf::Shelf,
-    store::Store,
+    heartbeats::Leases, index::Index, nodes::NodeEntry, packed::Packed, pods::ClaimEntry, shelf::Shelf, store::Store,
 };
 pub(crate) use self::{
     kinds::{Cached, RecordObject, VolumeObject, stamp},
@@ -50,7 +49,6 @@ pub(crate) struct Cache {
     /// Reads handles and provider ids.
     cloud: Arc<dyn Cloud>,
     driver: String,
-    failover: FailoverPolicy,
     records: Shelf<Packed<Record>>,
     volumes: Shelf<Packed<Volume>>,
     attachments: Shelf<Packed<Attachment>>,
@@ -61,7 +59,7 @@ pub(crate) struct Cache {
     /// Those that wait for a volume are filed under its order.
     claims: Shelf<ClaimEntry>,
     pods: Store<Packed<Pod>>,
-    heartbeats: Heartbeats,
+    leases: Leases,
     /// Derived from the nodes' objects and records. Views share it until it changes.
     sites: Sites,
     pods_by_claim: Index<String>,
@@ -90,9 +88,8 @@ impl Cache {
         Self {
             cloud,
             driver,
-            failover,
             pods: Store::default(),
-            heartbeats: Heartbeats::default(),
+            leases: Leases::new(failover),
             sites: Sites::default(),
             pods_by_claim: Index::default(),
             pods_by_node: Index::default(),

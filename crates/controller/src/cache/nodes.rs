@@ -112,8 +112,8 @@ impl Cached for Node {
             let others = vms.flat_map(|vm| cache.nodes_by_vm.get(vm)).filter(|other| ***other != *name);
             subjects.extend(others.flat_map(|other| cache.subjects_on(other)));
         }
-        if new.is_none() {
-            cache.heartbeats.forget(name);
+        if !same_object {
+            cache.leases.note_node(name, new.is_some());
         }
         subjects.extend(cache.failover_of(name));
         Changes { subjects, new_node: (!same_object && new.is_some()).then(|| name.into()) }

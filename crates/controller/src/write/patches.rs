@@ -1,6 +1,7 @@
 //! The merge patches for changes that touch several fields. Fields that they do not name stay as they are.
 
-use diskmoor_core::{bound::ClaimStatus, names, quantity, snapshot::objects::Status, step::Edit};
+use diskmoor_api::FencedDisk;
+use diskmoor_core::{bound::ClaimStatus, names, quantity, snapshot::objects::Status, step::Edit, view::Meta};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
@@ -15,6 +16,12 @@ pub(super) fn edit(edit: &Edit) -> Value {
     if let Some(role) = edit.role {
         patch["spec"] = json!({"role": role});
     }
+    patch
+}
+
+pub(super) fn fenced(meta: &Meta, list: &[FencedDisk]) -> Value {
+    let mut patch = edit(&Edit::guarding_fenced(meta, list));
+    patch["spec"] = json!({"fenced": list});
     patch
 }
 

@@ -39,6 +39,7 @@ impl Planner<'_> {
             volume_id: record.handle.clone(),
             lun: self.lun_of(record),
             boot_id: node.map(|node| node.boot_id.clone()).unwrap_or_default(),
+            vm: record.status.vm.clone(),
         });
         match report {
             Some(report) => self.change(Kind::Report, &report.meta, Change::Fenced(list), None),

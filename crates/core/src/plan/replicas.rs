@@ -382,6 +382,6 @@ impl<'a> Planner<'a> {
 
 fn has_failed(record: &Record) -> bool {
     let blocked = record.status.condition(keys::BLOCKED_CONDITION).and_then(|blocked| Reason::named(&blocked.reason));
-    matches!(blocked, Some(Reason::VmNotFound | Reason::VmReplaced))
+    matches!(blocked, Some(Reason::VmNotFound | Reason::VmReplaced | Reason::DuplicateNode))
         || record.status.retry.as_ref().is_some_and(|retry| retry.failures >= ATTEMPTS)
 }

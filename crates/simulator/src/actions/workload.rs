@@ -59,7 +59,7 @@ pub(super) const ACTIONS: &[Action] = &[
 ];
 
 impl World {
-    pub(super) fn any(&mut self, kind: Kind) -> Option<std::sync::Arc<crate::api::Object>> {
+    pub(crate) fn any(&mut self, kind: Kind) -> Option<std::sync::Arc<crate::api::Object>> {
         self.pick(self.api.all(kind))
     }
 

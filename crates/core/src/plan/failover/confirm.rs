@@ -19,14 +19,15 @@ impl<'a> Planner<'a> {
         for (stake, record, fence) in scene.fenced().filter(|(stake, ..)| !stake.is_confirmed()) {
             let vm = record.status.vm.as_ref();
             let off = reading.filter(|reading| vm.is_some_and(|vm| reading.shows_off(vm, &record.handle)));
-            // Stopping a VM ends all of its pods, so it needs an administrator's consent, and a node that is not back and
-            // not our own. A VM that has been replaced cannot be stopped.
+            // Stopping a VM ends all of its pods, so it needs an administrator's consent, and a node that is not back, not
+            // our own and not running under another name. A VM that has been replaced cannot be stopped.
             let policy = &self.policy.failover;
             let would_stop = policy.method == FenceMethod::PowerOff
                 && stake.opted_in
                 && vm.is_some()
                 && !scene.alive
                 && policy.own_node.as_deref() != Some(scene.node)
+                && self.for_disk(stake.view).other_name_of(scene.node).is_none()
                 && !reading.is_some_and(PowerReading::shows_successor);
             let may_stop = would_stop && wishes::allows_power_off(stake.view);
             let step = match (off, fence.step) {

@@ -114,6 +114,11 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// The planner of one of the node's disks, to read what it would decide. Its steps are not taken.
+    fn for_disk(&self, view: &'a View) -> Self {
+        Self::new(view, self.policy, self.now)
+    }
+
     /// An event on the Node and on each of `pods`.
     fn announce(&mut self, scene: &Scene<'a>, pods: &[&Pod], reason: &'static str, message: &str) {
         let node = Meta { name: scene.node.into(), ..Meta::default() };

@@ -6,7 +6,7 @@ use diskmoor_api::{FencedDisk, keys};
 
 use super::{SLOW_POLL, Scene, Stake};
 use crate::{
-    plan::Planner,
+    plan::{Planner, intent::Intent},
     pod::Pod,
     step::{Change, Edit, Kind, Notice, Reread},
     view::Report,
@@ -102,13 +102,17 @@ impl<'a> Planner<'a> {
         let listed = report.map_or(&[][..], |report| &report.fenced);
         let ended = report.map(|report| self.ended_with_their_vm(scene, report)).unwrap_or_default();
         let stands = |entry: &&FencedDisk| {
-            let booted = host.is_some_and(|host| !host.boot_id.is_empty() && host.boot_id != entry.boot_id);
+            // An entry made while the Node did not exist has no boot id to compare.
+            let booted = host.is_some_and(|host| {
+                !host.boot_id.is_empty() && !entry.boot_id.is_empty() && host.boot_id != entry.boot_id
+            });
             let clean =
                 booted || ended.contains(&&entry.uid) || report.is_some_and(|it| it.cleaned.contains(&entry.uid));
-            match scene.stakes.iter().find(|stake| stake.record.is_some_and(|record| record.meta.uid == entry.uid)) {
-                // The node came back between the listing and the revocation.
-                Some(stake) if stake.fence().is_none() => !scene.alive,
-                Some(stake) => !(clean && stake.is_confirmed()),
+            let mut records = scene.vigil.disks.iter().filter_map(|view| Some((view, view.record_on(scene.node)?)));
+            match records.find(|(_, record)| record.meta.uid == entry.uid) {
+                // The node came back between the listing and the revocation, or the request to detach was withdrawn.
+                Some((view, record)) if self.for_disk(view).intent(record) != Intent::Leave => !scene.alive,
+                Some((_, record)) => !(clean && record.is_cut_off()),
                 None => !clean,
             }
         };

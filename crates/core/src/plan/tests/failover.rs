@@ -1,18 +1,19 @@
 //! What counts as a fence. The end-to-end tests cover the course of a failover.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use diskmoor_api::{Fence, FenceStep, Role, keys};
 
-use super::world::{World, policy};
+use super::world::{HANDLE, World, policy};
 use crate::{
     cloud::{CloudError, Code, ErrorKind, Power},
+    heartbeats::Census,
     ids::VmId,
     plan::plan,
     pod::Pod,
     step::{Change, Kind, Plan, Step},
     view::{ClaimRef, Fresh, Meta, Subject, View},
-    vigil::{Census, FenceMethod, Host, PowerQuery, PowerReading, Pulse, Vigil},
+    vigil::{FenceMethod, Host, PowerQuery, PowerReading, Vigil},
 };
 
 /// A pod writes on node a, to a disk that has opted in and has a replica on b.
@@ -37,8 +38,10 @@ fn at(step: FenceStep) -> World {
 
 fn reading(world: &World, after_revocation: bool, result: Result<Option<Power>, CloudError>) -> Option<PowerReading> {
     let after = after_revocation.then(|| world.record("a").unwrap().meta.uid.clone()).into_iter().collect();
-    let query = PowerQuery { vm: VmId::new("/vms/a"), unique_id: Some("a".into()), stop: false, after };
-    Some(PowerReading { query, at: world.now, result })
+    let handles = BTreeSet::from([HANDLE.into()]);
+    let (vm, unique_id, released) = (VmId::new("/vms/a"), Some("a".into()), handles.clone());
+    let query = PowerQuery { vm, unique_id, stop: false, after, handles };
+    Some(PowerReading { query, at: world.now, result, released })
 }
 
 fn power(unique_id: &str, off: bool) -> Result<Option<Power>, CloudError> {
@@ -135,21 +138,15 @@ fn time_releases_neither_the_pod_nor_the_right_to_write() {
 #[test]
 fn nodes_that_fall_silent_together_are_not_fenced_until_they_have_had_time_to_come_back() {
     let world = writing();
-    let starts = |others: &[u64], calm_for: Option<u64>| {
-        let pulse = |silence: u64| Pulse {
-            silence: Duration::from_secs(silence),
-            sent: world.now - Duration::from_secs(silence),
-        };
-        let pulses: Vec<Pulse> = others.iter().copied().chain([20]).map(pulse).collect();
+    let starts = |[nodes, late, suspect]: [usize; 3], calm_for: Option<u64>| {
         let mut view = node_view(&world, 20, None);
         let vigil = view.vigil.as_mut().unwrap();
-        vigil.census = Census::take(&pulses, pulse(20).sent, &policy().failover);
-        vigil.calm_for = calm_for.map(Duration::from_secs);
+        (vigil.census, vigil.calm_for) = (Census { nodes, late, suspect }, calm_for.map(Duration::from_secs));
         writes(&plan(&view, &policy(), world.now), Kind::Node)
     };
-    assert!(starts(&[3], None) && starts(&[3, 4, 5, 30], None) && starts(&[3, 900, 900], None));
-    assert!(!starts(&[3, 4, 30], None) && !starts(&[3, 10], None) && !starts(&[3, 100], None));
-    assert!(!starts(&[3, 4], Some(19)) && starts(&[3, 4], Some(20)));
+    assert!(starts([2, 1, 1], None) && starts([5, 2, 2], None));
+    assert!(!starts([4, 2, 2], None) && !starts([3, 2, 1], None));
+    assert!(!starts([3, 1, 1], Some(19)) && starts([3, 1, 1], Some(20)));
 }
 
 #[test]

@@ -191,7 +191,7 @@ fn add_reports(view: &mut View, question: &Question) {
 
 fn listed(disk: &View, node: &str) -> Vec<FencedDisk> {
     let uids = disk.record_on(node).into_iter().map(|record| record.meta.uid.clone());
-    uids.map(|uid| FencedDisk { uid, volume_id: HANDLE.into(), lun: None, boot_id: String::new() }).collect()
+    uids.map(|uid| FencedDisk { uid, volume_id: HANDLE.into(), lun: None, boot_id: String::new(), vm: None }).collect()
 }
 
 /// A read covers only what the view has or refers to.
