@@ -993,6 +993,24 @@ spec:
                     uid:
                       description: The AzVolumeAttachment's.
                       type: string
+                    vm:
+                      description: |-
+                        The VM that had the disk. Once the Node or this object has been deleted, the entry also ends when the cloud
+                        shows that VM stopped or gone.
+                      nullable: true
+                      properties:
+                        id:
+                          description: The VM's address in the cloud.
+                          type: string
+                        uniqueId:
+                          description: >-
+                            Tells this VM from a later one at the same address. Absent if the VM was
+                            already gone.
+                          nullable: true
+                          type: string
+                      required:
+                      - id
+                      type: object
                     volumeId:
                       type: string
                   required:

@@ -130,3 +130,19 @@ async fn a_deleted_snapshot_that_waits_for_a_claim_still_fills_it() {
     let (_, restored) = rig.bound(&copy(&rig, "copy", &Snapshots::data_source(&name), "4Gi").await).await;
     assert_eq!(origin(&rig, &restored).0, handle.to_lowercase());
 }
+
+#[tokio::test]
+async fn a_source_is_kept_until_the_cloud_has_copied_it_to_a_disk_that_is_already_in_use() {
+    let (mut rig, claim, _) = start().await;
+    rig.azure.configure(|options| options.hold_copies = true);
+    let clone = copy(&rig, "clone", &json!({"kind": "PersistentVolumeClaim", "name": claim.name_any()}), "4Gi").await;
+    let (_, disk) = rig.bound(&clone).await;
+    rig.claims().delete(&claim.name_any(), &Default::default()).await.unwrap();
+    rig.restart(&["--audit-interval=1s"]).await;
+    rig.audited().await;
+    assert!(rig.claims().get_opt(&claim.name_any()).await.unwrap().is_some() && rig.disks_made().len() == 2);
+
+    rig.azure.set_completion(&disk, 100).unwrap();
+    rig.restart(&[]).await;
+    rig.eventually("the source's disk to go", || rig.disks_made() == [disk.handle.to_lowercase()].into()).await;
+}

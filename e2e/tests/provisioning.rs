@@ -208,7 +208,8 @@ async fn a_create_that_lands_long_after_the_cloud_timeout_leaves_no_disk() {
     rig.kill().await;
     held.release();
     rig.eventually("the disk to appear", || rig.disks_made().len() == 1).await;
-    rig.restart(&["--cloud-timeout=3s"]).await;
+    rig.restart(&["--audit-interval=1s"]).await;
+    rig.event(&pv_name(&claim), "LateDiskDeleted").await;
     rig.eventually("the disk to go", || rig.disks_made().is_empty()).await;
 }
 

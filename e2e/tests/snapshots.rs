@@ -138,6 +138,27 @@ async fn a_crash_during_creation_makes_one_snapshot_or_with_a_deletion_none() {
 }
 
 #[tokio::test]
+async fn a_snapshot_whose_reply_was_lost_is_deleted_whatever_has_become_of_its_class() {
+    let (mut rig, api, disk) = start(&[]).await;
+    for (short, replacement) in [("refused", Some(json!({"colour": "red"}))), ("gone", None)] {
+        let (name, held) = (rig.name(short), rig.azure.inject(Fault::hold_result().on(CallKind::SnapshotWrite).once()));
+        api.class(&name, json!({})).await;
+        api.take(&name, &name, &disk.handle).await;
+        held.reached().await;
+        rig.kill().await;
+        held.release();
+        api.classes.delete(&name, &Default::default()).await.unwrap();
+        if let Some(parameters) = replacement {
+            api.class(&name, parameters).await;
+        }
+        api.delete(&name).await;
+        rig.restart(&["--cloud-timeout=2s"]).await;
+        rig.gone(&api.contents, &name).await;
+        assert_eq!(rig.snapshots_made(), [""; 0], "{short}");
+    }
+}
+
+#[tokio::test]
 async fn a_failover_goes_ahead_of_a_storm_of_snapshots_that_hang() {
     let (rig, api, _) = start(&["--fence-after=8s"]).await;
     let (kubelet, a) = rig.live_node("a", None).await;

@@ -135,6 +135,12 @@ pub struct AzVolumeStatus {
     /// Until when an unanswered request to create the disk may still land. A deletion is repeated after that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unsettled_until: Option<Time>,
+    /// When a request to create the disk last got no answer. For a day after that, a disk that it makes late is deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unanswered_at: Option<Time>,
+    /// The cloud is still copying the data source to the disk, so the data source is not deleted yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub copying: bool,
     /// Recent detaches of dangling attachments, kept to bound how often they are tried.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cleanups: Vec<Cleanup>,

@@ -195,6 +195,10 @@ impl Cloud for AzureCloud {
         self.provisioner.create(order, handle, priority).await
     }
 
+    async fn disks_made_for(&self, pv: &str, handle: &str) -> Result<Vec<DiskId>, CloudError> {
+        self.provisioner.made_for(&self.disk_id(handle)?, pv).await
+    }
+
     async fn delete_disk(
         &self,
         disk: &DiskId,

@@ -113,6 +113,7 @@ impl VmModel {
                 .map(entry)
                 .collect::<Option<_>>()?,
             size: size.or_else(|| self.sku.as_ref()?.name.clone()),
+            deletion_unconfirmed: false,
         })
     }
 }

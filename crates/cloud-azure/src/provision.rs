@@ -88,6 +88,13 @@ impl Provisioner {
         job.delete(made_for.map(|pv| (naming::PV_TAG, pv))).await
     }
 
+    /// The disk, if it exists and bears the mark of PersistentVolume `pv`.
+    pub(crate) async fn made_for(&self, disk: &DiskId, pv: &str) -> Result<Vec<DiskId>, CloudError> {
+        let (job, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, Priority::Upkeep).await;
+        let is_marked = job.read().await?.is_some_and(|found| found.tag(naming::PV_TAG) == Some(pv));
+        Ok(Vec::from_iter(is_marked.then(|| disk.clone())))
+    }
+
     pub(crate) async fn grow(&self, disk: &DiskId, resize: &Resize, priority: Priority) -> Result<Resized, CloudError> {
         let (job, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Grown, priority).await;
         job.grow(resize).await

@@ -122,7 +122,11 @@ impl Rig {
 
     async fn attaching(&self, disk: &str, lun: u8) -> Update {
         let disk = self.cloud.disk(&DiskId::new(disk), Primary).await.unwrap().unwrap();
-        Update { attach: vec![Attach { disk, lun: Lun::new(lun), context: [].into() }], detach: Vec::new() }
+        Update {
+            attach: vec![Attach { disk, lun: Lun::new(lun), context: [].into() }],
+            detach: Vec::new(),
+            deleted: Vec::new(),
+        }
     }
 
     /// Applies `update` to the rig's VM, freshly read.
@@ -145,7 +149,7 @@ impl Deref for Rig {
 }
 
 fn detaching(disk: &str, force: bool) -> Update {
-    Update { attach: Vec::new(), detach: vec![Detach { disk: DiskId::new(disk), force }] }
+    Update { attach: Vec::new(), detach: vec![Detach { disk: DiskId::new(disk), force }], deleted: Vec::new() }
 }
 
 fn blaming(disk: &str) -> Blame {

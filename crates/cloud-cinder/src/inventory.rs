@@ -75,6 +75,7 @@ impl Ledger {
             health,
             entries: data.map(|(volume, leaving)| Entry { disk: Some(volume.disk()), lun: None, leaving }).collect(),
             size: None,
+            deletion_unconfirmed: false,
         }
     }
 }

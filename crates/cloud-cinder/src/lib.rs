@@ -1,6 +1,6 @@
 //! The OpenStack back end: Cinder volumes on Nova servers, with the rights of an ordinary member of one project.
 //!
-//! From the outside in: `inventory`, `attachment`, `power`, `provision`, `resize` and `snapshots` say what to ask;
+//! From the outside in: `inventory`, `attachment`, `power`, `deletion`, `provision`, `resize` and `snapshots` say what to ask;
 //! `api` sends it and names what went wrong; `identity` gives it a token and an address.
 //!
 //! Internal to diskmoor: nothing here is stable between releases.
@@ -8,6 +8,7 @@
 mod api;
 mod attachment;
 mod config;
+mod deletion;
 mod home;
 mod identity;
 mod ids;
@@ -33,6 +34,7 @@ use diskmoor_core::{
     order::{Blueprint, Order, Resize, Resized},
     snapshot::{Snapshot, SnapshotOrder},
     view::Attributes,
+    wait,
 };
 
 pub use crate::config::{Config, ConfigError, Environment};
@@ -117,8 +119,11 @@ impl Cloud for CinderCloud {
     }
 
     async fn vm(&self, vm: &VmId, priority: Priority) -> Result<Option<Vm>, CloudError> {
-        let calls = self.calls(priority);
-        self.home.server(calls, inventory::vm(calls, &self.roots, Id::server(vm)?).await?).await
+        let (calls, id) = (self.calls(priority), Id::server(vm)?);
+        match self.home.server(calls, inventory::vm(calls, &self.roots, id).await?).await? {
+            None => deletion::remains(calls, id).await,
+            found => Ok(found),
+        }
     }
 
     async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
@@ -146,8 +151,11 @@ impl Cloud for CinderCloud {
     }
 
     async fn power(&self, vm: &VmId, priority: Priority) -> Result<Option<Power>, CloudError> {
-        let calls = self.calls(priority);
-        self.home.server(calls, power::read(calls, Id::server(vm)?).await?).await
+        let (calls, id) = (self.calls(priority), Id::server(vm)?);
+        match self.home.server(calls, power::read(calls, id).await?).await? {
+            None if deletion::remains(calls, id).await?.is_some() => Err(wait::deletion_unconfirmed_error(vm)),
+            found => Ok(found),
+        }
     }
 
     async fn power_off(&self, vm: &VmId, unique_id: Option<&str>, priority: Priority) -> Result<(), CloudError> {
@@ -175,6 +183,10 @@ impl Cloud for CinderCloud {
         priority: Priority,
     ) -> Result<Blueprint, CloudError> {
         provision::create(self.calls(priority), &provision::Design::of(order, self.ignore_volume_zone)?).await
+    }
+
+    async fn disks_made_for(&self, pv: &str, _: &str) -> Result<Vec<DiskId>, CloudError> {
+        provision::made_for(self.calls(Priority::Upkeep), pv).await
     }
 
     async fn delete_disk(

@@ -116,6 +116,7 @@ impl Volume {
             max_shares: if self.multiattach { MULTIATTACH_SHARES } else { 1 },
             publish_context: BTreeMap::new(),
             traits: BTreeMap::new(),
+            copying: false,
         }
     }
 

@@ -7,6 +7,7 @@ mod design;
 
 use diskmoor_core::{
     cloud::{CloudError, Code, ErrorKind},
+    ids::DiskId,
     order::Blueprint,
 };
 
@@ -72,9 +73,18 @@ pub(crate) async fn create(calls: Calls<'_>, design: &Design<'_>) -> Result<Blue
     Err(CloudError::new(ErrorKind::Final, code, message))
 }
 
-async fn find(calls: Calls<'_>, pv: &str) -> Result<Vec<Id>, CloudError> {
+async fn named(calls: Calls<'_>, pv: &str) -> Result<Vec<Volume>, CloudError> {
     let mut named: Vec<Volume> = calls.list(Service::Cinder, "volumes/detail", &[("name", pv)]).await?;
     named.retain(|volume| volume.name.as_deref() == Some(pv));
+    Ok(named)
+}
+
+pub(crate) async fn made_for(calls: Calls<'_>, pv: &str) -> Result<Vec<DiskId>, CloudError> {
+    Ok(named(calls, pv).await?.iter().filter(|it| was_made_for(it, pv)).map(|it| it.id.disk()).collect())
+}
+
+async fn find(calls: Calls<'_>, pv: &str) -> Result<Vec<Id>, CloudError> {
+    let named = named(calls, pv).await?;
     let ours: Vec<Id> = named.iter().filter(|volume| was_made_for(volume, pv)).map(|volume| volume.id).collect();
     match named.first().filter(|_| ours.is_empty()) {
         Some(other) => {

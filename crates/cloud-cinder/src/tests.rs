@@ -71,12 +71,16 @@ impl Site {
     async fn plug(&self, server: &str, volume: &str) -> Result<(), CloudError> {
         let disk = self.cloud.disk(&DiskId::new(volume), Primary).await?.unwrap();
         let attach = vec![Attach { disk, lun: Lun::new(0), context: Default::default() }];
-        self.cloud.update(&self.vm(server).await, &Update { attach, detach: Vec::new() }, Primary).await
+        self.cloud
+            .update(&self.vm(server).await, &Update { attach, detach: Vec::new(), deleted: Vec::new() }, Primary)
+            .await
     }
 
     async fn unplug(&self, server: &str, volume: &str) -> Result<(), CloudError> {
         let detach = vec![Detach { disk: DiskId::new(volume), force: false }];
-        self.cloud.update(&self.vm(server).await, &Update { attach: Vec::new(), detach }, Primary).await
+        self.cloud
+            .update(&self.vm(server).await, &Update { attach: Vec::new(), detach, deleted: Vec::new() }, Primary)
+            .await
     }
 
     fn count(&self, op: Op) -> usize {

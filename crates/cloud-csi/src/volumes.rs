@@ -98,6 +98,7 @@ impl CsiCloud {
             bytes: volume.capacity_bytes.max(order.required_bytes),
             attributes: volume.volume_context.into_iter().collect(),
             fs_type: None,
+            copying: false,
             reach: places.map(|place| place.segments.into_iter().collect()).collect(),
         })
     }

@@ -117,11 +117,11 @@ impl Suite<'_> {
 
     async fn attaching(&self, handle: &str, lun: u8) -> Update {
         let attach = Attach { disk: self.disk(handle).await, lun: Lun::new(lun), context: BTreeMap::new() };
-        Update { attach: vec![attach], detach: Vec::new() }
+        Update { attach: vec![attach], detach: Vec::new(), deleted: Vec::new() }
     }
 
     fn detaching(&self, handle: &str, force: bool) -> Update {
-        Update { attach: Vec::new(), detach: vec![Detach { disk: self.disk_id(handle), force }] }
+        Update { attach: Vec::new(), detach: vec![Detach { disk: self.disk_id(handle), force }], deleted: Vec::new() }
     }
 
     async fn apply(&self, vm: &Machine, update: Update) -> Result<(), CloudError> {

@@ -64,6 +64,7 @@ pub trait Cloud: Send + Sync + 'static {
 
     async fn disk(&self, disk: &DiskId, priority: Priority) -> Result<Option<Disk>, CloudError>;
 
+    /// `None` only for a VM that can no longer write: see [`Vm::deletion_unconfirmed`].
     async fn vm(&self, vm: &VmId, priority: Priority) -> Result<Option<Vm>, CloudError>;
 
     /// Reads many VMs in as few calls as the cloud allows, as upkeep. One that could not be read has an
@@ -133,7 +134,7 @@ pub trait Cloud: Send + Sync + 'static {
     fn design(&self, order: &Order) -> Result<Blueprint, CloudError>;
 
     /// Makes the disk as `order` says, marked with the order's PV name, and succeeds only once it is provisioned
-    /// and holds all of its source's data. It can be repeated. `handle` is that of an earlier design, and wins over
+    /// and all of its source's data can be read from it. It can be repeated. `handle` is that of an earlier design, and wins over
     /// today's. A disk without that mark is never changed or adopted. `Final` means that no disk is left, and with
     /// `ResourceExhausted` that this place has no room.
     async fn create_disk(
@@ -143,6 +144,12 @@ pub trait Cloud: Send + Sync + 'static {
         secrets: &Secrets,
         priority: Priority,
     ) -> Result<Blueprint, CloudError>;
+
+    /// The disks that requests to create PersistentVolume `pv` may have made, as upkeep. `handle` is that of the order's
+    /// design. A back end that answers for its earlier requests itself gives none.
+    async fn disks_made_for(&self, _pv: &str, _handle: &str) -> Result<Vec<DiskId>, CloudError> {
+        Ok(Vec::new())
+    }
 
     /// Succeeds only once the cloud shows `disk` gone, or, with `made_for`, not marked with that PV name: such a
     /// disk is left alone. One that a VM holds is refused as `Held`.

@@ -14,12 +14,14 @@ mod chores;
 mod client;
 mod clock;
 mod context;
+mod deleted_disks;
 mod desk;
 mod duplicate_nodes;
 mod errands;
 mod events;
 mod failover;
 mod handback;
+mod late_disks;
 mod leader;
 mod listings;
 mod observe;
@@ -177,6 +179,7 @@ async fn control(
             handback::begin_work(&context);
         }
         tasks.spawn(audit::run(context.clone()));
+        tasks.spawn(late_disks::run(context.clone()));
         let lead = async {
             match &mut election {
                 Some(election) => handback::lead(&context, election).await,

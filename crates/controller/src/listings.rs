@@ -160,7 +160,8 @@ mod tests {
         let proves = |health, listed: bool, held: bool| {
             let entry = Entry { disk: Some(disk.clone()), lun: Some(Lun::new(3)), leaving: false };
             let entries = Vec::from_iter(listed.then_some(entry));
-            let vm = Vm { id: id.clone(), unique_id: "1".into(), health, entries, size: None };
+            let vm =
+                Vm { id: id.clone(), unique_id: "1".into(), health, entries, size: None, deletion_unconfirmed: false };
             let disk = Disk::held_by(disk.clone(), Vec::from_iter(held.then(|| id.clone())));
             prove(disk, &[(id.clone(), vm)].into(), &query).is_some()
         };

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use dashmap::DashMap;
+use diskmoor_api::FenceStep;
 use diskmoor_core::{
     batch::{self, Batch, Facts, Job, Outcome, Round, Ticket, Work},
     capabilities::Capabilities,
@@ -21,6 +22,7 @@ use tracing::{Instrument, Span, debug_span, info, info_span, warn};
 use crate::{
     audit,
     context::Context,
+    deleted_disks,
     observe::in_time,
     reconcile,
     reread::{self, Refusal},
@@ -42,7 +44,7 @@ const NOTABLE_DELAY: Duration = Duration::from_secs(2);
 /// After a longer wait for the API server, the VM could have changed or been replaced.
 const VM_READ_LASTS: Duration = Duration::from_secs(2);
 
-/// How often upkeep that waits for the call budget looks whether a Primary is waiting for its disk.
+/// How often a job that waits looks whether a fence or a Primary is waiting for its disk.
 const GIVE_WAY_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -159,6 +161,7 @@ impl Worker {
                 _ => poll_again(wait),
             };
             self.finish(outcomes);
+            self.finish(self.overtaken());
             if let Some((length, wait, throttled)) = pause {
                 self.pause(length, wait, throttled).await;
             }
@@ -200,17 +203,25 @@ impl Worker {
     /// Where no detach can be forced, a plain one is the fence, and overtakes all but another fence.
     async fn await_fence(&mut self, running: Priority) {
         let plain = !self.context.cloud.capabilities().force_detach && running != Priority::Fence;
-        while let Some(arrival) = self.inbox.recv().await {
-            self.enqueue(arrival);
-            if self
-                .tickets
-                .last()
-                .is_some_and(|ticket| ticket.is_fence() || (plain && ticket.job.priority == Priority::Fence))
-            {
+        let overtakes = |ticket: &Ticket| ticket.is_fence() || (plain && ticket.job.priority == Priority::Fence);
+        loop {
+            let arrived = self.await_arrival(Instant::now() + GIVE_WAY_POLL).await;
+            if (arrived && self.tickets.last().is_some_and(overtakes)) || !self.overtaken().is_empty() {
                 return;
             }
         }
-        std::future::pending().await
+    }
+
+    /// The jobs that end because their own record's fence waits to force the detach. A disk has one job at a time.
+    fn overtaken(&self) -> BTreeMap<usize, Outcome> {
+        let (cache, can_force) = (self.context.cache.read(), self.context.policy.can.force_detach);
+        let is_overtaken = |ticket: &Ticket, receipt: &Receipt| {
+            let awaits_detach = |uid: &String| cache.has_fence_at(&ticket.job.node, uid, FenceStep::Detach);
+            can_force && !ticket.is_fence() && receipt.uid.as_ref().is_some_and(awaits_detach)
+        };
+        let jobs = self.tickets.iter().zip(&self.receipts).enumerate();
+        let overtaken = jobs.filter(|(_, (ticket, receipt))| is_overtaken(ticket, receipt));
+        overtaken.map(|(index, _)| (index, Outcome::Failed(wait::overtaken_error()))).collect()
     }
 
     fn collect(&mut self) {
@@ -232,12 +243,12 @@ impl Worker {
         let (context, id, priority) = (&self.context, &self.vm, self.priority());
         let vm = in_time(context, context.reads.fresh(id, priority)).await.map_err(unsent)?;
         let unproven = self.tickets.iter().filter(|ticket| ticket.needs_holders(vm.as_ref()));
-        let vm_is_gone = vm.is_none();
+        let (vm_is_gone, vm_is_deleted) = (vm.is_none(), vm.as_ref().is_some_and(|vm| vm.deletion_unconfirmed));
         let held = join_all(unproven.map(|Ticket { job, .. }| async move {
             // A fence waits for all of its round's reads.
             let priority = if priority == Priority::Fence { priority } else { job.priority };
             let read = async {
-                if vm_is_gone {
+                if vm_is_gone || (vm_is_deleted && !job.node_may_write) {
                     context.cloud.release(&job.disk, id, priority).await?;
                 }
                 context.cloud.disk(&job.disk, priority).await
@@ -294,7 +305,8 @@ impl Worker {
         let timeout = self.context.settings.cloud_timeout;
         self.context.reads.forget(&self.vm);
         let context = self.context.clone();
-        let update = context.cloud.update(vm, &batch.update, batch.priority);
+        let node = self.tickets[0].job.node.clone();
+        let update = deleted_disks::update_vm(&context, &node, vm, &batch.update, batch.priority);
         let jobs = batch.members.iter().map(|&index| &self.receipts[index].span);
         let span = traces::shared(&context, info_span!("update", attach, detach), jobs);
         let update = tokio::time::timeout(timeout, update.instrument(span));
@@ -302,7 +314,7 @@ impl Worker {
             biased;
             ended = update => ended,
             () = self.await_fence(batch.priority), if !batch.update.detach.iter().any(|it| it.force) => {
-                Ok(Err(CloudError::new(ErrorKind::Uncertain, Code::Aborted, "a fence overtook this update; no action is needed")))
+                Ok(Err(wait::overtaken_error()))
             }
         };
         let Ok(result) = ended else {
@@ -342,6 +354,7 @@ impl Worker {
         loop {
             let in_the_way = self.tickets.iter().enumerate().filter(|(_, it)| throttled && self.is_in_the_way(&it.job));
             self.finish(in_the_way.map(|(index, ticket)| (index, overdue(ticket))).collect());
+            self.finish(self.overtaken());
             (0..self.tickets.len()).for_each(|index| self.tell(index, Task::Running(wait.clone())));
             if self.tickets.is_empty() || Instant::now() >= until {
                 return;

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 use diskmoor_api::{State, keys};
+use jiff::Timestamp;
 
 use crate::{
     cloud::{Health, Vm},
     ids::{DiskId, VmId},
-    view::{Record, View},
+    order::state,
+    view::{Record, View, Volume},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +48,25 @@ pub fn examine_holders(view: &View, holders: &[(VmId, Option<&str>)]) -> BTreeSe
     let lost = attached.filter(|record| holders.iter().all(|(holder, _)| record.vm().as_ref() != Some(holder)));
     let unrecorded = holders.iter().filter_map(|(_, node)| *node).filter(|node| live_record(view, node).is_none());
     lost.map(|record| record.node.as_str()).chain(unrecorded).map(Into::into).collect()
+}
+
+/// What to look for after an unanswered request to create a disk.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LateDiskSearch<'a> {
+    /// The PersistentVolume's name, with which each of the order's disks is marked.
+    pub pv: &'a str,
+    /// Empty where the back end names disks itself and none is kept.
+    pub handle: &'a str,
+    /// The disk at `handle` is the volume's own.
+    pub keeps_one: bool,
+}
+
+/// `None` while the planner is still making or deleting the disk, and once the time for late disks is over.
+pub fn late_disk_search(volume: &Volume, now: Timestamp) -> Option<LateDiskSearch<'_>> {
+    let is_due = [state::CREATED, state::DELETED].contains(&volume.state()) && now < volume.late_disks_until()?;
+    let handle = volume.handle.as_deref().or(volume.order.as_ref().map(|placed| placed.handle.as_str()))?;
+    let pv = volume.made_for.as_deref().filter(|_| is_due)?;
+    Some(LateDiskSearch { pv, handle, keeps_one: volume.state() == state::CREATED })
 }
 
 fn live_record<'a>(view: &'a View, node: &str) -> Option<&'a Record> {

@@ -15,12 +15,14 @@ pub struct Disk {
     pub publish_context: BTreeMap<String, String>,
     /// Whatever else the back end needs to attach this disk. Nothing else reads it.
     pub traits: BTreeMap<String, String>,
+    /// It can be used, and the cloud is still copying its source's data to it.
+    pub copying: bool,
 }
 
 impl Disk {
     /// One of which nothing else is known.
     pub fn held_by(id: DiskId, holders: Vec<VmId>) -> Self {
-        Self { id, holders, max_shares: 1, publish_context: BTreeMap::new(), traits: BTreeMap::new() }
+        Self { id, holders, max_shares: 1, publish_context: BTreeMap::new(), traits: BTreeMap::new(), copying: false }
     }
 }
 
@@ -35,6 +37,9 @@ pub struct Vm {
     pub entries: Vec<Entry>,
     /// The machine type, from which the back end knows the number of slots.
     pub size: Option<String>,
+    /// The cloud has deleted its record of the VM, and nothing shows that the VM's host has stopped it. Its health is
+    /// then [`Health::Deleting`], and it may still write to the disks that it had.
+    pub deletion_unconfirmed: bool,
 }
 
 impl Vm {
@@ -80,6 +85,8 @@ pub struct Entry {
 pub struct Update {
     pub attach: Vec<Attach>,
     pub detach: Vec<Detach>,
+    /// Listed disks that no longer exist. They are left out of the VM's model.
+    pub deleted: Vec<DiskId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -56,6 +56,15 @@ impl Found {
         }
     }
 
+    /// Whether this is the disk or snapshot that `original` names.
+    pub fn is(&self, original: &Original) -> bool {
+        match (self, original) {
+            (Self::Claim(_, pv), Original::Disk(handle)) => pv.source.handle == *handle,
+            (Self::Snapshot(_, content), Original::Snapshot(handle)) => content.status.handle.as_ref() == Some(handle),
+            _ => false,
+        }
+    }
+
     pub fn is_guarded(&self) -> bool {
         let (_, meta, finalizer) = self.guard();
         meta.has_finalizer(finalizer)

@@ -20,6 +20,8 @@ pub const CONTROLLER_REQUESTER: &str = "diskmoor";
 pub const USERS_NOTE: &str = "diskmoor.io/volumeattachment-uids";
 /// In the same place, from an attach that finds the disk off the VM until the record is Attached.
 pub const UNUSED_NOTE: &str = "diskmoor.io/not-yet-used";
+/// In the same place: until when a ControllerPublishVolume call that got no answer may still take effect.
+pub const LATE_PUBLISH_NOTE: &str = "diskmoor.io/publish-may-land-until";
 /// In the same place: the Secret that the attach was made with, as `namespace/name`, for the detach.
 pub const PUBLISH_SECRET_NOTE: &str = "diskmoor.io/publish-secret";
 /// On the controller's own pods: the driver's name.
@@ -55,6 +57,8 @@ pub const NO_NODE_EXPANSION: &str = "volume.kubernetes.io/node-expansion-not-req
 pub const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
 /// Beside that one: the resourceVersion on which the latest request to create the snapshot was decided.
 pub const LAST_REQUEST: &str = "diskmoor.io/last-request";
+/// On a VolumeSnapshotContent: the class's parameters with which its snapshot was asked for, as JSON.
+pub const SNAPSHOT_PARAMETERS: &str = "diskmoor.io/snapshot-parameters";
 pub const CONTENT_FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
 
 /// The upstream name, and a spare that no other disk can have.

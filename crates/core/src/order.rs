@@ -1,6 +1,8 @@
 //! A disk's life: what a claim asks for, what the back end makes of that, and the work of creating and deleting it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
     alteration::Alteration,
@@ -8,6 +10,9 @@ use crate::{
     usage::{SecretRef, Usage},
     view::Attributes,
 };
+
+/// For how long after an unanswered request to create a disk the cloud is searched for a disk that it has made.
+pub const LATE_DISK_WINDOW: Duration = Duration::from_secs(24 * 3600);
 
 /// One place where a node can be, by topology key.
 pub type Segments = BTreeMap<String, String>;
@@ -42,7 +47,7 @@ pub struct Order {
 }
 
 /// What a new disk is filled from, by handle.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Original {
     Disk(String),
     Snapshot(String),
@@ -67,6 +72,8 @@ pub struct Blueprint {
     pub fs_type: Option<String>,
     /// Where it can be attached: any one of these. Empty means anywhere.
     pub reach: Vec<Segments>,
+    /// Of a disk that has been made: see [`crate::cloud::Disk::copying`].
+    pub copying: bool,
 }
 
 /// A request for more room.

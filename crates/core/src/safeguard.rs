@@ -40,6 +40,8 @@ pub enum Safeguard {
     CopyHasData,
     /// A deletion outwaits an unanswered request to create the disk.
     LateCreate,
+    /// For a day after such a request, a disk that it makes late is looked for.
+    LateDiskSearch,
     /// A wait is written down.
     Explanation,
 }

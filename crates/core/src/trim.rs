@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use diskmoor_api::{AzDriverNode, AzVolume, AzVolumeAttachment, AzVolumeSpec, Role, keys};
+use diskmoor_api::{
+    AzDriverNode, AzVolume, AzVolumeAttachment, AzVolumeSpec, AzVolumeStatus, ContentSource, Role, keys,
+};
 use k8s_openapi::{
     api::{
         core::v1::{self as core, PersistentVolume, PersistentVolumeSpec},
@@ -15,7 +17,7 @@ use crate::{
     call::Publication,
     ids::DiskId,
     in_tree, names,
-    order::{Order, Original},
+    order::{Order, Original, state},
     quantity,
     selector::NodeTerms,
     usage::{SecretRef, SecretRefs, Usage},
@@ -124,8 +126,13 @@ pub fn volume(object: AzVolume, driver: &str) -> Option<Volume> {
     let stored = stored.filter(|handle| !handle.is_empty());
     let open = claim.zip(stored.or(noted)).filter(|_| meta.has_finalizer(names::ORDER_FINALIZER));
     let secret = secret_in(&metadata, names::DELETION_SECRET_NAMESPACE, names::DELETION_SECRET_NAME);
+    let is_being_made =
+        |status: &AzVolumeStatus| ["", state::CREATING, state::CREATION_FAILED].contains(&&*status.state);
+    let reads_source =
+        (open.is_some() && status.as_ref().is_none_or(is_being_made)) || status.as_ref().is_some_and(|it| it.copying);
     belongs_to(&metadata, driver).then_some(Volume {
         meta,
+        copied_from: spec.content_volume_source.clone().filter(|_| reads_source).map(original),
         // An order may name a disk that turns out to be someone else's.
         handle: stored.or(noted.filter(|_| claim.is_none())).map(Into::into),
         modes: modes.iter().map(|mode| (mode.access_mode, mode.access_type == 0)).collect(),
@@ -139,6 +146,13 @@ pub fn volume(object: AzVolume, driver: &str) -> Option<Volume> {
         }),
         status,
     })
+}
+
+fn original(source: ContentSource) -> Original {
+    match source.content_source {
+        0 => Original::Disk(source.content_source_id),
+        _ => Original::Snapshot(source.content_source_id),
+    }
 }
 
 fn secret_in(object: &ObjectMeta, namespace: &str, name: &str) -> Option<SecretRef> {
@@ -160,10 +174,7 @@ fn order(spec: AzVolumeSpec, claim: &str, secret: Option<SecretRef>) -> Option<O
         block: spec.volume_capability.iter().any(|mode| mode.access_type == 0),
         places: places.into_iter().map(|place| place.segments.unwrap_or_default()).collect(),
         mutable_parameters: spec.mutable_parameters.unwrap_or_default(),
-        source: spec.content_volume_source.map(|source| match source.content_source {
-            0 => Original::Disk(source.content_source_id),
-            _ => Original::Snapshot(source.content_source_id),
-        }),
+        source: spec.content_volume_source.map(original),
         fs_type: usage.fs_type,
         mount_flags: usage.mount_flags.unwrap_or_default(),
         secret,

@@ -321,6 +321,11 @@ impl View {
             || !Safeguard::Ownership.stands()
     }
 
+    /// Whether a PersistentVolume, a record or a VolumeAttachment names the disk.
+    pub fn names_disk(&self) -> bool {
+        !self.pvs.is_empty() || !self.records.is_empty() || !self.attachments.is_empty()
+    }
+
     /// Whether something asks for the disk to leave a node, which its present job has to end for.
     pub fn is_being_let_go(&self) -> bool {
         self.attachments.iter().any(|va| va.meta.deleting) || self.records.iter().any(|record| !record.is_staying())

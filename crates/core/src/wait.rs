@@ -5,7 +5,7 @@ use std::time::Duration;
 use diskmoor_api::keys;
 
 use crate::{
-    cloud::{CloudError, Code},
+    cloud::{CloudError, Code, ErrorKind},
     ids::VmId,
 };
 
@@ -156,6 +156,10 @@ impl Wait {
         let message =
             format!("This record cannot be a Replica: {NO_ROLES}. Set spec.role to Primary, or delete the record.");
         Self::new(Reason::ReplicasUnsupported, message)
+    }
+
+    pub(crate) fn deletion_unconfirmed(vm: &VmId) -> Self {
+        Self::new(Reason::VmNotFound, format!("The disk stays where it is: {}.", deletion_unconfirmed_error(vm)))
     }
 
     pub(crate) fn no_vm(node: &str, vm: Option<&VmId>) -> Self {
@@ -376,5 +380,20 @@ impl Wait {
 /// The error for work that outlasted its deadline.
 pub fn deadline_error(timeout: Duration) -> CloudError {
     let message = format!("the VM's update did not end within {} s; see the VM's activity log", timeout.as_secs());
-    CloudError::new(crate::cloud::ErrorKind::Uncertain, Code::DeadlineExceeded, message)
+    CloudError::new(ErrorKind::Uncertain, Code::DeadlineExceeded, message)
+}
+
+/// For a job that is given up so that a fence's detach can be sent.
+pub fn overtaken_error() -> CloudError {
+    CloudError::new(ErrorKind::Uncertain, Code::Aborted, "a fence overtook this update; no action is needed")
+}
+
+/// For a VM that has [`deletion_unconfirmed`](crate::cloud::Vm::deletion_unconfirmed).
+pub fn deletion_unconfirmed_error(vm: &VmId) -> CloudError {
+    let message = format!(
+        "VM {vm} was deleted, and nothing shows that its host has stopped it, so it may still write to the disk; once \
+         you know that the host is off, set the annotation {}=true on the AzVolumeAttachment",
+        keys::FORCE_DETACH
+    );
+    CloudError::new(ErrorKind::VmGone, Code::FailedPrecondition, message)
 }

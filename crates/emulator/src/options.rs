@@ -23,6 +23,8 @@ pub struct Options {
     pub disk_quota_gib: Option<u64>,
     /// New snapshots stay at a `completionPercent` of 0 until [`World::set_completion`](crate::World::set_completion).
     pub hold_snapshots: bool,
+    /// So do new disks that have a source.
+    pub hold_copies: bool,
     /// Items in one page of a list.
     pub page_size: usize,
     pub token_lifetime: Duration,
@@ -44,6 +46,7 @@ impl Default for Options {
             switches: Switches::default(),
             disk_quota_gib: None,
             hold_snapshots: false,
+            hold_copies: false,
             page_size: 50,
             token_lifetime: Duration::from_secs(3600),
             seed: 1,

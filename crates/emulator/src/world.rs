@@ -154,7 +154,7 @@ impl World {
         model.snapshots.get(&id(snapshot)).map(|snapshot| snapshot.summary(model.now))
     }
 
-    /// The snapshot's `completionPercent` stays at this. Below 100 it is not ready.
+    /// The `completionPercent` of the snapshot or disk stays at this. Below 100 a snapshot is not ready.
     pub fn set_completion(&self, snapshot: impl AsRef<str>, percent: u8) -> Result<()> {
         Ok(self.now().model.set_completion(&id(snapshot), percent.into())?)
     }

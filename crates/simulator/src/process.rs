@@ -91,7 +91,7 @@ impl World {
             clock: Clock::starting_at(self.timestamp() + skew),
             authority,
         };
-        let (fence_after, method) = (Duration::from_secs(20), self.cloud.fence_method);
+        let (fence_after, method) = (self.fence_after, self.cloud.fence_method);
         let settings = Settings {
             driver: DRIVER.into(),
             namespace: NAMESPACE.into(),

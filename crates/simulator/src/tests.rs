@@ -68,6 +68,12 @@ const FAILED_UPDATE: &str = "a VM update fails and leaves the VM failed";
 
 removals! {
     a_failover_without_a_fence_is_caught: Fence breaks OneWriter in [CUT_OFF];
+    believing_one_answer_that_a_vm_is_gone_is_caught: DiskConfirmsVmGone breaks OneWriter
+        in [CUT_OFF, "the cloud does not find a running VM"];
+    comparing_nodes_clocks_is_caught: OwnClock breaks NothingDestructiveOnACache
+        in ["a node's clock jumps", "every node is cut off"];
+    judging_silence_by_a_stalled_watch_is_caught: CurrentWatch breaks WaitsExplainThemselves in [LAG];
+    trusting_a_restored_primary_is_caught: Contention breaks OneWriter in ["etcd is restored to before a move"];
     a_demotion_without_evidence_is_caught: UnstageEvidence breaks OneWriter
         in ["a kubelet restarts between unpublish and unstage"];
     deciding_by_a_nodes_name_is_caught: SameVm breaks NothingDestructiveOnACache in ["a stale Node names a running VM"];
@@ -83,6 +89,8 @@ removals! {
     calling_a_copy_blank_is_caught: CopyHasData breaks NeverFormattedOver in ["clone a claim"];
     forgetting_an_unanswered_create_is_caught: LateCreate breaks AnyCrashIsSafe
         in ["add a database", "delete a database", "a cloud call fails and lands later"];
+    forgetting_it_after_the_cloud_timeout_is_caught: LateDiskSearch breaks AnyCrashIsSafe
+        in ["add a database", "delete a database", "a cloud call fails and lands later"];
     a_silent_wait_is_caught: Explanation breaks WaitsExplainThemselves in ["delete a record"];
 }
 
@@ -91,6 +99,20 @@ fn writes_without_compare_and_swap_are_caught() {
     let focus = [LAG, MOVE, "two controllers lead at once", "an API write fails and lands later"];
     let run = |seed, whole: bool| run_in(seed, whole, Some(&focus), |world| world.api.ignores_versions = !whole);
     is_caught(Promise::StateTable, &focus, run);
+}
+
+#[test]
+fn a_fence_after_twenty_seconds_is_caught() {
+    let focus = ["a heartbeat is lost"];
+    let hurry = |world: &mut World| world.fence_after = Duration::from_secs(20);
+    let run = |seed, whole: bool| {
+        run_in(seed, whole, Some(&focus), |world| {
+            if !whole {
+                hurry(world)
+            }
+        })
+    };
+    is_caught(Promise::NothingDestructiveOnACache, &focus, run);
 }
 
 #[test]

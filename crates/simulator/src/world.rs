@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use diskmoor_core::vigil::DEFAULT_FENCE_AFTER;
 use fastrand::Rng;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -26,7 +27,7 @@ use crate::{
 
 pub(crate) const DRIVER: &str = diskmoor_api::keys::AZURE_DRIVER;
 pub(crate) const NAMESPACE: &str = diskmoor_api::keys::DEFAULT_NAMESPACE;
-/// A request to the cloud lands within this time or never.
+/// A request to the cloud lands within this time or never, unless it creates a disk.
 pub(crate) const CLOUD_TIMEOUT: Duration = Duration::from_secs(40);
 pub(crate) const AUDIT_INTERVAL: Duration = Duration::from_secs(20);
 const EPOCH: Timestamp = Timestamp::constant(1_800_000_000, 0);
@@ -54,6 +55,7 @@ pub(crate) struct World {
     pub(crate) candidates: usize,
     /// The kubelets' backoff keeps a controller that has ended from starting again until then.
     pub(crate) no_restart_until: Duration,
+    pub(crate) fence_after: Duration,
     pub(crate) history: History,
     /// Faults have stopped.
     pub(crate) calm: bool,
@@ -93,6 +95,7 @@ impl World {
             processes: Vec::new(),
             candidates: [0, 0, 0, 0, 0, 0, 1, 2][rng.usize(..8)],
             no_restart_until: Duration::ZERO,
+            fence_after: DEFAULT_FENCE_AFTER,
             history: History::default(),
             calm: false,
             on_the_way: 0,

@@ -149,7 +149,7 @@ async fn a_volume_stays_with_a_server_that_was_deleted_without_its_host_until_it
 
 #[tokio::test]
 async fn a_second_volume_that_a_very_late_request_makes_is_deleted() {
-    let mut stack = Stack::start(&["--cloud-timeout=3s"]).await;
+    let mut stack = Stack::start(&["--cloud-timeout=3s", "--audit-interval=1s"]).await;
     let (_node, class) = (stack.node("a").await, stack.class("c", json!({})).await);
     let late = stack.cloud.inject(Fault::hold_request().on(Op::CreateVolume).once());
     let claim = stack.claim("data", &class, json!({})).await;

@@ -231,3 +231,19 @@ async fn a_request_for_replicas_or_failover_is_answered_with_the_reason() {
     stage.blocked(&stage.request(&disk, &node, Role::Replica).await, "ReplicasUnsupported").await;
     assert_eq!(stage.csi.count(PUBLISH), 0);
 }
+
+#[tokio::test]
+async fn a_publish_that_lands_after_its_unpublish_is_undone() {
+    let mut stage = Stage::idle(&[PublishUnpublishVolume]).await;
+    stage.run(&["--cloud-timeout=5s"]).await;
+    let (node, disk) = (stage.host("a").await, stage.plain("d").await);
+    (0..20).for_each(|_| stage.csi.play(PUBLISH, Trick::Refuse(Code::DeadlineExceeded, "still at it".into())));
+    let va = stage.va(&disk, &node).await;
+    stage.attach_error(&va, "still at it").await;
+    stage.delete_va(&va).await;
+    stage.eventually("the first unpublish", || stage.csi.count(UNPUBLISH) > 0).await;
+    stage.detach_error(&va, "may still take effect").await;
+    stage.csi.state().volumes.get_mut(&disk.handle).unwrap().nodes.insert("Host:a".into());
+    stage.va_gone(&va).await;
+    assert_eq!(stage.csi.nodes_of(&disk.handle), [""; 0]);
+}

@@ -132,6 +132,26 @@ async fn a_volume_whose_id_never_arrived_is_not_leaked_when_its_claim_goes() {
 }
 
 #[tokio::test]
+async fn a_source_is_kept_until_the_withdrawn_copy_of_it_is_known() {
+    let stage = Stage::start(&[CreateDeleteVolume, CloneVolume]).await;
+    let class = stage.class("class", json!({})).await;
+    let source = stage.claim("source", &class, json!({})).await;
+    stage.bound(&source).await;
+    stage.csi.play("CreateVolume", Trick::HangAfter);
+    let named = json!({"dataSource": {"kind": "PersistentVolumeClaim", "name": source.name_any()}});
+    let clone = stage.claim("clone", &class, named).await;
+    stage.eventually("the clone to be made", || stage.csi.state().volumes.len() == 2).await;
+    stage.delete_claim(&clone).await;
+    // The cache has seen the clone's claim go by the time that a later claim is served.
+    stage.bound(&stage.claim("later", &class, json!({})).await).await;
+    let finalizers = stage.claims().get(&source.name_any()).await.unwrap().finalizers().to_vec();
+    assert!(finalizers.iter().any(|it| it == diskmoor_core::names::CLONING_FINALIZER), "{finalizers:?}");
+    stage.csi.release();
+    stage.delete_claim(&source).await;
+    stage.eventually("both volumes to go", || stage.csi.state().volumes.len() == 1).await;
+}
+
+#[tokio::test]
 async fn an_order_that_another_provisioner_has_filled_meanwhile_is_dropped_without_a_call() {
     let mut stage = Stage::start(&[CreateDeleteVolume]).await;
     stage.csi.play("CreateVolume", Trick::HangAfter);

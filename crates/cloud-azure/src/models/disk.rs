@@ -130,13 +130,14 @@ impl DiskModel {
 
     pub(crate) fn into_disk(self, id: DiskId) -> Disk {
         let (holders, accelerator) = (self.holders(), self.tag("writeAcceleratorEnabled").map(str::to_owned));
-        let properties = self.properties;
+        let (copying, properties) = (self.is_partial(), self.properties);
         let number = |value: Option<u64>| value.map(|value| value.to_string());
         let sku = self.sku.and_then(|sku| sku.name);
         let encryption_set = properties.encryption.and_then(|it| it.disk_encryption_set_id);
         Disk {
             id,
             holders,
+            copying,
             max_shares: properties.max_shares.unwrap_or(1).max(1),
             // The keys that upstream's node plugin looks for.
             publish_context: present([

@@ -49,7 +49,7 @@ impl Job<'_> {
             if found.health() != Health::Settled {
                 self.watch().await.map_err(uncertain)?;
             }
-            return Ok(blueprint);
+            return Ok(Blueprint { copying: found.is_partial(), ..blueprint });
         }
     }
 
@@ -121,7 +121,7 @@ impl Job<'_> {
             let place = |zone: Option<&str>| zone.map_or("no zone".to_owned(), |number| format!("zone {number}"));
             return misfit(format!("is in {}, not in {}", place(found.zone()), place(fitted.zone())));
         }
-        Ok(fitted.blueprint)
+        Ok(Blueprint { copying: found.is_partial(), ..fitted.blueprint })
     }
 }
 

@@ -102,6 +102,7 @@ pub(super) fn design(order: &Order, home: &Home) -> Result<Design, CloudError> {
         attributes: draft.attributes(gib)?,
         fs_type: parameters.choice_in_any_case("fsType", &["ext4", "xfs"])?.map(str::to_owned),
         reach: placement.reach,
+        copying: false,
     };
     Ok(Design { blueprint, body, source })
 }

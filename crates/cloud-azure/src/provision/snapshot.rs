@@ -60,6 +60,19 @@ impl<'a> Request<'a> {
                 properties[key] = json!(choice);
             }
         }
+        if dialect == Dialect::Azure {
+            // Azure's own default lets anyone with the right export the data over the internet.
+            let is_public = properties["networkAccessPolicy"] == "AllowAll";
+            let defaults = [
+                ("networkAccessPolicy", "DenyAll"),
+                ("publicNetworkAccess", if is_public { "Enabled" } else { "Disabled" }),
+            ];
+            for (key, default) in defaults {
+                if properties[key].is_null() {
+                    properties[key] = json!(default);
+                }
+            }
+        }
         let instant = "instantAccessDurationMinutes";
         match parameters.number(instant)? {
             Some(minutes @ 60..=300) => properties["creationData"][instant] = json!(minutes),

@@ -56,7 +56,7 @@ impl Script {
         let vm = self.vm().await;
         let disk = self.cloud.disk(&DiskId::new(&disk_id("New")), Primary).await.unwrap().unwrap();
         let attach = vec![Attach { disk, lun: Lun::new(1), context: [].into() }];
-        self.cloud.update(&vm, &Update { attach, detach }, Primary).await
+        self.cloud.update(&vm, &Update { attach, detach, deleted: Vec::new() }, Primary).await
     }
 }
 

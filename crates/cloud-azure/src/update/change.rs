@@ -25,6 +25,8 @@ pub(super) struct Change<'a> {
     basis: &'a Vm,
     pub(super) arrivals: Vec<Arrival>,
     pub(super) departures: &'a [Detach],
+    /// Listed disks that no longer exist.
+    pub(super) deleted: &'a [DiskId],
 }
 
 pub(super) struct Arrival {
@@ -47,11 +49,12 @@ impl<'a> Change<'a> {
             }
         }
         let arrivals = update.attach.iter().map(Arrival::new).collect::<Result<_, _>>()?;
-        Ok(Self { target: VmRef::parse(basis.id.as_str())?, basis, arrivals, departures: &update.detach })
+        let target = VmRef::parse(basis.id.as_str())?;
+        Ok(Self { target, basis, arrivals, departures: &update.detach, deleted: &update.deleted })
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.arrivals.is_empty() && self.departures.is_empty()
+        self.arrivals.is_empty() && self.departures.is_empty() && self.deleted.is_empty()
     }
 
     /// Whether it only adds new disks at free LUNs and removes listed ones, or forces a detach that has begun.
@@ -59,6 +62,7 @@ impl<'a> Change<'a> {
         let new = |it: &Arrival| self.basis.entry(&it.disk).is_none();
         let listed = |it: &Detach| self.basis.entry(&it.disk).is_some_and(|entry| it.force || !entry.leaving);
         !self.is_empty()
+            && self.deleted.is_empty()
             && self.arrivals.iter().all(new)
             && self.departures.iter().all(listed)
             && self.check_slots(self.basis).is_ok()
@@ -76,7 +80,8 @@ impl<'a> Change<'a> {
 
     /// Whether the decision still holds for the VM as it is now.
     pub(super) fn check(&self, fresh: &Vm) -> Result<(), CloudError> {
-        let only_forces = self.arrivals.is_empty() && !self.is_empty() && self.departures.iter().all(|it| it.force);
+        let only_forces =
+            self.arrivals.is_empty() && !self.departures.is_empty() && self.departures.iter().all(|it| it.force);
         match fresh.health {
             _ if self.is_replaced(fresh) => Err(self.overtaken("it was replaced by another VM of that name")),
             Health::Deleting => Err(super::gone(&self.target)),
@@ -124,7 +129,7 @@ impl<'a> Change<'a> {
         self.arrivals
             .iter()
             .all(|it| vm.entry(&it.disk).is_some_and(|entry| entry.lun == Some(it.lun) && !entry.leaving))
-            && self.departures.iter().all(|it| vm.entry(&it.disk).is_none())
+            && self.departures.iter().map(|it| &it.disk).chain(self.deleted).all(|disk| vm.entry(disk).is_none())
     }
 
     pub(super) fn post_body(&self) -> Result<String, CloudError> {

@@ -17,6 +17,9 @@ pub(super) fn body(change: &Change, fresh: &Vm, raw: &Value, dialect: Dialect) -
     let listed = raw["properties"]["storageProfile"]["dataDisks"].as_array().into_iter().flatten();
     let mut disks = Vec::new();
     for (entry, raw) in fresh.entries.iter().zip(listed) {
+        if entry.disk.as_ref().is_some_and(|disk| change.deleted.contains(disk)) {
+            continue;
+        }
         let mut raw = raw.clone();
         let departures = || change.departures.iter().filter(|it| entry.disk.as_ref() == Some(&it.disk));
         if departures().next().is_some() {

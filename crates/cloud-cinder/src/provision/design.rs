@@ -120,6 +120,7 @@ impl<'a> Design<'a> {
             attributes: self.replica_count.iter().map(|it| ("maxMountReplicaCount".into(), it.to_string())).collect(),
             fs_type: self.fs_type.clone(),
             reach: zone.iter().map(|&zone| [(CINDER_ZONE_KEY.into(), zone.into())].into()).collect(),
+            copying: false,
         }
     }
 }

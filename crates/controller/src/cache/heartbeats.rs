@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use diskmoor_api::FenceStep;
 use diskmoor_core::{
     heartbeats::{Heartbeats, Member},
     trim::Registration,
@@ -82,6 +83,12 @@ impl Cache {
             records.filter(|record| !record.is_cut_off()).filter_map(|it| Some(it.status.fence.as_ref()?.since.0)).max()
         };
         self.fenced_by_node.keys().filter_map(|node| Some((node.clone(), began(node)?))).collect()
+    }
+
+    /// Whether the node's record with this uid has a fence at this step.
+    pub(crate) fn has_fence_at(&self, node: &str, uid: &str, step: FenceStep) -> bool {
+        let mut records = self.fenced_by_node.get(node).iter().filter_map(|name| self.records.store.open(name));
+        records.any(|record| record.meta.uid == uid && record.fence_step() == Some(step))
     }
 
     /// The node's subject, if a failover of it may be due, is under way or has left something to clear up.

@@ -178,6 +178,11 @@ impl Cached for VolumeObject {
             true => cache.wanting.insert(name.into()),
             false => cache.wanting.remove(name),
         };
+        match new.as_ref().and_then(|volume| volume.late_disks_until()) {
+            Some(_) => cache.unanswered.insert(name.into()),
+            None => cache.unanswered.remove(name),
+        };
+        subjects.extend(cache.note_copy(name, new.as_ref().and_then(|volume| volume.copied_from.clone())));
         let versions = || old.iter().chain(&new);
         subjects.extend(versions().filter_map(|volume| cache.order_for(volume.made_for.as_ref()?)));
         if versions().any(|volume| volume.handle.is_none() && volume.made_for.is_none()) {

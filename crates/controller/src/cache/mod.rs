@@ -15,7 +15,7 @@ mod tally;
 mod urgency;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -27,6 +27,7 @@ use diskmoor_core::{
     copy::DataSource,
     ids::{DiskId, Lun, VmId},
     names,
+    order::Original,
     pod::Pod,
     site::{Site, Sites},
     snapshot::objects,
@@ -80,6 +81,10 @@ pub(crate) struct Cache {
     fenced_by_node: Index<String>,
     /// The AzVolumes that have fewer replicas than they want.
     wanting: BTreeSet<String>,
+    /// By AzVolume, the data source that its disk is still being made from.
+    copied_from: BTreeMap<String, Original>,
+    /// The AzVolumes for which a request to create the disk got no answer.
+    unanswered: BTreeSet<String>,
     tally: Tally,
 }
 
@@ -113,6 +118,8 @@ impl Cache {
             nodes_by_use: Index::default(),
             fenced_by_node: Index::default(),
             wanting: BTreeSet::new(),
+            copied_from: BTreeMap::new(),
+            unanswered: BTreeSet::new(),
             tally: Tally::default(),
         }
     }

@@ -67,6 +67,11 @@ impl Cache {
         self.volumes.store.open_all().filter_map(order)
     }
 
+    /// The AzVolumes for which a request to create the disk got no answer.
+    pub(crate) fn unanswered_volumes(&self) -> Vec<Arc<Volume>> {
+        self.unanswered.iter().filter_map(|name| self.volumes.store.open(name)).collect()
+    }
+
     /// The order for this PersistentVolume, if there is anything to it.
     pub(super) fn order_for(&self, pv: &str) -> Option<Subject> {
         let subject = Subject::Order(pv.into());

@@ -2,6 +2,7 @@
 
 use diskmoor_core::{
     copy::{DataSource, Found},
+    order::Original,
     view::Subject,
 };
 
@@ -22,7 +23,18 @@ impl Cache {
     }
 
     pub(super) fn unused(&self, source: &DataSource) -> Option<Found> {
-        self.find(source).filter(|_| self.claims_by_source.get(source).is_empty())
+        let is_copied = |found: &Found| self.copied_from.values().any(|original| found.is(original));
+        self.find(source).filter(|found| self.claims_by_source.get(source).is_empty() && !is_copied(found))
+    }
+
+    /// Notes what an AzVolume's disk is being made from. Returns the data sources that this lets go.
+    pub(super) fn note_copy(&mut self, volume: &str, original: Option<Original>) -> Vec<Subject> {
+        match original {
+            Some(original) => drop(self.copied_from.insert(volume.into(), original)),
+            None if self.copied_from.remove(volume).is_some() => return self.idle_guards().collect(),
+            None => {}
+        }
+        Vec::new()
     }
 
     /// The subject that takes the finalizer off a source that no claim needs any more.

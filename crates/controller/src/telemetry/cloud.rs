@@ -157,6 +157,14 @@ impl Cloud for Measured {
         answers
     }
 
+    async fn list_disks(&self, disks: &[DiskId]) -> Answer<Vec<Disk>> {
+        self.measure(Audit, self.cloud.list_disks(disks)).await
+    }
+
+    async fn disks_made_for(&self, pv: &str, handle: &str) -> Answer<Vec<DiskId>> {
+        self.measure(Audit, self.cloud.disks_made_for(pv, handle)).await
+    }
+
     async fn holders(&self, disks: &[DiskId]) -> Answer<BTreeMap<DiskId, Vec<VmId>>> {
         let holders = self.cloud.holders(disks);
         if disks.is_empty() { holders.await } else { self.measure(Audit, holders).await }

@@ -19,6 +19,8 @@ pub struct Job {
     pub priority: Priority,
     pub work: Work,
     pub terms: Terms,
+    /// The node may have the disk mounted, and no operator has forced its detach.
+    pub node_may_write: bool,
 }
 
 impl Job {

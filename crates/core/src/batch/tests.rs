@@ -35,6 +35,7 @@ fn job(number: u8, work: Work) -> Ticket {
         priority: Priority::Primary,
         work,
         terms: Default::default(),
+        node_may_write: false,
     })
 }
 
@@ -45,6 +46,7 @@ fn attach(number: u8) -> Ticket {
         max_shares: 1,
         publish_context: BTreeMap::new(),
         traits: BTreeMap::new(),
+        copying: false,
     };
     job(number, Work::Attach { disk, context: BTreeMap::new(), unused: false })
 }
@@ -71,7 +73,14 @@ impl Machine {
             .map(|n| Entry { disk: Some(id(n)), lun: Some(Lun::new(n)), leaving: false })
             .collect();
         Self {
-            vm: Vm { id: VmId::new("/vms/a"), unique_id: "one".into(), health: Health::Settled, entries, size: None },
+            vm: Vm {
+                id: VmId::new("/vms/a"),
+                unique_id: "one".into(),
+                health: Health::Settled,
+                entries,
+                size: None,
+                deletion_unconfirmed: false,
+            },
             attached: disks.into_iter().map(id).collect(),
             slots: 32,
             refused: BTreeSet::new(),
@@ -185,7 +194,10 @@ fn a_busy_vm_gets_nothing_but_a_forced_detach() {
     assert_eq!(machine.decide(&mut tickets), Round { wait: Some(Wait::vm_busy()), ..Round::default() });
     tickets[2] = job(0, Work::Detach { force: true });
     let update = machine.decide(&mut tickets).batch.unwrap().update;
-    assert_eq!(update, Update { attach: vec![], detach: vec![Detach { disk: id(0), force: true }] });
+    assert_eq!(
+        update,
+        Update { attach: vec![], detach: vec![Detach { disk: id(0), force: true }], deleted: Vec::new() }
+    );
 }
 
 #[test]

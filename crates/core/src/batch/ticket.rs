@@ -168,6 +168,9 @@ impl Ticket {
 
     fn detach_need(&mut self, vm: Option<&Vm>, held: bool, force: bool) -> Need {
         let purpose = if force { Purpose::ForceDetach } else { Purpose::Change };
+        if vm.is_some_and(|vm| vm.deletion_unconfirmed) && self.job.node_may_write {
+            return fail(wait::deletion_unconfirmed_error(&self.job.vm));
+        }
         let Some(vm) = self.live(vm) else {
             if Presence::judge(&self.job.disk, held, vm, self.job.unique_id.as_deref()) == Presence::Absent
                 || (!held && vm.is_none_or(|vm| vm.health != Health::Busy))

@@ -82,6 +82,7 @@ impl<'a> Planner<'a> {
             priority,
             work: Work::Attach { disk: disk.clone(), context: record.context.clone(), unused },
             terms: Terms::default(),
+            node_may_write: false,
         });
         Ok(())
     }
@@ -155,6 +156,9 @@ impl<'a> Planner<'a> {
         match outcome {
             Outcome::Attached(publish_context) => self.confirm_attach(draft, publish_context.clone()),
             Outcome::Failed(error) => {
+                if error.kind == ErrorKind::Uncertain && error.code.is_uncertain() {
+                    self.note_unanswered_publish(draft);
+                }
                 let flow = self.fail(draft, State::AttachmentFailed, error, 0);
                 let full = (error.kind, error.code) == (ErrorKind::Final, Code::ResourceExhausted);
                 let site = self.view.sites.get(draft.record.node.as_str()).filter(|_| full);
@@ -184,6 +188,7 @@ impl<'a> Planner<'a> {
         }
         draft.status.detail = Some(AttachmentDetail { role, previous_role: None, publish_context });
         draft.status.annotation.remove(names::UNUSED_NOTE);
+        draft.status.annotation.remove(names::LATE_PUBLISH_NOTE);
         draft.status.error = None;
         draft.status.retry = None;
         Ok(())

@@ -48,6 +48,21 @@ impl<'a> Planner<'a> {
     pub(super) fn unsettle(&self, sheet: &mut Sheet<'_>) {
         sheet.status.unsettled_until =
             Safeguard::LateCreate.stands().then(|| self.stamp_after(self.policy.cloud_timeout));
+        // A CSI driver answers for its earlier calls itself.
+        if !self.goes_by_replies() && Safeguard::LateCreate.stands() && Safeguard::LateDiskSearch.stands() {
+            sheet.status.unanswered_at = Some(self.stamp());
+        }
+    }
+
+    /// Whether an AzVolume whose disk is gone stays, as the only note of a request that may yet make the disk again.
+    pub(super) fn outlives_its_disk(&mut self, volume: &Volume) -> bool {
+        let view = self.view;
+        let is_in_the_way = volume.meta.deleting || view.handing_back || view.demand.is_some() || view.names_disk();
+        let until = volume.late_disks_until().filter(|until| *until > self.now && !is_in_the_way);
+        if let Some(until) = until {
+            self.wake_at(until);
+        }
+        until.is_some()
     }
 
     pub(super) fn chore_failed(&mut self, sheet: &mut Sheet<'_>, state: &str, error: &CloudError) -> Flow {
@@ -83,6 +98,7 @@ impl<'a> Planner<'a> {
                 return self.chore_failed(sheet, state::DELETION_FAILED, error);
             }
             (state::DELETING, Some(Progress::Ended(Ok(_)))) => {
+                sheet.status.copying = false;
                 let for_good = sheet.status.unsettled_until.is_none();
                 sheet.settle(if for_good { state::DELETED } else { state::DELETION_PENDING });
                 return Ok(());

@@ -78,6 +78,7 @@ impl<'a> Planner<'a> {
         }
 
         draft.enter(State::Detaching)?;
+        self.note_unpublish(draft);
         draft.status.detach = Some(DetachProgress { from: record.state() });
         if !begun {
             draft.status.retry = None;
@@ -109,6 +110,7 @@ impl<'a> Planner<'a> {
             priority,
             work: Work::Detach { force: may_force && record.state() == Some(State::ForceDetachPending) },
             terms: self.terms(record),
+            node_may_write: self.node_may_write(record),
         });
         draft.status.vm = vm;
         Ok(())
@@ -124,7 +126,7 @@ impl<'a> Planner<'a> {
 
     pub(super) fn detach_ended(&mut self, draft: &mut Draft<'a>, outcome: &Outcome) -> Flow {
         match outcome {
-            Outcome::Detached => confirm_detach(draft),
+            Outcome::Detached => self.check_no_late_publish(draft).and_then(|()| confirm_detach(draft)),
             Outcome::Failed(error) if self.goes_by_replies() && error.code == Code::NotFound => {
                 self.not_found(draft, error)
             }

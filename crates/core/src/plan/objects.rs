@@ -111,7 +111,7 @@ fn pv_labels(pv: &str, claim: Option<(&String, &String)>) -> Attributes {
 
 /// The PersistentVolume that the external-provisioner would have written, so that it can take over.
 pub(super) fn pv(driver: &str, claim: &Claim, class: &Class, blueprint: Blueprint) -> Result<Step, String> {
-    let Blueprint { handle, bytes, mut attributes, fs_type, reach } = blueprint;
+    let Blueprint { handle, bytes, mut attributes, fs_type, reach, .. } = blueprint;
     attributes.insert("storage.kubernetes.io/csiProvisionerIdentity".into(), format!("diskmoor-{driver}"));
     let mut annotations = Attributes::from([(names::PROVISIONED_BY.into(), driver.into())]);
     // Empty values say that there is none, so that nobody looks for one in the class.

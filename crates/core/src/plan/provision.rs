@@ -141,6 +141,7 @@ impl<'a> Planner<'a> {
                     fs_type: self.fs_type(demand, &design)?,
                     attributes: detail.parameters.unwrap_or(design.attributes),
                     reach: reach.collect(),
+                    copying: false,
                 };
                 self.push(objects::pv(&self.policy.driver, &demand.claim, class, blueprint).map_err(unfit)?);
                 return self.refusal();
@@ -186,6 +187,7 @@ impl<'a> Planner<'a> {
         };
         let reach = made.reach.iter().map(|segments| Topology { segments: Some(segments.clone()) });
         sheet.settle(state::CREATED);
+        sheet.status.copying = made.copying;
         // A copy is formatted only if it reads as blank.
         sheet.status.content =
             (placed.order.source.is_none() || !Safeguard::CopyHasData.stands()).then_some(Content::Blank);
@@ -208,7 +210,7 @@ impl<'a> Planner<'a> {
             _ => {}
         }
         let made = volume.handle.is_some() && sheet.status.state != state::DELETED;
-        let named = !view.pvs.is_empty() || !view.records.is_empty() || !view.attachments.is_empty();
+        let named = view.names_disk();
         let untouched = sheet.status.content == placed.order.source.is_none().then_some(Content::Blank);
         if made && (named || !untouched) {
             self.close(volume);
@@ -237,6 +239,11 @@ impl<'a> Planner<'a> {
         // Deleted is stored first: it is what keeps a claim from taking the order up again.
         if sheet.status.state != state::DELETED {
             sheet.settle(state::DELETED);
+            return Ok(());
+        }
+        if self.outlives_its_disk(volume) {
+            // Without a handle it holds up no volume that someone may make of the same disk.
+            sheet.status.detail = None;
             return Ok(());
         }
         if volume.meta.deleting {

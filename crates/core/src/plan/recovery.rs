@@ -1,6 +1,6 @@
 //! A record that is in flight with no task behind it. The cloud is asked; nothing is guessed.
 
-use diskmoor_api::{DetachProgress, State, keys};
+use diskmoor_api::{DetachProgress, FenceStep, State, keys};
 
 use super::{Flow, Planner, detach::confirm_detach, record::Draft};
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
 impl<'a> Planner<'a> {
     pub(super) fn recover_attach(&mut self, draft: &mut Draft<'a>) -> Flow {
         if self.goes_by_replies() {
+            self.note_unanswered_publish(draft);
             return restart_attach(draft);
         }
         let (record, priority) = (draft.record, draft.priority());
@@ -70,8 +71,12 @@ impl<'a> Planner<'a> {
         self.detach_failed(draft, &CloudError::new(ErrorKind::Retryable, Code::Aborted, message))
     }
 
-    /// Waits for the VM's update until the deadline, and then gives the error to store.
+    /// Waits for the VM's update until the deadline or a fence, and then gives the error to store.
     fn await_settling(&self, draft: &Draft<'a>) -> Flow<CloudError> {
+        let is_forced = draft.status.detach.as_ref().is_some_and(|it| it.from == Some(State::ForceDetachPending));
+        if draft.record.fence_step() == Some(FenceStep::Detach) && self.policy.can.force_detach && !is_forced {
+            return Ok(wait::overtaken_error());
+        }
         let blocked =
             draft.status.condition(keys::BLOCKED_CONDITION).filter(|blocked| blocked.reason == Reason::VmBusy.name());
         if blocked.is_some_and(|blocked| self.since(blocked.last_transition_time.0) >= self.policy.cloud_timeout) {

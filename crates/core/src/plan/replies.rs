@@ -53,6 +53,7 @@ impl<'a> Planner<'a> {
                 unused: false,
             },
             terms,
+            node_may_write: false,
         });
         draft.status.vm = Some(vm);
         Ok(())

@@ -28,19 +28,39 @@ impl Seen<'_> {
 }
 
 impl<'a> Planner<'a> {
-    pub(super) fn look(&mut self, node: &str, depth: Depth, priority: Priority) -> Flow<Seen<'a>> {
-        let probe = self.probe(node);
-        let sighting = self.view.sighting.as_ref();
-        let leaving = || self.view.records.iter().filter(|record| record.detach_has_begun());
-        // A new query repeats the last one, so that two decisions cannot keep displacing each other's answers.
+    /// Widens this plan's query. A new query repeats the last one, so that two decisions cannot keep displacing each
+    /// other's answers.
+    fn ask(&mut self, depth: Depth, priority: Priority) -> &mut Query {
+        let (view, sighting) = (self.view, self.view.sighting.as_ref());
         let asked = self.asked.get_or_insert_with(|| {
             let probes = sighting.map(|sighting| sighting.query.probes.clone()).unwrap_or_default();
             let (depth, priority) = sighting.map_or((depth, priority), |it| (it.query.depth, it.query.priority));
-            Query { depth, priority, probes, leaving: leaving().map(|record| record.meta.uid.clone()).collect() }
+            let leaving = view.records.iter().filter(|record| record.detach_has_begun());
+            Query { depth, priority, probes, leaving: leaving.map(|record| record.meta.uid.clone()).collect() }
         });
         asked.depth = asked.depth.max(depth);
         asked.priority = asked.priority.min(priority);
-        asked.probes.insert(node.into(), probe.clone());
+        asked
+    }
+
+    /// The disk alone, as upkeep. `None` if it does not exist.
+    pub(super) fn look_at_disk(&mut self) -> Flow<Option<&'a Disk>> {
+        self.ask(Depth::Glance, Priority::Upkeep);
+        match self.view.sighting.as_ref().map(|sighting| &sighting.disk) {
+            Some(Ok(disk)) => Ok(disk.as_ref()),
+            Some(Err(error)) => Err(Wait::unreadable(error).into()),
+            None => {
+                self.unanswered = true;
+                Err(Stop::Later)
+            }
+        }
+    }
+
+    pub(super) fn look(&mut self, node: &str, depth: Depth, priority: Priority) -> Flow<Seen<'a>> {
+        let probe = self.probe(node);
+        let (view, sighting) = (self.view, self.view.sighting.as_ref());
+        let leaving = || view.records.iter().filter(|record| record.detach_has_begun());
+        self.ask(depth, priority).probes.insert(node.into(), probe.clone());
 
         // Another leader may have attached the disk since an earlier read, and the node may have mounted it.
         let recent = |query: &Query| leaving().all(|it| it.node != node || query.leaving.contains(&it.meta.uid));
@@ -51,7 +71,12 @@ impl<'a> Planner<'a> {
                     matches!((&probe, machine), (Probe::Known(id), Ok(machine)) if machine.id.as_ref() == Some(id));
                 (found_it || sighting.query.probes.get(node) == Some(&probe)).then_some((&sighting.disk, machine))
             });
+        let may_write = self.view.record_on(node).is_some_and(|record| self.node_may_write(record));
         match answer {
+            Some((Ok(Some(_)), Ok(Machine { vm: Some(vm), .. }))) if vm.deletion_unconfirmed && may_write => {
+                self.plan.open_doubts.insert(node.into());
+                Err(Wait::deletion_unconfirmed(&vm.id).into())
+            }
             Some((Ok(disk), Ok(machine))) => Ok(Seen { disk: disk.as_ref(), machine }),
             Some((Err(error), _) | (_, Err(error))) => {
                 self.plan.open_doubts.insert(node.into());

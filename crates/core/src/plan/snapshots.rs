@@ -4,6 +4,7 @@
 //! status does not show. Until then it is not let go, and a request without an answer is repeated. So none is leaked.
 
 use jiff::Timestamp;
+use k8s_openapi::serde_json::json;
 
 use super::{Flow, Planner, Stop};
 use crate::{
@@ -82,14 +83,16 @@ impl<'a> Planner<'a> {
                 return Ok(());
             }
         };
-        if let (Some(class), None, true) = (&content.class, &case.class, is_ours_to_take(content)) {
+        if let (Some(class), None, None) = (&content.class, &case.class, &content.parameters)
+            && is_ours_to_take(content)
+        {
             let message =
                 format!("VolumeSnapshotClass {class} is gone, so the snapshot may never be ready. Create it again.");
             self.remark(Kind::Content, &content.meta, true, CREATION_FAILED, message);
         }
         self.await_next_call(case, &errand.work)?;
         let mut edit = Edit::default();
-        if let (None, SnapshotWork::Create { mark, .. }) = (known, &errand.work) {
+        if let (None, SnapshotWork::Create { order, mark, .. }) = (known, &errand.work) {
             if std::mem::replace(taking, true) {
                 return Ok(());
             }
@@ -101,6 +104,7 @@ impl<'a> Planner<'a> {
             edit = Edit::adding_finalizer(&content.meta, names::CONTENT_FINALIZER);
             edit.annotations.insert(names::BEING_CREATED.into(), "yes".into());
             edit.annotations.insert(names::LAST_REQUEST.into(), mark.clone());
+            edit.annotations.insert(names::SNAPSHOT_PARAMETERS.into(), json!(order.parameters).to_string());
         }
         self.change(Kind::Content, &content.meta, Change::Send(edit, errand.into()), None);
         Ok(())
@@ -188,8 +192,12 @@ impl<'a> Planner<'a> {
     }
 
     fn clear_being_created(&mut self, content: &Content) -> Flow {
-        let notes =
-            [(content.being_created, names::BEING_CREATED), (content.last_request.is_some(), names::LAST_REQUEST)];
+        let notes = [
+            (content.being_created, names::BEING_CREATED),
+            (content.last_request.is_some(), names::LAST_REQUEST),
+            // With no snapshot made, the next request follows the class again.
+            (content.parameters.is_some() && content.status.handle.is_none(), names::SNAPSHOT_PARAMETERS),
+        ];
         let dropped_annotations = notes.into_iter().filter_map(|(present, key)| present.then_some(key)).collect();
         self.edit(Kind::Content, &content.meta, Edit { dropped_annotations, ..Edit::default() })
     }
@@ -247,9 +255,10 @@ fn next_errand(case: &Case) -> Result<Option<Errand>, String> {
         }
         (_, class) => Ok(class.unwrap_or(&none)),
     };
-    let handle = match (&content.origin, &content.status.handle, &class) {
-        (Origin::Existing(handle), ..) => handle,
-        (Origin::Disk(source), known, _) if !content.in_group && (known.is_none() || class.is_ok()) => {
+    let parameters = content.parameters.as_ref().map_or_else(|| class.clone().map(|class| &class.parameters), Ok);
+    let handle = match (&content.origin, &content.status.handle) {
+        (Origin::Existing(handle), _) => handle,
+        (Origin::Disk(source), known) if !content.in_group && (known.is_none() || parameters.is_ok()) => {
             let order = SnapshotOrder {
                 name: format!(
                     "snapshot-{}",
@@ -257,7 +266,7 @@ fn next_errand(case: &Case) -> Result<Option<Errand>, String> {
                 ),
                 source: source.clone(),
                 known: known.clone(),
-                parameters: class?.parameters.clone(),
+                parameters: parameters?.clone(),
                 snapshot_namespace: content.owner.namespace.clone(),
                 snapshot_name: content.owner.name.clone(),
                 content_name: content.meta.name.clone(),
@@ -266,8 +275,8 @@ fn next_errand(case: &Case) -> Result<Option<Errand>, String> {
             let work = SnapshotWork::Create { order, first, mark: content.meta.version.clone() };
             return Ok(Some(Errand { work, secret: content.secret.clone() }));
         }
-        (_, Some(handle), _) => handle,
-        (_, None, _) => return Ok(None),
+        (_, Some(handle)) => handle,
+        (_, None) => return Ok(None),
     };
     let entry = |key: &str, value: &String| (key.to_owned(), value.clone());
     let variables = Variables {

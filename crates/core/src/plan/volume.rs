@@ -17,6 +17,8 @@ use crate::{
 /// How long an AzVolume that we made outlives its last use. Until then the disk counts as ours, so that an
 /// attach which lands late is still cleared.
 const GRACE: Duration = Duration::from_secs(600);
+/// How often a disk is read while the cloud copies its data source to it.
+const COPY_POLL: Duration = Duration::from_secs(30);
 
 impl<'a> Planner<'a> {
     /// The AzVolume that takes new grants.
@@ -122,8 +124,11 @@ impl<'a> Planner<'a> {
             }
         }
 
-        let unused =
-            view.records.is_empty() && view.attachments.is_empty() && view.pvs.is_empty() && status.writers.is_empty();
+        if status.copying {
+            status.copying = self.is_still_copying();
+        }
+
+        let unused = !view.names_disk() && status.writers.is_empty() && status.state != state::DELETED;
         if unused && volume.made_by_us && self.alterations.is_empty() {
             let unused_for = self.since(status.unused_since.get_or_insert_with(|| self.stamp()).0);
             match GRACE.checked_sub(unused_for).filter(|left| !left.is_zero()) {
@@ -142,6 +147,12 @@ impl<'a> Planner<'a> {
             describe(status, self.handle(disk));
         }
         self.store_sheet(sheet, wait);
+    }
+
+    /// True until a read of the disk shows its copy complete, or the disk gone.
+    fn is_still_copying(&mut self) -> bool {
+        self.wake_at(self.after(COPY_POLL));
+        !self.look_at_disk().is_ok_and(|disk| disk.is_none_or(|disk| !disk.copying))
     }
 }
 

@@ -28,7 +28,12 @@ impl<'a> Planner<'a> {
         record.acting() == Some(Role::Primary) || self.view.attachments_on(&record.node).any(|va| va.attached)
     }
 
-    /// The same, and not only in an attachment that has since ended: a disk that is attached again is a new writer.
+    /// The same, unless an operator has taken the responsibility by forcing its detach.
+    pub(super) fn node_may_write(&self, record: &Record) -> bool {
+        self.is_writing(record) && !record.force_detach
+    }
+
+    /// The same as [`Self::is_writing`], and not only in an attachment that has since ended: a disk that is attached again is a new writer.
     fn is_adopted_as_writer(&self, record: &Record) -> bool {
         let starts_again = record.status.vm.is_some() && record.state() == Some(State::Pending);
         self.is_writing(record) && !starts_again

@@ -1,5 +1,7 @@
 //! The snapshot API's objects, reduced to the fields that decisions use. Another driver's give `None`.
 
+use k8s_openapi::serde_json;
+
 use crate::{
     foreign::{VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent},
     names, reserved, trim,
@@ -25,6 +27,8 @@ pub struct Content {
     pub being_created: bool,
     /// The mark of the latest such request. The answer to another does not settle that.
     pub last_request: Option<String>,
+    /// Those with which the snapshot was asked for. Every later request repeats them, whatever becomes of the class.
+    pub parameters: Option<Attributes>,
     pub being_deleted: bool,
     /// A group snapshot's controller creates and deletes it.
     pub in_group: bool,
@@ -101,6 +105,7 @@ pub fn content(object: VolumeSnapshotContent, driver: &str) -> Option<Content> {
         block: spec.source_volume_mode.filter(|_| !any_mode).map(|mode| mode == "Block"),
         being_created: note(names::BEING_CREATED).is_some(),
         last_request: note(names::LAST_REQUEST).map(Into::into),
+        parameters: note(names::SNAPSHOT_PARAMETERS).and_then(|text| serde_json::from_str(text).ok()),
         being_deleted: note("snapshot.storage.kubernetes.io/volumesnapshot-being-deleted").is_some(),
         in_group: status.volume_group_snapshot_handle.is_some()
             || note("groupsnapshot.storage.k8s.io/volumeGroupSnapshotHandle").is_some(),

@@ -18,7 +18,7 @@ use super::Attributes;
 use crate::{
     call::{Publication, Standing},
     ids::{DiskId, VmId},
-    order::{Order, state},
+    order::{LATE_DISK_WINDOW, Order, Original, state},
     selector::NodeTerms,
     site::SLOTS_HELD,
     usage::{SecretRefs, Usage},
@@ -169,6 +169,8 @@ pub struct Volume {
     pub replica_count: u32,
     /// The PersistentVolume for which we made the disk.
     pub made_for: Option<String>,
+    /// The data source, for as long as a request to create the disk or the cloud's copy may still read it.
+    pub copied_from: Option<Original>,
     /// While the order is open.
     #[serde(skip)]
     pub order: Option<Box<Placed>>,
@@ -191,6 +193,11 @@ impl Volume {
     pub fn is_altering(&self) -> bool {
         let mut attempts = self.status.iter().flat_map(|status| status.resize.iter().chain(&status.modify));
         attempts.any(|attempt| attempt.phase == AttemptPhase::Running)
+    }
+
+    /// Until when the cloud is searched for a disk that an unanswered request has made.
+    pub fn late_disks_until(&self) -> Option<Timestamp> {
+        self.status.as_ref()?.unanswered_at.as_ref()?.0.checked_add(LATE_DISK_WINDOW).ok()
     }
 
     /// The outcome of a chore has yet to be stored.

@@ -15,6 +15,8 @@ pub(crate) struct Disk {
     pub operation: Option<OperationId>,
     /// Whether its last create or update failed.
     pub failed: bool,
+    /// How much of its source's data has been copied to it, in percent. It can be used meanwhile.
+    pub completion: Option<f64>,
     /// Deleted VMs that the disk still names.
     pub(super) departed_owners: Vec<Owner>,
 }
@@ -118,6 +120,7 @@ impl Model {
             tags: Map::new(),
             operation: None,
             failed: false,
+            completion: (self.options.hold_copies && spec.source.is_some()).then_some(0.0),
             departed_owners: Vec::new(),
         });
         disk.spec = spec;

@@ -186,6 +186,10 @@ impl Model {
     }
 
     pub fn set_completion(&mut self, id: &Id, percent: f64) -> Result<(), ArmError> {
+        if let Some(disk) = self.disks.get_mut(id) {
+            disk.completion = Some(percent);
+            return Ok(());
+        }
         let missing = self.not_found(id);
         self.snapshots.get_mut(id).ok_or(missing)?.filling = Some(Filling::StandsAt(percent));
         Ok(())

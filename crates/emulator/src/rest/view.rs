@@ -164,6 +164,7 @@ pub(super) fn disk(model: &Model, disk: &Disk) -> Value {
                 "createOption": if disk.spec.source.is_some() { "Copy" } else { "Empty" },
                 "sourceResourceId": disk.spec.source,
             },
+            "completionPercent": disk.completion,
             "diskIOPSReadWrite": disk.spec.iops,
             "diskMBpsReadWrite": disk.spec.mbps,
             "tier": disk.spec.tier,

@@ -43,13 +43,30 @@ pub(super) const ACTIONS: &[Action] = &[
     ("a node is cut off and goes on writing", 5, |world, _| {
         let name = world.any_node()?;
         trace!(world, "node {name} is cut off");
+        world.note_trouble(&name);
         world.kubelets.get_mut(&name).map(|kubelet| kubelet.cut_off = true)
     }),
     ("a node that was cut off returns", 3, |world, _| {
         let name =
             world.pick(Vec::from_iter(world.kubelets.iter().filter(|it| it.1.cut_off).map(|it| it.0.clone())))?;
         trace!(world, "node {name} returns");
+        world.note_trouble(&name);
         world.kubelets.get_mut(&name).map(|kubelet| kubelet.cut_off = false)
+    }),
+    ("every node is cut off", 1, |world, _| {
+        let names = world.are_all_healthy().then(|| Vec::from_iter(world.kubelets.keys().cloned()))?;
+        // A node that has yet to register is no member of the cluster.
+        names.iter().all(|name| world.api.get(Kind::Lease, name).is_some()).then_some(())?;
+        names.iter().for_each(|name| world.note_trouble(name));
+        world.kubelets.values_mut().for_each(|kubelet| kubelet.cut_off = true);
+        world.history.all_cut_off = true;
+        Some(())
+    }),
+    ("the cloud does not find a running VM", 1, |world, _| {
+        let (name, until) = (world.any_node()?, world.now() + world.millis(1_000..90_000));
+        trace!(world, "cloud: VM {name} is not found until {:.1} s", until.as_secs_f64());
+        // A disk names a VM only once it is attached, so an update that is running would have no second witness.
+        world.cloud.vms.get_mut(&name).filter(|vm| !vm.is_busy()).map(|vm| vm.not_found_until = until)
     }),
     ("a VM stops", 2, |world, _| world.any_node().map(|name| world.set_power(&name, false))),
     ("a VM restarts", 2, |world, _| {

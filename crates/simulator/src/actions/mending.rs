@@ -68,6 +68,7 @@ impl World {
             return;
         }
         (kubelet.cut_off, kubelet.registered) = (false, kubelet.registered && has_node);
+        self.note_trouble(name);
         if exists {
             self.set_power(name, true)
         } else {

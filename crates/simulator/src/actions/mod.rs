@@ -4,6 +4,7 @@ mod faults;
 mod mending;
 mod nodes;
 mod operator;
+mod restore;
 mod workload;
 
 use fastrand::Rng;
@@ -17,11 +18,12 @@ pub(crate) const FAULT: &str = "fault";
 type Action = (&'static str, u8, fn(&mut World, &Shared) -> Option<()>);
 
 /// Each with the chance that a seed has one of its actions.
-const GROUPS: [(&str, f32, &[Action]); 4] = [
+const GROUPS: [(&str, f32, &[Action]); 5] = [
     ("workload", 0.7, workload::ACTIONS),
     ("operator", 0.25, operator::ACTIONS),
     (FAULT, 0.4, faults::ACTIONS),
     (FAULT, 0.4, nodes::ACTIONS),
+    (FAULT, 0.25, restore::ACTIONS),
 ];
 
 pub(crate) fn names() -> impl Iterator<Item = (&'static str, &'static str)> {

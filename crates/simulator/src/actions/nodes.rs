@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde_json::json;
 
 use super::Action;
@@ -24,6 +25,15 @@ pub(super) const ACTIONS: &[Action] = &[
         let (name, until) = (world.any_node()?, world.now() + world.millis(1_000..40_000));
         trace!(world, "the plugin on node {name} hangs until {:.1} s", until.as_secs_f64());
         world.kubelets.get_mut(&name).map(|kubelet| kubelet.plugin.hangs_until = until)
+    }),
+    ("a heartbeat is lost", 2, |world, _| {
+        let name = world.any_node()?;
+        world.kubelets.get_mut(&name).map(|kubelet| kubelet.loses_heartbeat = true)
+    }),
+    ("a node's clock jumps", 1, |world, _| {
+        let (name, seconds) = (world.any_node()?, world.pick([-86_400, -180, -15, 15, 180, 86_400])?);
+        trace!(world, "the clock of node {name} is {seconds} s fast");
+        world.kubelets.get_mut(&name).map(|kubelet| kubelet.clock_skew = SignedDuration::from_secs(seconds))
     }),
     ("a stale Node names a running VM", 1, |world, _| {
         let vm = world.any_node()?;

@@ -23,6 +23,8 @@ pub(crate) struct Store {
     /// No kind has objects in two namespaces.
     objects: [BTreeMap<String, Arc<Object>>; Kind::ALL.len()],
     version: u64,
+    /// How many objects have ever been created.
+    uids: u64,
     /// What a watch can resume from: everything after `compacted`.
     events: Vec<Event>,
     compacted: u64,
@@ -54,7 +56,30 @@ const NOT_FOUND: Refusal = Refusal(404, "NotFound");
 const CONFLICT: Refusal = Refusal(409, "Conflict");
 const INVALID: Refusal = Refusal(422, "Invalid");
 
+/// A snapshot of etcd.
+pub(crate) struct Backup {
+    objects: [BTreeMap<String, Arc<Object>>; Kind::ALL.len()],
+    version: u64,
+}
+
+impl Backup {
+    pub(crate) fn iter(&self, kind: Kind) -> impl Iterator<Item = &Arc<Object>> {
+        self.objects[kind as usize].values()
+    }
+}
+
 impl Store {
+    pub(crate) fn back_up(&self) -> Backup {
+        Backup { objects: self.objects.clone(), version: self.version }
+    }
+
+    /// Without `bump_revision`, resource versions go backwards. The API server restarts.
+    pub(crate) fn restore(&mut self, backup: Backup, bump_revision: bool) {
+        self.objects = backup.objects;
+        self.version = if bump_revision { self.version + 1_000_000 } else { backup.version };
+        self.break_watches();
+    }
+
     pub(crate) fn get(&self, kind: Kind, name: &str) -> Option<Arc<Object>> {
         self.objects[kind as usize].get(name).cloned()
     }
@@ -78,8 +103,9 @@ impl World {
         if self.api.get(kind, value["metadata"]["name"].as_str().unwrap_or_default()).is_some() {
             return Err(Refusal(409, "AlreadyExists"));
         }
+        self.api.uids += 1;
         let metadata = &mut value["metadata"];
-        (metadata["uid"], metadata["generation"]) = (json!(format!("u{}", self.api.version + 1)), json!(1));
+        (metadata["uid"], metadata["generation"]) = (json!(format!("u{}", self.api.uids)), json!(1));
         metadata["creationTimestamp"] = self.stamp();
         if let Some(namespace) = kind.namespace() {
             metadata["namespace"] = json!(namespace);

@@ -155,7 +155,7 @@ impl Object {
 
     /// Whether a node plugin would stage the disk on this record's word.
     pub(crate) fn allows_staging(&self) -> bool {
-        let sticky = self.has("status.detach") || self.has("status.fence");
+        let sticky = self.has("status.detach") || self.has("status.fence") || self.has("status.contendedBy");
         self.text("status.state") == "Attached" && self.text("status.detail.role") == "Primary" && !sticky
     }
 

@@ -3,6 +3,7 @@
 mod calls;
 mod rest;
 mod rewordings;
+mod silence;
 mod writes;
 
 use std::{
@@ -59,6 +60,14 @@ pub(crate) struct History {
     condemned: BTreeSet<String>,
     /// The snapshots whose objects have gone with the policy Retain.
     retained: BTreeSet<String>,
+    /// The uids of the AzVolumes that someone else has deleted, and once they are gone, their PersistentVolumes' names.
+    /// With each went the note that a request to create its disk may land very late.
+    dropped_volumes: BTreeSet<String>,
+    pub(crate) unwatched: BTreeSet<String>,
+    /// The nodes that have ever been cut off, stopped or deleted.
+    troubled: BTreeSet<String>,
+    /// Every node was cut off at the same moment, and nothing has happened to any of them since.
+    pub(crate) all_cut_off: bool,
     /// The uids of the records whose role an operator has edited.
     pub(crate) edited: BTreeSet<String>,
     /// The nodes and disks whose record an operator has removed in the middle of a detach.

@@ -109,7 +109,10 @@ impl World {
                 let orphaned =
                     writers.iter().any(|writer| self.api.iter(Kind::Record).all(|it| writer["uid"] != it.uid()));
                 let unused = (self.history.patient && !has_pv(disk)) || (object.is_deleting() && !is_used(disk));
-                orphaned || unused || object.has_finalizer(names::ORDER_FINALIZER)
+                // After an unanswered request to create its disk, it stays for a day.
+                let is_tombstone = object.text("status.state") == "Deleted" && object.has("status.unansweredAt");
+                (orphaned || unused || object.has_finalizer(names::ORDER_FINALIZER))
+                    && (!is_tombstone || object.is_deleting())
             }
             Kind::Attachment => object.is_deleting() || *object.at("status.attached") != true,
             Kind::Report => !object.list("spec.fenced").is_empty(),

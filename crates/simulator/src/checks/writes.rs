@@ -28,6 +28,12 @@ impl World {
             {
                 self.violate(Promise::OneWriter, format!("AzVolume {} has two writers", new.name()));
             }
+            (Kind::Volume, Some(old), None) if !by_us || self.history.dropped_volumes.contains(old.uid()) => {
+                self.history.unwatched.insert(old.text("spec.persistentVolume").into());
+            }
+            (Kind::Volume, _, Some(new)) if !by_us && new.is_deleting() => {
+                self.history.dropped_volumes.insert(new.uid().into());
+            }
             (Kind::Attachment, Some(old), Some(new)) if old.at("status.attached") != new.at("status.attached") => {
                 self.check_attachment(new);
             }
@@ -55,6 +61,19 @@ impl World {
         }
     }
 
+    /// After a restore of etcd, what each record says was true at some time since the start.
+    pub(crate) fn forget_records(&mut self) {
+        let history = &mut self.history;
+        history
+            .attach_began
+            .retain(|uid, _| self.api.iter(Kind::Record).any(|it| it.uid() == uid && it.has("status.vm")));
+        history
+            .attach_began
+            .values_mut()
+            .chain(history.detach_began.values_mut())
+            .for_each(|time| *time = Duration::ZERO);
+    }
+
     fn note_owner(&mut self, handle: &str, condemned: bool) {
         self.history.owned.insert(handle.into());
         self.history.condemned.extend(condemned.then(|| handle.into()));
@@ -66,6 +85,9 @@ impl World {
             self.history.edited.insert(uid.clone());
         }
         self.check_rewording(actor, old, new);
+        if new.has("status.fence") && !old.has("status.fence") {
+            self.check_new_fence(new);
+        }
         if new.text("status.fence.step") == "PowerOff" {
             self.history.may_power_off.insert(key.0.clone());
         }

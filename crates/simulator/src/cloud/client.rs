@@ -14,7 +14,7 @@ use diskmoor_core::{
 };
 use tokio::time::sleep;
 
-use super::{Fabric, disks, error};
+use super::{Fabric, disks, error, limits::UpdateBudget};
 use crate::{
     weather::Fault,
     world::{CLOUD_TIMEOUT, Shared, World, land_later, trace},
@@ -26,7 +26,11 @@ pub(crate) struct Client {
     force_detach: bool,
     names_disks: bool,
     slots: u8,
+    budget: Option<UpdateBudget>,
 }
+
+/// How late any request but a disk's creation can land.
+const IN_TIME: Duration = CLOUD_TIMEOUT.saturating_sub(Duration::from_secs(2));
 
 fn unanswered() -> CloudError {
     error(ErrorKind::Uncertain, Code::Unavailable, "there was no answer")
@@ -34,8 +38,9 @@ fn unanswered() -> CloudError {
 
 impl Client {
     pub(crate) fn new(shared: &Shared, process: usize, cloud: &Fabric) -> Self {
-        let Fabric { force_detach, names_disks, slots, .. } = *cloud;
-        Self { shared: shared.clone(), process, force_detach, names_disks, slots }
+        let Fabric { force_detach, names_disks, slots, limits_updates, .. } = *cloud;
+        let budget = limits_updates.then(UpdateBudget::default);
+        Self { shared: shared.clone(), process, force_detach, names_disks, slots, budget }
     }
 
     async fn travel(&self) {
@@ -64,10 +69,10 @@ impl Client {
         answer
     }
 
-    /// `sent` sees the world as the request leaves, and `land` as it arrives.
+    /// `sent` sees the world as the request leaves, and `land` as it arrives. One that gets no answer lands within `latest`.
     async fn write<T>(
         &self,
-        may_be_late: bool,
+        latest: Duration,
         sent: impl FnOnce(&mut World),
         land: impl FnOnce(&mut World) -> Result<T, CloudError> + Send + 'static,
     ) -> Result<T, CloudError> {
@@ -77,8 +82,8 @@ impl Client {
             self.admit(&mut world)?;
             world.history.last_write = world.now();
             sent(&mut world);
-            if may_be_late && world.strikes(Fault::LateCall) {
-                let delay = world.millis(1..CLOUD_TIMEOUT.as_millis() as u64 - 2_000);
+            if world.strikes(Fault::LateCall) {
+                let delay = world.millis(1..latest.as_millis() as u64);
                 land_later(&self.shared, &mut world, delay, |world| drop(land(world)));
                 return Err(unanswered());
             }
@@ -106,11 +111,11 @@ fn show_disk(world: &World, id: &DiskId) -> Option<Disk> {
     let max_shares = world.cloud.disks.get(id.as_str())?.max_shares;
     let holders = world.cloud.holders(id.as_str()).map(|name| vm_id(name)).collect();
     let (publish_context, traits) = Default::default();
-    Some(Disk { id: id.clone(), holders, max_shares, publish_context, traits })
+    Some(Disk { id: id.clone(), holders, max_shares, publish_context, traits, copying: false })
 }
 
 fn show_vm(world: &World, id: &VmId) -> Option<Vm> {
-    let vm = world.cloud.vms.get(id.name())?;
+    let vm = world.shown_vm(id.name())?;
     let health = match (vm.deleting, vm.is_busy(), vm.failed) {
         (true, ..) => Health::Deleting,
         (_, true, _) => Health::Busy,
@@ -123,7 +128,14 @@ fn show_vm(world: &World, id: &VmId) -> Option<Vm> {
         leaving,
     };
     let entries = vm.model.iter().map(entry).collect();
-    Some(Vm { id: id.clone(), unique_id: vm.unique_id.clone(), health, entries, size: None })
+    Some(Vm {
+        id: id.clone(),
+        unique_id: vm.unique_id.clone(),
+        health,
+        entries,
+        size: None,
+        deletion_unconfirmed: false,
+    })
 }
 
 fn describe(update: &Update) -> String {
@@ -148,7 +160,7 @@ impl Cloud for Client {
     }
 
     async fn find_vm(&self, node_id: &str, _: Priority) -> Result<Option<VmId>, CloudError> {
-        self.read(|world| world.cloud.vms.contains_key(node_id).then(|| vm_id(node_id))).await
+        self.read(|world| world.shown_vm(node_id).map(|_| vm_id(node_id))).await
     }
 
     async fn disk(&self, id: &DiskId, _: Priority) -> Result<Option<Disk>, CloudError> {
@@ -172,11 +184,14 @@ impl Cloud for Client {
         Some(self.slots.into())
     }
 
-    fn update_delay(&self, _: &VmId, _: Priority) -> Duration {
-        Duration::ZERO
+    fn update_delay(&self, vm: &VmId, priority: Priority) -> Duration {
+        self.budget.as_ref().map_or(Duration::ZERO, |budget| budget.delay(vm, priority))
     }
 
-    async fn update(&self, vm: &Vm, update: &Update, _: Priority) -> Result<(), CloudError> {
+    async fn update(&self, vm: &Vm, update: &Update, priority: Priority) -> Result<(), CloudError> {
+        if let Some(budget) = &self.budget {
+            budget.spend(&vm.id, priority).await;
+        }
         let waiting = Arc::new(());
         let sent = |world: &mut World| {
             let detached = update.detach.iter().filter(|it| !it.force).map(|it| &it.disk);
@@ -186,18 +201,21 @@ impl Cloud for Client {
             world.check_update(vm.id.name(), update);
         };
         let (shared, id, request) = (self.shared.clone(), vm.id.clone(), update.clone());
-        let ending = self.write(true, sent, move |world| world.begin_update(&shared, id.name(), &request)).await?;
+        let ending = self.write(IN_TIME, sent, move |world| world.begin_update(&shared, id.name(), &request)).await;
+        if let (Some(budget), Err(CloudError { kind: ErrorKind::Throttled { retry_after }, .. })) =
+            (&self.budget, &ending)
+        {
+            budget.pause(&vm.id, *retry_after);
+        }
         let result =
-            ending.await.unwrap_or_else(|_| Err(error(ErrorKind::Uncertain, Code::Aborted, "it was cut short")));
+            ending?.await.unwrap_or_else(|_| Err(error(ErrorKind::Uncertain, Code::Aborted, "it was cut short")));
         self.travel().await;
         result
     }
 
     async fn power(&self, id: &VmId, _: Priority) -> Result<Option<Power>, CloudError> {
-        self.read(|world| {
-            world.cloud.vms.get(id.name()).map(|vm| Power { unique_id: vm.unique_id.clone(), off: vm.off })
-        })
-        .await
+        self.read(|world| world.shown_vm(id.name()).map(|vm| Power { unique_id: vm.unique_id.clone(), off: vm.off }))
+            .await
     }
 
     async fn power_off(&self, id: &VmId, unique_id: Option<&str>, priority: Priority) -> Result<(), CloudError> {
@@ -210,7 +228,7 @@ impl Cloud for Client {
             world.set_power(&name, false);
             Ok(())
         };
-        self.write(true, |world| world.check_power_off(id.name()), stop).await
+        self.write(IN_TIME, |world| world.check_power_off(id.name()), stop).await
     }
 
     fn sharing_obstacle(&self, _: &Attributes) -> Option<String> {
@@ -229,7 +247,20 @@ impl Cloud for Client {
         _: Priority,
     ) -> Result<Blueprint, CloudError> {
         let (order, handle) = (order.clone(), handle.to_owned());
-        self.write(!self.names_disks, |_| {}, move |world| world.create_disk(&order, &handle)).await
+        let in_time_until = self.shared.lock().now() + IN_TIME;
+        let create = move |world: &mut World| match world.history.unwatched.contains(&order.pv) {
+            true if world.now() > in_time_until => Err(unanswered()),
+            _ => world.create_disk(&order, &handle),
+        };
+        self.write(CLOUD_TIMEOUT * 4, |_| {}, create).await
+    }
+
+    async fn disks_made_for(&self, pv: &str, _: &str) -> Result<Vec<DiskId>, CloudError> {
+        self.read(|world| {
+            let marked = world.cloud.disks.iter().filter(|(_, disk)| disk.made_for.as_deref() == Some(pv));
+            marked.map(|(handle, _)| DiskId::new(handle)).collect()
+        })
+        .await
     }
 
     async fn delete_disk(
@@ -240,13 +271,17 @@ impl Cloud for Client {
         _: Priority,
     ) -> Result<(), CloudError> {
         let (id, made_for) = (id.clone(), made_for.map(String::from));
-        self.write(true, |_| {}, move |world| world.delete_disk(id.as_str(), made_for.as_deref())).await
+        self.write(IN_TIME, |_| {}, move |world| world.delete_disk(id.as_str(), made_for.as_deref())).await
     }
 
     async fn resize_disk(&self, id: &DiskId, resize: &Resize, _: &Secrets, _: Priority) -> Result<Resized, CloudError> {
         let (disk, bytes) = (id.clone(), resize.required_bytes);
-        self.write(true, |world| world.check_resize(id.as_str()), move |world| world.resize_disk(disk.as_str(), bytes))
-            .await
+        self.write(
+            IN_TIME,
+            |world| world.check_resize(id.as_str()),
+            move |world| world.resize_disk(disk.as_str(), bytes),
+        )
+        .await
     }
 
     async fn create_snapshot(&self, order: &SnapshotOrder, _: &Secrets, _: Priority) -> Result<Snapshot, CloudError> {
@@ -257,7 +292,7 @@ impl Cloud for Client {
             return Err(error(ErrorKind::Final, Code::NotFound, "the snapshot is gone"));
         }
         let order = order.clone();
-        self.write(true, |_| {}, move |world| world.create_snapshot(&order)).await
+        self.write(IN_TIME, |_| {}, move |world| world.create_snapshot(&order)).await
     }
 
     async fn snapshot(&self, handle: &str, _: &Secrets, _: Priority) -> Result<Option<Snapshot>, CloudError> {
@@ -270,6 +305,6 @@ impl Cloud for Client {
             world.delete_snapshot(&handle);
             Ok(())
         };
-        self.write(true, |_| {}, delete).await
+        self.write(IN_TIME, |_| {}, delete).await
     }
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod disks;
+mod limits;
 mod updates;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -13,7 +14,7 @@ use diskmoor_core::{
 use fastrand::Rng;
 
 pub(crate) use self::client::Client;
-use self::updates::Operation;
+use self::{limits::Spent, updates::Operation};
 use crate::world::{World, trace};
 
 pub(crate) const GIB: i64 = 1 << 30;
@@ -35,6 +36,8 @@ pub(crate) struct Fabric {
     names_disks: bool,
     /// A disk names a VM as soon as that VM's model lists it.
     holders_shown_early: bool,
+    /// It allows each VM only a few updates a minute.
+    limits_updates: bool,
     longest_update: u64,
     serial: u64,
 }
@@ -50,7 +53,10 @@ pub(crate) struct Vm {
     pub(crate) model: BTreeMap<String, (u8, bool)>,
     /// The disks that it can really write to, with their LUNs.
     pub(crate) attached: BTreeMap<String, u8>,
+    /// Until then the cloud says that it does not exist, while it runs and its disks name it.
+    pub(crate) not_found_until: Duration,
     operation: Option<Operation>,
+    spent: Spent,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +90,7 @@ impl Fabric {
             force_detach: rng.u8(..6) != 0,
             names_disks: rng.u8(..4) == 0,
             holders_shown_early: rng.bool(),
+            limits_updates: rng.u8(..3) == 0,
             longest_update: if rng.bool() { 1_500 } else { 9_000 },
             serial: 0,
         }
@@ -102,6 +109,11 @@ impl Fabric {
 }
 
 impl World {
+    /// The VM as the cloud's API knows it.
+    fn shown_vm(&self, name: &str) -> Option<&Vm> {
+        self.cloud.vms.get(name).filter(|vm| vm.not_found_until <= self.now())
+    }
+
     pub(crate) fn add_vm(&mut self, name: &str) {
         let unique_id = format!("{name}-{}", self.cloud.next_serial());
         trace!(self, "cloud: VM {name} is made, as {unique_id}");
@@ -122,6 +134,7 @@ impl World {
         if let Some(vm) = self.cloud.vms.get_mut(name).filter(|vm| vm.off == on) {
             vm.off = !on;
             trace!(self, "cloud: VM {name} is {}", if on { "on" } else { "off" });
+            self.note_trouble(name);
             self.boot(name);
             self.step(name);
         }

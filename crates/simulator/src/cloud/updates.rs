@@ -23,6 +23,7 @@ pub(super) struct Operation {
 
 impl World {
     pub(super) fn begin_update(&mut self, shared: &Shared, name: &str, update: &Update) -> Result<Ending, CloudError> {
+        self.count_update(name)?;
         self.admit(name, update)?;
         let forced = update.detach.iter().any(|detach| detach.force);
         let hangs = !forced && !update.detach.is_empty() && self.strikes(Fault::HangingDetach);
@@ -43,7 +44,7 @@ impl World {
     }
 
     fn admit(&self, name: &str, update: &Update) -> Result<(), CloudError> {
-        let vm = self.cloud.vms.get(name).filter(|vm| !vm.deleting);
+        let vm = self.shown_vm(name).filter(|vm| !vm.deleting);
         let vm = vm.ok_or_else(|| error(ErrorKind::VmGone, Code::NotFound, "the VM is gone"))?;
         if vm.is_busy() && !overtakes(vm, update) {
             return Err(error(ErrorKind::Retryable, Code::Aborted, "another update is running"));

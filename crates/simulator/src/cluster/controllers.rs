@@ -22,6 +22,13 @@ pub(crate) struct Controllers {
     missing: BTreeMap<String, Duration>,
 }
 
+impl Controllers {
+    /// As when they restart.
+    pub(crate) fn forget(&mut self) {
+        self.decided.clear();
+    }
+}
+
 impl World {
     pub(super) fn mind_nodes(&mut self) {
         let now = self.now();
@@ -49,6 +56,7 @@ impl World {
 
     /// Its CSINode and its Lease belong to it.
     pub(crate) fn delete_node(&mut self, name: &str) {
+        self.note_trouble(name);
         for kind in [Kind::Node, Kind::CsiNode, Kind::Lease] {
             self.delete(Kubernetes, kind, name);
         }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{
@@ -15,6 +16,8 @@ use crate::{
 };
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
+/// The kubelet's timeout for a heartbeat, and the time that its next one takes.
+const LOST_HEARTBEAT: Duration = Duration::from_secs(12);
 
 #[derive(Default)]
 pub(crate) struct Kubelet {
@@ -28,6 +31,9 @@ pub(crate) struct Kubelet {
     /// A kubelet registers when it starts, and not again if its Node is deleted.
     pub(crate) registered: bool,
     pub(super) last_heartbeat: Option<Duration>,
+    /// Its next request to renew its Lease hangs until it gives that up.
+    pub(crate) loses_heartbeat: bool,
+    pub(crate) clock_skew: SignedDuration,
     /// It sends heartbeats, and does nothing else until then.
     idle_until: Duration,
     boots: u32,
@@ -61,11 +67,13 @@ impl World {
 
     pub(super) fn send_heartbeat(&mut self, name: &str) {
         let (now, kubelet) = (self.now(), &self.kubelets[name]);
+        let interval = HEARTBEAT + if kubelet.loses_heartbeat { LOST_HEARTBEAT } else { Duration::ZERO };
         let due =
-            kubelet.registered && kubelet.last_heartbeat.is_none_or(|last| last + HEARTBEAT <= now + HEARTBEAT / 10);
+            kubelet.registered && kubelet.last_heartbeat.is_none_or(|last| last + interval <= now + HEARTBEAT / 10);
         if due && self.is_connected(name) && self.api.get(Kind::Node, name).is_some() {
-            self.kubelet(name).last_heartbeat = Some(now);
-            let lease = json!({"metadata": {"name": name}, "spec": {"renewTime": format!("{:.6}", self.timestamp())}});
+            let time = self.timestamp() + kubelet.clock_skew;
+            (self.kubelet(name).last_heartbeat, self.kubelet(name).loses_heartbeat) = (Some(now), false);
+            let lease = json!({"metadata": {"name": name}, "spec": {"renewTime": format!("{time:.6}")}});
             self.apply(Kind::Lease, name, lease);
         }
     }
@@ -77,7 +85,13 @@ impl World {
         }
     }
 
-    pub(super) fn run_kubelet(&mut self, name: &str) {
+    /// Whether it would act at once, with a plugin that reports on disks.
+    pub(crate) fn is_responsive(&self, name: &str) -> bool {
+        let Kubelet { plugin, idle_until, registered, .. } = &self.kubelets[name];
+        self.is_connected(name) && *registered && !plugin.is_old && plugin.hangs_until.max(*idle_until) <= self.now()
+    }
+
+    pub(crate) fn run_kubelet(&mut self, name: &str) {
         if !self.is_connected(name) {
             return;
         }
@@ -97,7 +111,9 @@ impl World {
         self.kubelet(name).plugin.needs_epoch.retain(|disk| wanted.contains_key(disk));
         for (disk, mount) in self.kubelets[name].mounts.clone() {
             let used = wanted.get(&disk).is_some_and(|pod| pod.uid() == mount.pod || mount.is_live);
-            if !used && !mount.is_forgotten && !self.plugin_hangs(name) && self.gets_round_to_it() {
+            if !used && mount.pod_ends_at > self.now() {
+                self.look_again_in(1);
+            } else if !used && !mount.is_forgotten && !self.plugin_hangs(name) && self.gets_round_to_it() {
                 self.unstage(name, &disk);
             }
         }

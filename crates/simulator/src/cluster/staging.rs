@@ -25,6 +25,8 @@ pub(crate) struct Mount {
     pub(crate) is_forgotten: bool,
     /// Until then a process that is no pod's keeps it from being unmounted.
     pub(crate) held_until: Duration,
+    /// Until then its pod is still stopping, although the API server no longer has it.
+    pub(crate) pod_ends_at: Duration,
     /// The uid of the Node that has listed it as in use all along.
     pub(crate) listed_by: Option<String>,
 }

@@ -63,6 +63,7 @@ impl Studio {
             in_group: false,
             secret: None,
             status: Status::default(),
+            parameters: None,
         };
         let script = script.iter().copied().collect();
         let now = Timestamp::UNIX_EPOCH;

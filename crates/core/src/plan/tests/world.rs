@@ -347,6 +347,7 @@ impl World {
             health: if self.busy.contains(node) { Health::Busy } else { Health::Settled },
             entries: self.holders.contains(node).then_some(entry).into_iter().collect(),
             size: None,
+            deletion_unconfirmed: false,
         }
     }
 
@@ -359,6 +360,7 @@ impl World {
             max_shares: self.max_shares,
             publish_context: BTreeMap::new(),
             traits: BTreeMap::new(),
+            copying: false,
         };
         let machines = query.probes.iter().map(|(node, probe)| {
             let vm = match probe {
