@@ -613,6 +613,11 @@ spec:
                 - null
                 nullable: true
                 type: string
+              copying:
+                description: >-
+                  The cloud is still copying the data source to the disk, so the data source is
+                  not deleted yet.
+                type: boolean
               detail:
                 nullable: true
                 properties:
@@ -879,6 +884,13 @@ spec:
                   Created, unless the disk is being created or deleted, or the upstream driver
                   left another state.
                 type: string
+              unansweredAt:
+                description: >-
+                  When a request to create the disk last got no answer. For a day after that, a
+                  disk that it makes late is deleted.
+                format: date-time
+                nullable: true
+                type: string
               unsettledUntil:
                 description: >-
                   Until when an unanswered request to create the disk may still land. A deletion
@@ -1127,11 +1139,13 @@ spec:
                         outcome:
                           description: |-
                             Released: nothing on the node has the disk mounted or open. Published: a pod has the volume, or it is staged in a
-                            later epoch than the request names. Held: something else has it open, or the plugin could not find out.
+                            later epoch than the request names. Held: something else has it mounted or open for writing. Unconfirmed: a process
+                            only reads the device, or the plugin met an error.
                           enum:
                           - Released
                           - Published
                           - Held
+                          - Unconfirmed
                           type: string
                         requestTime:
                           description: The time of the request that this answers.
@@ -1181,9 +1195,13 @@ spec:
               readyForVolumeAllocation:
                 nullable: true
                 type: boolean
-              reportsDisks:
-                description: The plugin keeps status.disks, and answers spec.releaseRequests.
-                type: boolean
+              reportsDisksSince:
+                description: |-
+                  The same as lastHeartbeatTime if the plugin keeps status.disks and answers spec.releaseRequests. An older plugin
+                  rewrites only that one, which voids what its predecessor left here.
+                format: date-time
+                nullable: true
+                type: string
               statusMessage:
                 nullable: true
                 type: string

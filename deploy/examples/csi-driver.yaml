@@ -91,6 +91,7 @@ rules:
     resources: [leases]
     resourceNames:
       - diskmoor-csi-example-com
+      - diskmoor.kube-system.csi-example-com
       - external-attacher-leader-csi-example-com
       - csi-example-com
       - external-resizer-csi-example-com

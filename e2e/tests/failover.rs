@@ -1,5 +1,7 @@
 //! A node falls silent. The real scheduler, StatefulSet and attach-detach controllers do their parts.
 
+mod evidence;
+
 use std::time::Duration;
 
 use diskmoor_api::{
@@ -169,6 +171,7 @@ async fn a_vm_that_is_off_is_fence_enough_and_its_node_is_taken_back_after_a_boo
 #[tokio::test]
 async fn the_power_off_method_waits_for_the_cloud_to_show_the_vm_stopped() {
     let mut stage = Stage::set(&[SOON, "--fence-method=power-off"], &[opted_in()]).await;
+    stage.rig.allow_power_off(&stage.disks[0]).await;
     let refused = stage.rig.azure.inject(Fault::reject(ArmError::forbidden("powerOff", "vm")).on(CallKind::PowerOff));
     stage.silence();
     let Stage { rig, a, disks, .. } = &stage;
@@ -353,6 +356,7 @@ async fn a_pod_that_lands_on_a_node_that_is_already_silent_is_failed_over() {
     create(&rig.pods(), objects::pod(&rig.id, &late.name, &[&late.name], Some(&c.name))).await;
     rig.gone(&rig.pods(), &late.name).await;
     rig.record_gone(&late.on(&c)).await;
+    assert_eq!(rig.events(&late.name, "FailoverBlocked").await, [""; 0]);
 }
 
 #[tokio::test]

@@ -62,10 +62,10 @@ async fn a_move_is_a_demotion_and_a_promotion_and_needs_proof() {
     let mut va = rig.publish(&disk, &a).await;
     rig.replicas_on(&disk, &[&b]).await;
     for (from, to) in [(&a, &b), (&b, &a)] {
-        rig.set_in_use(from, &[&disk]).await;
+        rig.stage(&disk, from).await;
         rig.delete_va(&va).await;
         rig.blocked(&disk.on(from), "Claimed").await;
-        rig.set_in_use(from, &[]).await;
+        rig.unstage(&disk, from).await;
         rig.va_gone(&va).await;
         va = rig.publish(&disk, to).await;
         rig.replicas_on(&disk, &[from]).await;
@@ -169,7 +169,7 @@ async fn a_request_that_cannot_be_met_is_explained_on_the_claim_and_never_hinder
     let cases = [
         (2, json!({REPLICAS: "two"}), "whole number"),
         (1, json!({REPLICAS: "1"}), "maxShares 1"),
-        (2, json!({REPLICA_NODES: "nowhere"}), "no Node nowhere"),
+        (2, json!({REPLICA_NODES: "nowhere"}), "no Node \"nowhere\""),
         (2, json!({REPLICA_NODE_SELECTOR: "pool: db"}), "label selector"),
     ];
     for (index, (shares, annotations, cause)) in cases.into_iter().enumerate() {
@@ -250,7 +250,7 @@ async fn a_replica_gives_its_share_to_a_primary_and_one_made_by_hand_is_never_co
     rig.set_in_use(&a, &[&disk]).await;
     rig.delete_va(&va).await;
     rig.blocked(&disk.on(&a), "Claimed").await;
-    rig.set_in_use(&a, &[]).await;
+    rig.unstage(&disk, &a).await;
     rig.replicas_on(&disk, &[&a, &b, &c]).await;
 
     let va = rig.publish(&disk, &d).await;
@@ -319,4 +319,17 @@ async fn a_nodes_io_fault_is_reported_on_the_record_and_the_pod_and_it_gets_no_n
     report(json!([])).await;
     rig.replicas_on(&other, &[&a]).await;
     rig.status_where(&disk.on(&a), |status| status.condition(keys::IO_FAULT_CONDITION).is_none()).await;
+}
+
+#[tokio::test]
+async fn a_pod_with_thousands_of_anti_affinity_terms_gets_an_event_and_no_replica() {
+    let rig = Rig::start().await;
+    let ((_a, a), disk) = (rig.live_node("a", None).await, rig.claimed_disk("d", 2, json!({REPLICAS: "1"})).await);
+    let term = json!({"labelSelector": {}, "namespaceSelector": {}, "topologyKey": "absent"});
+    let apart = json!({"requiredDuringSchedulingIgnoredDuringExecution": vec![term; 2000]});
+    rig.database("db", &[&disk], json!({"nodeName": a.name, "affinity": {"podAntiAffinity": apart}})).await;
+    let _b = rig.live_node("b", None).await;
+    rig.event_saying(&disk.name, "InvalidReplicaRequest", "has more than 8 terms").await;
+    rig.usable(&disk.on(&a), Primary).await;
+    assert_eq!(rig.azure.holders(&disk).len(), 1);
 }

@@ -48,7 +48,7 @@ async fn a_replica_that_is_still_attaching_is_promoted_only_once_it_is_attached(
 }
 
 #[tokio::test]
-async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_kubelet_has_unmounted_it() {
+async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_plugin_has_released_it() {
     let rig = Rig::start().await;
     let (a, b, disk) = (rig.node("a").await, rig.node("b").await, rig.shared_disk("d", 2));
     rig.pv(&disk, json!({})).await;
@@ -61,7 +61,7 @@ async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_kubelet_has_unmo
     rig.blocked(&first, "Claimed").await;
     let next = rig.va(&disk, &b).await;
     rig.attach_error(&next, &a.name).await;
-    rig.set_in_use(&a, &[]).await;
+    rig.unstage(&disk, &a).await;
     rig.va_gone(&va).await;
     rig.va_attached(&next).await;
     rig.usable(&first, Replica).await;

@@ -269,7 +269,7 @@ async fn only_a_caller_with_the_configured_token_is_answered_and_no_token_is_log
     // A policy that quotes what it refuses.
     let rule = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resourceNames": [name],
         "resources": ["mutatingwebhookconfigurations"]});
-    let validation = json!({"expression": "false", "messageExpression": "object.webhooks[0].clientConfig.url"});
+    let validation = json!({"expression": "false", "messageExpression": "string(object.webhooks[0].clientConfig.url)"});
     let spec = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
     let binding = json!({"policyName": rig.id, "validationActions": ["Deny"]});
     let object = |spec: Value| json!({"metadata": {"name": rig.id}, "spec": spec});

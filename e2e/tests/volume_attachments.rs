@@ -117,7 +117,7 @@ async fn a_missing_volume_or_plugin_is_named_and_the_attach_goes_on_when_it_appe
 
 #[tokio::test]
 async fn an_inline_spec_and_a_volume_share_one_record_which_the_last_releases() {
-    let rig = Rig::start().await;
+    let rig = Rig::with(Options::default(), &["--allow-inline-volumes"]).await;
     let (node, disk) = (rig.node("a").await, rig.volume("d").await);
     let mut inline = rig.va_object(&disk, &node);
     inline.metadata.name = Some(rig.name("inline"));

@@ -81,12 +81,14 @@ pub struct ReleaseReply {
 }
 
 /// Released: nothing on the node has the disk mounted or open. Published: a pod has the volume, or it is staged in a
-/// later epoch than the request names. Held: something else has it open, or the plugin could not find out.
+/// later epoch than the request names. Held: something else has it mounted or open for writing. Unconfirmed: a process
+/// only reads the device, or the plugin met an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ReleaseOutcome {
     Released,
     Published,
     Held,
+    Unconfirmed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -136,9 +138,10 @@ pub struct AzDriverNodeStatus {
     /// Staged disks that the node cannot read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<IoFault>,
-    /// The plugin keeps status.disks, and answers spec.releaseRequests.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub reports_disks: bool,
+    /// The same as lastHeartbeatTime if the plugin keeps status.disks and answers spec.releaseRequests. An older plugin
+    /// rewrites only that one, which voids what its predecessor left here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reports_disks_since: Option<Time>,
     /// The disks that are staged, that were released lately, or that the controller has asked about.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<DiskReport>,

@@ -293,7 +293,11 @@ impl Suite<'_> {
         let absent = (0..20).map(|number| self.disk_id(&format!("{stem}fe{number:02}")));
         asked.extend(absent);
         let listed = self.cloud.list_disks(&asked).await.expect("disks can be listed");
-        assert!(listed.len() == 2 && expected.iter().all(|disk| listed.contains(disk)), "{listed:?}");
+        // A list may spell a disk's id in another case.
+        let facts = |disks: Vec<Disk>| {
+            BTreeMap::from_iter(disks.into_iter().map(|it| (it.id, (it.holders, it.max_shares, it.publish_context))))
+        };
+        assert_eq!((listed.len(), facts(listed)), (2, facts(expected)));
     }
 
     async fn nothing_is_done_without_authority(&self) {

@@ -255,8 +255,8 @@ impl Seat {
     fn rival(&self, terms: &Terms) -> Option<(&str, Duration)> {
         let (lease, since) = self.seen.as_ref()?;
         let seconds = lease.spec.as_ref()?.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
-        let left = seconds.map_or(terms.duration, Duration::from_secs).checked_sub(since.elapsed())?;
-        Some((self.holder().filter(|holder| *holder != terms.identity)?, left))
+        let left = seconds.map_or(terms.duration, Duration::from_secs).saturating_sub(since.elapsed());
+        Some((self.holder().filter(|holder| *holder != terms.identity && !left.is_zero())?, left))
     }
 
     async fn read(&mut self, terms: &Terms) -> Result<(), ApiError> {

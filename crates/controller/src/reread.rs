@@ -52,7 +52,7 @@ pub(crate) async fn reread(context: &Arc<Context>, view: &View, extent: Reread) 
     }
     let unregistered = view.attachments.iter().filter(|va| va.node_id.is_none()).map(|va| va.node.clone()).collect();
     // Whether a node has a plugin decides whether it is asked before a dangling disk is detached.
-    let reports = if extent == Reread::Listed { nodes.clone() } else { BTreeSet::new() };
+    let reports = if extent == Reread::Listed && context.policy.can.roles { nodes.clone() } else { BTreeSet::new() };
     let (awaited_on, ..) = tokio::try_join!(
         pods::awaited_on(context, view),
         refresh_all::<VolumeObject>(context, volumes),

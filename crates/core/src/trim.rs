@@ -184,7 +184,10 @@ fn order(spec: AzVolumeSpec, claim: &str, secret: Option<SecretRef>) -> Option<O
 
 pub fn report(object: AzDriverNode) -> Report {
     let by_plugin = object.status.is_some();
-    let status = object.status.unwrap_or_default();
+    let mut status = object.status.unwrap_or_default();
+    let reports_disks =
+        status.reports_disks_since.is_some() && status.reports_disks_since == status.last_heartbeat_time;
+    status.disks.retain(|_| reports_disks);
     Report {
         meta: meta(&object.metadata),
         by_plugin,
@@ -192,7 +195,7 @@ pub fn report(object: AzDriverNode) -> Report {
         cleaned: status.cleaned.into_iter().collect(),
         faults: status.faults.into_iter().map(|fault| (fault.uid, fault.message)).collect(),
         opened: status.opened.into_iter().collect(),
-        reports_disks: status.reports_disks,
+        reports_disks,
         disks: status.disks.into_iter().map(|mut it| (DiskId::new(&std::mem::take(&mut it.volume_id)), it)).collect(),
         requests: object.spec.release_requests,
     }

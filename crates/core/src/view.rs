@@ -291,7 +291,8 @@ impl View {
         let writers = self.writers().map(|writer| &writer.node_name);
         let selected = self.demand.iter().filter_map(|demand| demand.claim.selected_node.as_ref());
         let named = records.chain(attachments).chain(writers).chain(selected);
-        named.chain(self.nodes.keys()).chain(&self.doubts).cloned().collect()
+        let called = self.calls.iter().filter_map(|call| call.wish.node()).map(Into::into);
+        named.chain(self.nodes.keys()).chain(&self.doubts).cloned().chain(called).collect()
     }
 
     /// The disk's handle as its objects spell it.

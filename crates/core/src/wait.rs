@@ -259,6 +259,14 @@ impl Wait {
         Self::new(Reason::HeldOpen, message)
     }
 
+    pub(crate) fn replica_silent(node: &str) -> Self {
+        let message = format!(
+            "The disk is not mounted again until the plugin on node {node} says that its replica is unused, or that \
+             replica is detached. Check that the plugin runs there, or delete that AzVolumeAttachment."
+        );
+        Self::new(Reason::AwaitingPlugin, message)
+    }
+
     pub(crate) fn contended(node: &str, sign: &str) -> Self {
         let message = format!(
             "Node {node} has the disk attached and may have it mounted: {sign}. No other node may mount it meanwhile. \

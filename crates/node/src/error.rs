@@ -96,6 +96,8 @@ pub enum Error {
          writing once, or add the mount option norecovery to read it without its latest changes"
     )]
     ReadOnlyMount(Box<Error>),
+    #[error("{0}, although it only reads")]
+    BeingRead(Box<Error>),
     #[error("the volume is read-only, so its filesystem is not grown; mount it for writing once")]
     ReadOnlyGrowth,
     #[error("process {process} has {device} open for writing; stop it")]
@@ -167,7 +169,7 @@ impl Error {
             | Self::Unreadable { .. }
             | Self::NotGrown { .. }
             | Self::StillMounted(_) => Code::Unavailable,
-            Self::ReadOnlyMount(cause) => cause.code(),
+            Self::ReadOnlyMount(cause) | Self::BeingRead(cause) => cause.code(),
             Self::NoTool { .. } | Self::Tool { .. } | Self::Io { .. } => Code::Internal,
         }
     }

@@ -73,6 +73,17 @@ impl Holding {
             && !self.is_superseded()
     }
 
+    /// Whether the plugin that made the mount knew of no epochs.
+    pub fn is_without_epoch(&self) -> bool {
+        self.epoch.is_none()
+    }
+
+    /// Whether another plugin has since used the disk anew, on the device that `found` describes. A mounted filesystem
+    /// keeps its device's number, and a bound node its inode.
+    pub fn is_replaced_by(&self, found: &Self) -> bool {
+        !self.is_present() && found.is_present() && (found.staging.is_some() || found.inode != self.inode)
+    }
+
     /// Whether the device's path still leads to this disk.
     pub fn is_present(&self) -> bool {
         self.device.exists() && !self.is_superseded()
@@ -80,6 +91,10 @@ impl Holding {
 
     /// Whether the kernel has removed the device, or left it with no sectors. A disk that only fails I/O is not gone.
     pub fn is_gone(&self) -> bool {
+        // A filesystem such as btrfs is mounted under a number that is no device's.
+        if self.device.number.0 == 0 {
+            return false;
+        }
         // A node that is missing from /dev shows nothing while the kernel still has the same disk.
         let is_same = self.is_present() || (self.sequence.is_some() && self.sequence == self.device.sequence());
         !is_same || self.device.attribute("size").as_deref() == Some("0")

@@ -27,12 +27,17 @@ pub fn inherit(ledger: &Ledger, released: &ReleasedEpochs, settings: &Settings, 
     for mount in Table::read()?.below(&csi) {
         let Some(data) = describe(mount, &csi).filter(|data| data.driver_name == settings.driver) else { continue };
         let disk = platform.disk_id(&data.volume_handle);
-        if ledger.get(&disk)?.is_none() {
+        let found = match mount.bound_device() {
+            Some(bound) => Holding::of_bind(disk.as_str(), mount, &bound, &settings.host),
+            None => Holding::new(disk.as_str(), None, &mount.device, Some(&mount.path)),
+        };
+        // The ledger outlasts a handback, and the other plugin may have mounted an epoch that ours had released.
+        let known = ledger.get(&disk)?.filter(|known| !known.is_replaced_by(&found));
+        if known.as_ref().is_none_or(Holding::is_without_epoch) {
             released.forget(&disk)?;
-            ledger.put(&match mount.bound_device() {
-                Some(bound) => Holding::of_bind(disk.as_str(), mount, &bound, &settings.host),
-                None => Holding::new(disk.as_str(), None, &mount.device, Some(&mount.path)),
-            })?;
+        }
+        if known.is_none() {
+            ledger.put(&found)?;
         }
     }
     Ok(())

@@ -37,7 +37,9 @@ fn take_up(volumes: &Arc<Volumes>, object: Option<&AzDriverNode>, tasks: &mut Ha
     let listed = object.iter().flat_map(|object| &object.spec.release_requests);
     let requests: HashMap<_, _> = listed.map(|it| (volumes.platform.disk_id(&it.volume_id), it)).collect();
     for (disk, _) in tasks.extract_if(|disk, task| requests.get(disk) != Some(&&task.request)) {
-        volumes.disks.set_reply(&disk, None);
+        if !requests.contains_key(&disk) {
+            volumes.disks.set_reply(&disk, None);
+        }
     }
     for (disk, request) in requests {
         if tasks.contains_key(&disk) {
@@ -45,12 +47,11 @@ fn take_up(volumes: &Arc<Volumes>, object: Option<&AzDriverNode>, tasks: &mut Ha
         }
         let (wanted, _wanted) = oneshot::channel();
         tasks.insert(disk.clone(), Task { request: request.clone(), _wanted });
-        // What the plugin answered before it restarted.
+        // The last answer stands until the next replaces it, also across a restart. The controller holds the disk by it.
         let reports = object.iter().flat_map(|object| &object.status).flat_map(|status| &status.disks);
-        let mut replies = reports.filter(|it| it.volume_id == disk.as_str()).flat_map(|it| &it.reply);
-        let reply = replies.find(|reply| reply.request_time == request.time);
+        let reply = reports.filter(|it| it.volume_id == disk.as_str()).find_map(|it| it.reply.as_ref());
         volumes.disks.set_reply(&disk, reply.cloned());
-        if reply.is_none_or(|reply| reply.outcome != ReleaseOutcome::Released) {
+        if reply.is_none_or(|reply| (&reply.request_time, reply.outcome) != (&request.time, ReleaseOutcome::Released)) {
             let span = info_span!("volume", call = "release", disk = disk.name());
             tokio::spawn(answer(volumes.clone(), disk, request.clone(), wanted).instrument(span));
         }
@@ -67,8 +68,7 @@ async fn answer(volumes: Arc<Volumes>, disk: DiskId, request: ReleaseRequest, wa
         }
         let (outcome, message) = match volumes.release(&disk, &request).await {
             Ok(()) => (ReleaseOutcome::Released, String::new()),
-            Err(error @ (Error::Published(_) | Error::LaterEpoch(_))) => (ReleaseOutcome::Published, error.to_string()),
-            Err(error) => (ReleaseOutcome::Held, error.to_string()),
+            Err(error) => (outcome_of(&error), error.to_string()),
         };
         let reply = Some(ReleaseReply { request_time: request.time.clone(), outcome, message: message.clone() });
         if reply != last && !wanted.is_closed() {
@@ -81,5 +81,15 @@ async fn answer(volumes: Arc<Volumes>, disk: DiskId, request: ReleaseRequest, wa
             return;
         }
         sleep(RETRY_INTERVAL).await;
+    }
+}
+
+fn outcome_of(error: &Error) -> ReleaseOutcome {
+    match error {
+        Error::Published(_) | Error::LaterEpoch(_) => ReleaseOutcome::Published,
+        Error::MountedElsewhere { .. } | Error::Held(_) | Error::InUse { .. } | Error::Open { .. } => {
+            ReleaseOutcome::Held
+        }
+        _ => ReleaseOutcome::Unconfirmed,
     }
 }

@@ -119,7 +119,7 @@ impl Report {
             status.last_heartbeat_time = Some(started.clone());
             status.ready_for_volume_allocation = Some(registration == Registration::Accepted);
             status.status_message = Some(registration.to_string());
-            status.reports_disks = true;
+            status.reports_disks_since = Some(started.clone());
             match ledger.all() {
                 Ok(holdings) => status.disks = disks.list(&holdings, &status.disks, Instant::now()),
                 Err(error) => warn!("{error}"),

@@ -15,6 +15,8 @@ use kube::{
 };
 use serde_json::json;
 
+use crate::objects::now;
+
 pub(crate) struct SimulatedPlugin {
     pub(crate) reports: Api<AzDriverNode>,
     records: Api<AzVolumeAttachment>,
@@ -119,11 +121,15 @@ impl SimulatedPlugin {
         let known =
             self.disks.values().filter(|it| it.staged_epoch.or(it.released_epoch).is_some() || it.reply.is_some());
         let disks: Vec<DiskReport> = known.cloned().collect();
-        if !stored.reports_disks || (&cleaned, &opened, &disks) != (&stored.cleaned, &stored.opened, &stored.disks) {
+        if stored.reports_disks_since.is_none()
+            || (&cleaned, &opened, &disks) != (&stored.cleaned, &stored.opened, &stored.disks)
+        {
+            let since = stored.reports_disks_since.map_or_else(|| json!(now()), |time| json!(time));
             let status = json!({"status": {
                 "readyForVolumeAllocation": true,
                 "statusMessage": "simulated",
-                "reportsDisks": true,
+                "lastHeartbeatTime": since,
+                "reportsDisksSince": since,
                 "cleaned": cleaned,
                 "opened": opened,
                 "disks": disks,

@@ -87,11 +87,21 @@ metadata:
   {{- include "diskmoor.metadata" $part | nindent 2 }}
   namespace: {{ quote $namespace }}
 rules:
-  {{- if eq $namespace $.Values.controller.leaseNamespace }}
+  {{- if has $namespace (list $.Values.controller.leaseNamespace "kube-system") }}
   # RBAC cannot limit a create by name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
+  {{- end }}
+  {{- if eq $namespace "kube-system" }}
+  # It keeps two controllers of the same records apart, wherever each has its other Leases.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames:
+      - diskmoor.{{ $.Values.recordsNamespace }}.{{ lower $driver }}
+    verbs: [get, update]
+  {{- end }}
+  {{- if eq $namespace $.Values.controller.leaseNamespace }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames:

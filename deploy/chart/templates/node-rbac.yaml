@@ -14,13 +14,13 @@ metadata:
 rules:
   - apiGroups: [disk.csi.azure.com]
     resources: [azvolumeattachments]
-    verbs: [get, list, watch]
+    verbs: [get, list]
   - apiGroups: [disk.csi.azure.com]
     resources: [azdrivernodes]
-    verbs: [get, create, patch]
+    verbs: [get, list, watch, create]
   - apiGroups: [disk.csi.azure.com]
     resources: [azdrivernodes/status]
-    verbs: [get, patch]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -20,6 +20,7 @@ impl Stage {
         let stack = Stack::start(flags).await;
         let ((first, a), disk) = (stack.live_node("a").await, stack.disk("d", true));
         stack.pv(&disk, json!({})).await;
+        stack.allow_power_off(&disk).await;
         stack.claim_for(&disk, json!({FAILOVER: "true", REPLICAS: "1"})).await;
         let pod = stack.database("db", &[&disk], json!({})).await;
         stack.runs_on(&pod, &a).await;

@@ -100,7 +100,7 @@ async fn work_goes_on_when_its_caller_gives_up_and_a_timeout_says_what_it_waits_
 }
 
 #[tokio::test]
-async fn a_replica_is_promoted_without_the_cloud_and_demoted_only_on_the_kubelets_word() {
+async fn a_replica_is_promoted_without_the_cloud_and_demoted_only_on_the_plugins_word() {
     let (rig, service) = Rig::serving(&[]).await;
     let (node, disk) = (rig.node("a").await, rig.shared_disk("d", 2));
     let record = rig.attach(&disk, &node, Replica).await;
@@ -109,7 +109,7 @@ async fn a_replica_is_promoted_without_the_cloud_and_demoted_only_on_the_kubelet
     assert_refused(service.unpublish(&disk, &node.name).await, FailedPrecondition, "volumesInUse");
     rig.usable(&record, Primary).await;
 
-    rig.set_in_use(&node, &[]).await;
+    rig.unstage(&disk, &node).await;
     service.unpublish(&disk, &node.name).await.unwrap();
     assert_eq!(rig.records.get(&record).await.unwrap().status.unwrap().usable_as(), Some(Replica));
     assert_eq!(rig.updates().len(), 1);

@@ -10,6 +10,7 @@ pub mod helm;
 mod history;
 pub mod operator;
 pub mod plane;
+mod plugins;
 mod replicas;
 pub mod secrecy;
 pub mod service;

@@ -29,6 +29,11 @@ impl Rig {
         patch(&self.claims(), &disk.name, json!({"metadata": {"annotations": annotations}})).await;
     }
 
+    pub async fn allow_power_off(&self, disk: &Disk) {
+        let consent = json!({"metadata": {"annotations": {keys::FAILOVER: "true"}}});
+        patch(&self.all::<core::PersistentVolume>(), &disk.name, consent).await;
+    }
+
     /// A StatefulSet of one pod on this test's live nodes. `changes` are merged into its spec. Returns the pod's name.
     pub async fn database(&self, short: &str, disks: &[&Disk], changes: Value) -> String {
         let claims: Vec<&str> = disks.iter().map(|disk| disk.name.as_str()).collect();

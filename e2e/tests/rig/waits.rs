@@ -75,12 +75,16 @@ impl Rig {
         self.event_saying(object, reason, "").await
     }
 
+    /// The messages so far.
+    pub async fn events(&self, object: &str, reason: &str) -> Vec<String> {
+        let params = ListParams::default().fields(&format!("involvedObject.name={object},reason={reason}"));
+        self.all::<Event>().list(&params).await.unwrap().into_iter().filter_map(|event| event.message).collect()
+    }
+
     /// Returns the whole message.
     pub async fn event_saying(&self, object: &str, reason: &str, text: &str) -> String {
-        let params = ListParams::default().fields(&format!("involvedObject.name={object},reason={reason}"));
         let probe = async || {
-            let events = self.all::<Event>().list(&params).await.unwrap();
-            let messages: Vec<String> = events.into_iter().filter_map(|event| event.message).collect();
+            let messages = self.events(object, reason).await;
             messages.iter().rfind(|message| message.contains(text)).cloned().ok_or(messages)
         };
         self.until(&format!("event {reason} on {object} saying {text:?}"), probe).await

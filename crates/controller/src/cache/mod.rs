@@ -291,7 +291,9 @@ fn volume_names<'a>(disk: &'a DiskId, view: &'a View) -> impl Iterator<Item = St
 /// The names that VolumeAttachments of the view's disk have, as far as the view's other objects tell.
 pub(crate) fn attachment_names(driver: &str, view: &View) -> BTreeSet<String> {
     let of_records = view.records.iter().map(|record| record.handle.as_str());
-    let handles: BTreeSet<&str> = view.sources().map(|source| source.handle.as_str()).chain(of_records).collect();
+    let of_calls = view.calls.iter().map(|call| call.handle.as_str());
+    let handles: BTreeSet<&str> =
+        view.sources().map(|it| it.handle.as_str()).chain(of_records).chain(of_calls).collect();
     let mut found: BTreeSet<String> = view
         .records
         .iter()

@@ -10,7 +10,7 @@ use crate::{
     cloud::Code,
     ids::DiskId,
     names,
-    step::{Change, Edit, Kind, Notice, Reread},
+    step::{Change, Edit, Kind, Notice, Reread, Step},
     view::{Attachment, Attributes, Record},
     wait::{Reason, Wait},
 };
@@ -95,7 +95,12 @@ impl<'a> Planner<'a> {
 
     /// The record's attachment, if its node may be told to use it.
     pub(super) fn writable<'r>(&self, record: &'r Record) -> Option<&'r AttachmentDetail> {
+        let is_revoked_now = self.plan.steps.iter().any(|step| {
+            matches!(step, Step::Change { meta, change: Change::RecordStatus(next, _), .. }
+                if meta.uid == record.meta.uid && next.usable_as() != Some(Role::Primary))
+        });
         let usable = record.status.usable_as() == Some(Role::Primary)
+            && !is_revoked_now
             && record.status.vm.is_some()
             && self.former_vm(record).is_none()
             && !self.view.doubts.contains(&record.node)

@@ -10,6 +10,7 @@ use crate::{
     cloud::Priority,
     safeguard::Safeguard,
     sighting::Depth,
+    step::{Change, Kind},
     view::{Origin, Record},
     wait::Wait,
 };
@@ -42,7 +43,7 @@ impl<'a> Planner<'a> {
             _ if self.is_staged(node) => Some(true),
             Asked::Pending => None,
             Asked::Silent => Some(true),
-            Asked::Answered(reply) => Some(reply.outcome != ReleaseOutcome::Released),
+            Asked::Answered(_) => Some(self.refusal_of(node).is_some()),
         }
     }
 
@@ -58,18 +59,27 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The same, and asks even the nodes that show no use: what a restored etcd says of them is old too.
+    /// The same, on a current answer from every plugin that can be asked: what a restored etcd says of a node is old too.
+    /// A replica of ours whose plugin stays silent is detached.
     pub(super) fn poll_other_holders(&mut self, record: &Record) -> Flow {
         let mut outcome = self.check_replicas_unused(record);
         for replica in self.other_replicas(record) {
-            let epoch = self.latest_epoch();
-            if self.can_ask(&replica.node)
-                && !self.has_released(&replica.node, epoch)
-                && self.ask_about(replica, epoch) == Asked::Pending
-                && !self.has_waited_for_plugin(record)
-            {
-                outcome = outcome.and(Err(Wait::awaiting_plugin(&replica.node).into()));
+            let node = &replica.node;
+            if !self.can_ask(node) || self.former_vm(replica).is_some() {
+                continue;
             }
+            let wait = match self.ask_about(replica, self.latest_epoch()) {
+                Asked::Answered(_) if self.refusal_of(node).is_none() => continue,
+                Asked::Answered(_) => self.contended(node),
+                Asked::Pending if !self.has_waited_for_plugin(record) => Wait::awaiting_plugin(node),
+                Asked::Pending | Asked::Silent => {
+                    if self.is_spare(replica) {
+                        self.change(Kind::Record, &replica.meta, Change::Delete, None);
+                    }
+                    Wait::replica_silent(node)
+                }
+            };
+            outcome = outcome.and(Err(wait.into()));
         }
         outcome
     }

@@ -9,7 +9,7 @@ use crate::{
     ids::VmId,
     safeguard::Safeguard,
     sighting::Depth,
-    step::Reread,
+    step::{Change, Kind, Reread},
     view::{Origin, Record},
     wait::Wait,
 };
@@ -29,7 +29,15 @@ impl<'a> Planner<'a> {
         }
         if self.has_nothing_to_detach(record) {
             self.fresh(&record.node, Reread::Known)?;
-            return if self.departing_on(&record.node).is_some() { Err(Stop::Later) } else { self.discard(record) };
+            return match self.departing_on(&record.node) {
+                Some(_) => Err(Stop::Later),
+                None if record.meta.deleting => self.discard(record),
+                // The finalizer would be put back on a record that is not being deleted.
+                None => {
+                    self.change(Kind::Record, &record.meta, Change::Delete, None);
+                    Err(Stop::Later)
+                }
+            };
         }
         if record.state() == Some(State::DetachmentFailed) {
             self.await_retry(draft)?;
@@ -65,7 +73,7 @@ impl<'a> Planner<'a> {
             self.fresh(&record.node, extent)?;
         }
         if !begun {
-            self.list_override(record)?;
+            self.list_override(record, vm.as_ref())?;
         }
         let may_force = due && (!self.is_claimed(&record.node) || self.overrides_claim(record));
         if may_force && fence.is_some() && matches!(record.state(), Some(State::Attached | State::DetachmentFailed)) {

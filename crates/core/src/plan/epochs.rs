@@ -35,8 +35,26 @@ impl<'a> Planner<'a> {
         self.view.writers().find(|writer| writer.uid == record.meta.uid)
     }
 
+    /// After a restore of etcd, a Primary's own mount can be of a later epoch than its record. The plugin would take that
+    /// mount for stale, and publish it to no further pod.
+    fn catch_up_with_mount(&mut self, draft: &mut Draft<'a>) -> Flow {
+        let record = draft.record;
+        let staged = self.disk_report(&record.node).and_then(|report| report.staged_epoch);
+        let is_later =
+            |epoch: &i64| *epoch > record.epoch() && *epoch <= self.latest_epoch().saturating_add(LARGEST_LEAP);
+        let Some((epoch, grant)) = staged.filter(is_later).zip(self.grant_of(record)) else { return Ok(()) };
+        if grant.epoch >= Some(epoch) {
+            draft.status.epoch = grant.epoch;
+            return Ok(());
+        }
+        self.volume()?;
+        self.grants.push(Writer { epoch: Some(epoch), ..grant.clone() });
+        Err(Stop::Later)
+    }
+
     /// Gives a Primary a new epoch if its plugin has released the present one and is asked to stage the disk again.
     pub(super) fn renew_epoch(&mut self, draft: &mut Draft<'a>) -> Flow {
+        self.catch_up_with_mount(draft)?;
         let record = draft.record;
         let asked = self.disk_report(&record.node).is_some_and(|report| report.needs_epoch);
         if !asked || draft.intent.role() != Some(Role::Primary) || !self.has_released_record(record) {

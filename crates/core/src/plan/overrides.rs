@@ -3,7 +3,7 @@
 //! The disk is listed in the node's AzDriverNode before its detach begins. The entry keeps the LUN from other disks,
 //! which a stale mount could write to, and has the node's plan taint the node until its plugin reports it clean.
 
-use diskmoor_api::{FencedDisk, keys};
+use diskmoor_api::{FencedDisk, VmRef, keys};
 
 use super::{Flow, Planner, Stop, objects};
 use crate::{
@@ -21,7 +21,7 @@ impl Planner<'_> {
     }
 
     /// Passes once the node's AzDriverNode lists the disk, if its detach overrides a use.
-    pub(super) fn list_override(&mut self, record: &Record) -> Flow {
+    pub(super) fn list_override(&mut self, record: &Record, vm: Option<&VmRef>) -> Flow {
         let (node, report) = (self.view.nodes.get(&record.node), self.view.report_of(&record.node));
         let mut list = report.map(|report| report.fenced.clone()).unwrap_or_default();
         // A fence has made its own entry. With another driver's plugin, nobody would ever report the node clean.
@@ -39,7 +39,7 @@ impl Planner<'_> {
             volume_id: record.handle.clone(),
             lun: self.lun_of(record),
             boot_id: node.map(|node| node.boot_id.clone()).unwrap_or_default(),
-            vm: record.status.vm.clone(),
+            vm: vm.cloned(),
         });
         match report {
             Some(report) => self.change(Kind::Report, &report.meta, Change::Fenced(list), None),

@@ -25,7 +25,7 @@ impl<'a> Planner<'a> {
         let demand = view.demand.as_ref();
         let has_pv = view.pvs.iter().any(|known| known.meta.name == pv);
         let open = view.volumes.iter().find_map(|volume| Some((volume, volume.order.as_deref()?)));
-        if !self.policy.jobs.provisioner {
+        if !self.policy.jobs.provisioner && open.is_none_or(|(volume, _)| volume.state() != state::DELETED) {
             // An earlier controller's order holds up its disk for as long as it is open.
             return open.into_iter().filter(|_| has_pv).for_each(|(volume, _)| self.close(volume));
         }

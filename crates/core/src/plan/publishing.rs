@@ -47,6 +47,10 @@ impl<'a> Planner<'a> {
         let standing = if self.live_on(&to.node).is_some() { Standing::ForAttachment } else { Standing::ForCaller };
         let wanted = Publication { standing, mode: Some(mode), node_id: Some(to.id.clone()) };
         let Some(record) = self.view.record_on(&to.node) else {
+            // The call can come before the watch shows its VolumeAttachment, which may be that of an inline volume.
+            if standing == Standing::ForCaller && !self.policy.allow_inline_volumes {
+                self.fresh(&to.node, Reread::Known)?;
+            }
             return self.make_published_record(disk, call, to, context.clone(), &wanted);
         };
         if self.is_past_saving(record) {

@@ -14,7 +14,7 @@ use crate::{
     ids::DiskId,
     safeguard::Safeguard,
     step::{Change, Kind, Reread},
-    view::{Attributes, Record, Report, Subject},
+    view::{Attributes, Node, Record, Report, Subject},
     wait::{Reason, Wait},
 };
 
@@ -41,10 +41,17 @@ impl<'a> Planner<'a> {
         self.view.nodes.get(node)?.report.as_deref().filter(|report| report.reports_disks && self.policy.can.roles)
     }
 
-    /// Whether the node is up and has a plugin that answers requests.
+    /// Whether the node is up and has a plugin that answers requests. A plugin is unregistered while it restarts, and
+    /// its refusal holds meanwhile.
     pub(super) fn can_ask(&self, node: &str) -> bool {
-        self.reporting_plugin(node).is_some()
-            && self.view.nodes.get(node).is_some_and(|node| node.ready && node.csi_id.is_some())
+        let is_present = |it: &Node| it.ready && (it.csi_id.is_some() || self.refusal_of(node).is_some());
+        self.reporting_plugin(node).is_some() && self.view.nodes.get(node).is_some_and(is_present)
+    }
+
+    /// The plugin's last answer, if that names a user of the disk.
+    pub(super) fn refusal_of(&self, node: &str) -> Option<&'a ReleaseReply> {
+        let reply = self.disk_report(node)?.reply.as_ref();
+        reply.filter(|reply| matches!(reply.outcome, ReleaseOutcome::Published | ReleaseOutcome::Held))
     }
 
     pub(super) fn has_reporting_plugin(&self, node: &str) -> bool {
@@ -86,7 +93,7 @@ impl<'a> Planner<'a> {
         let epoch = epoch.max(self.disk_report(node).and_then(|report| report.staged_epoch).unwrap_or(0));
         let reply = self.disk_report(node).and_then(|report| report.reply.as_ref());
         // A refusal stands until the next answer replaces it, so that the wait does not change with each request.
-        let refusal = reply.filter(|reply| reply.outcome != ReleaseOutcome::Released).map(Asked::Answered);
+        let refusal = self.refusal_of(node).map(Asked::Answered);
 
         let covers = |it: &&ReleaseRequest| it.epoch >= epoch && it.publish_context == publish_context;
         if let Some(request) = self.release_request(node).filter(covers) {
@@ -144,9 +151,7 @@ impl<'a> Planner<'a> {
         let is_ours = self.is_staged(node);
         match self.ask_about(record, record.epoch()) {
             Asked::Pending if !self.has_waited_for_plugin(record) => Err(Wait::awaiting_plugin(node).into()),
-            Asked::Answered(reply) if !Safeguard::OpenDevice.stands() || reply.outcome == ReleaseOutcome::Released => {
-                Ok(())
-            }
+            Asked::Answered(_) if !Safeguard::OpenDevice.stands() || self.refusal_of(node).is_none() => Ok(()),
             // Something lingers on a staging mount that no pod has. It gets the same time as a silent plugin.
             Asked::Answered(reply) if is_ours && reply.outcome == ReleaseOutcome::Held => {
                 let age = self.since(reply.request_time.0);

@@ -314,6 +314,14 @@ pub struct Report {
 }
 
 impl Report {
+    /// Whether the node has nothing left of a fenced disk: its plugin says so, or the Node has another `boot_id`. An entry
+    /// that was made while the Node did not exist has no boot id to compare.
+    pub fn is_clean(&self, entry: &FencedDisk, boot_id: Option<&str>) -> bool {
+        let has_booted =
+            boot_id.is_some_and(|now| !now.is_empty() && !entry.boot_id.is_empty() && now != entry.boot_id);
+        has_booted || self.cleaned.contains(&entry.uid)
+    }
+
     /// Whether the two are the same but for `disks`, `requests` and their versions.
     pub fn differs_only_by_disks(&self, other: &Self) -> bool {
         let Self { meta, by_plugin, fenced, cleaned, faults, opened, reports_disks, disks: _, requests: _ } = self;

@@ -89,7 +89,7 @@ fn a_disk_deleted_during_its_attach_makes_the_vm_answer_404_until_it_is_unlisted
     let first = rig.post_attach(&vm, &[&gone]);
     assert_eq!(rig.send("DELETE", &gone, Value::Null).status, 202);
     assert_eq!(rig.outcome(&first), "Failed ResourceNotFound");
-    rig.put_list(&vm, &[entry(&gone, 0), entry(&other, 1)]).assert_error(404, "ResourceNotFound", "disk-0");
+    rig.put_list(&vm, &[entry(&gone, 0), entry(&other, 1)]).assert_error(404, "NotFound", "disk-0");
     assert_eq!(rig.outcome(&rig.put_list(&vm, &[entry(&other, 1)])), "Succeeded");
 }
 

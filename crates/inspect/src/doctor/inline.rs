@@ -13,16 +13,15 @@ pub(super) async fn check(exam: &Exam<'_>) -> Lines {
     if exam.setup.allow_inline_volumes {
         return Ok(vec![Line::skip("Inline volumes are allowed, so whoever may create a pod can mount any disk.")]);
     }
+    if ![keys::AZURE_DRIVER, keys::CINDER_DRIVER].contains(&exam.setup.driver.as_str()) {
+        return Ok(vec![Line::skip("Kubernetes passes inline volumes only to the clouds' own drivers.")]);
+    }
     let user = |pod: core::Pod| {
         let pod = Pod::new(pod);
         let uses = pod.inline.iter().any(|(driver, _)| *driver == exam.setup.driver);
         (uses && !pod.has_ended()).then(|| pod.object.key())
     };
-    // Kubernetes passes inline volumes only to the clouds' own drivers.
-    let pods = match [keys::AZURE_DRIVER, keys::CINDER_DRIVER].contains(&exam.setup.driver.as_str()) {
-        true => exam.cluster.gather(Query::default(), user).await?,
-        false => Vec::new(),
-    };
+    let pods = exam.cluster.gather(Query::default(), user).await?;
     if pods.is_empty() {
         return Ok(vec![Line::pass("No pod has an inline volume of this driver.")]);
     }

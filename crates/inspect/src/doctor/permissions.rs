@@ -67,6 +67,9 @@ fn of_controller(setup: &Report, leases_in: Option<&String>) -> Vec<Right> {
         rights.push(each(Some(namespace), LEASES, "leases", "create"));
         let renew = each(Some(namespace), LEASES, "leases", "get update");
         rights.extend(setup.leases.iter().map(|name| named(renew.clone(), name)));
+        let in_kube_system = |verbs| each(Some(names::RECORDS_LEASE_NAMESPACE), LEASES, "leases", verbs);
+        rights.push(named(in_kube_system("get update"), &names::records_lease(&setup.driver, &setup.namespace)));
+        rights.extend((namespace != names::RECORDS_LEASE_NAMESPACE).then(|| in_kube_system("create")));
     }
     if does("attacher") {
         rights.push(each(None, STORAGE, "volumeattachments volumeattachments/status", "patch"));
@@ -128,9 +131,9 @@ fn optional(setup: &Report, cloud_config: Option<&str>) -> Vec<Right> {
 fn of_plugin(namespace: &str) -> Vec<Right> {
     let each = |resources, verbs| Right::each(Some(namespace), GROUP, resources, verbs);
     [
-        each("azvolumeattachments", READ),
-        each("azdrivernodes", "get create patch"),
-        each("azdrivernodes/status", "get patch"),
+        each("azvolumeattachments", "get list"),
+        each("azdrivernodes", "get list watch create"),
+        each("azdrivernodes/status", "patch"),
     ]
     .concat()
 }

@@ -115,7 +115,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 /// Asked first, since finding out later would have cost the replicas for nothing.
 async fn require_rights(course: &Course<'_>, plan: &Plan) -> anyhow::Result<()> {
-    let kinds = "azvolumeattachments azvolumeattachments/status azvolumes azvolumes/status";
+    let kinds = "azvolumeattachments azvolumeattachments/status azvolumes azvolumes/status azdrivernodes";
     let mut needed = Right::each(Some(course.records), GROUP, kinds, "patch");
     needed.extend(
         Right::each(Some(&course.leader.namespace), "coordination.k8s.io", "leases", "update patch")

@@ -51,6 +51,8 @@ pub(super) enum Write {
     /// Removes our finalizer, and before it these fields of the status, which the upstream driver will outdate.
     ReleaseRecord(Meta, Vec<&'static str>),
     ReleaseVolume(Meta, Vec<&'static str>),
+    /// Empties `spec.fenced`, and removes the finalizer that guards it.
+    ReleaseReport(Meta),
     Taints(Meta, Vec<Taint>),
     DeleteRecord(Meta),
     DeleteVolume(Meta),
@@ -164,10 +166,13 @@ impl Plan {
     fn judge_volume(&mut self, volume: &Volume, kept: &BTreeSet<String>, now: Timestamp) {
         let (object, status) = (format!("azvolume/{}", volume.meta.name), volume.status.as_ref());
         let unsettled = status.and_then(|it| it.unsettled_until.as_ref()).filter(|until| until.0 > now);
-        let work = if volume.meta.has_finalizer(names::ORDER_FINALIZER) {
+        let is_withdrawn = volume.state() == state::DELETED;
+        let work = if volume.meta.has_finalizer(names::ORDER_FINALIZER) && !is_withdrawn {
             Some("Its disk is being made for a claim. If that keeps failing, delete the claim.".into())
         } else if let Some(until) = unsettled {
             Some(format!("A request to create its disk may still land, until {}.", until.0))
+        } else if status.is_some_and(|it| it.copying) {
+            Some("The cloud is still copying its data source to its disk.".into())
         } else if volume.is_altering() {
             Some("Its disk is being resized or modified.".into())
         } else {
@@ -175,6 +180,10 @@ impl Plan {
         };
         if let Some(work) = work {
             return self.add(Action::Wait, object, work, None);
+        }
+        if let Some(pv) = volume.made_for.as_ref().filter(|_| is_withdrawn && volume.late_disks_until() > Some(now)) {
+            self.notes
+                .push(format!("A request to create a disk for {pv} got no answer. If such a disk appears, delete it."));
         }
         if volume.handle.as_ref().is_some_and(|handle| kept.contains(&handle.to_lowercase())) {
             return;
@@ -191,16 +200,26 @@ impl Plan {
         let mut unclean = BTreeSet::new();
         for report in &survey.reports {
             let (name, host) = (&report.meta.name, survey.hosts.get(&report.meta.name));
-            let mut fenced = report.fenced.iter().filter(|entry| !report.cleaned.contains(&entry.uid));
-            if let Some(entry) = fenced.find(|entry| host.is_none_or(|host| host.boot_id == entry.boot_id)) {
+            // Deleting both is how an operator says that the VM is stopped.
+            let is_given_up = host.is_none() && report.meta.deleting;
+            let boot_id = host.map(|host| host.boot_id.as_str());
+            if let Some(entry) = report.fenced.iter().find(|entry| !is_given_up && !report.is_clean(entry, boot_id)) {
                 let disk = entry.volume_id.rsplit('/').next().unwrap_or_default();
                 let reason = format!(
                     "Disk {disk} was fenced from it, and it may still have that mounted. Upstream would give the slot to \
                      another disk, which the old mount could then write to. Reboot the node; or, once its VM is \
-                     stopped or deleted, delete AzDriverNode {name}."
+                     stopped or deleted, delete the Node and AzDriverNode {name}."
                 );
                 self.add(Action::Refuse, format!("node/{name}"), reason, None);
                 unclean.insert(name);
+            } else if !report.fenced.is_empty() || report.meta.has_finalizer(keys::FENCED_FINALIZER) {
+                let write = Write::ReleaseReport(report.meta.clone());
+                self.add(
+                    Action::Release,
+                    format!("azdrivernode/{name}"),
+                    "Its node has no fenced disk left.",
+                    Some(write),
+                );
             }
         }
         for (name, host) in survey.hosts.iter().filter(|(name, _)| !unclean.contains(name)) {

@@ -5,7 +5,7 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     plan::{Action, Action::*, Plan},
-    survey::Survey,
+    survey::{Host, Survey},
 };
 
 const THEN: &str = "2020-01-01T00:00:00Z";
@@ -68,7 +68,14 @@ fn a_failover_or_a_running_v2_refuses_it() {
 fn it_waits_for_a_new_disk_a_resize_and_a_snapshot() {
     assert_eq!(actions(&volume(keys::VOLUME_FINALIZER, json!({"state": "Created"}))), [Release]);
     assert_eq!(actions(&volume(names::ORDER_FINALIZER, json!({"state": "Created"}))), [Wait]);
-    for (field, work) in [("unsettledUntil", json!(THEN)), ("resize", json!({"target": "1", "phase": "Running"}))] {
+    let mut withdrawn = volume(keys::VOLUME_FINALIZER, json!({"state": "Deleted"}));
+    withdrawn.volumes[0].meta.finalizers.push(names::ORDER_FINALIZER.into());
+    assert_eq!(actions(&withdrawn), [Release]);
+    for (field, work) in [
+        ("unsettledUntil", json!(THEN)),
+        ("copying", json!(true)),
+        ("resize", json!({"target": "1", "phase": "Running"})),
+    ] {
         assert_eq!(
             actions(&volume(keys::VOLUME_FINALIZER, json!({"state": "Created", field: work}))),
             [Wait],
@@ -84,4 +91,18 @@ fn it_waits_for_a_new_disk_a_resize_and_a_snapshot() {
     });
     let snapshots = Vec::from_iter(objects::content(from_value(content).unwrap(), AZURE_DRIVER));
     assert_eq!(actions(&Survey { snapshots, ..empty() }), [Wait]);
+}
+
+#[test]
+fn a_fenced_disk_refuses_it_until_its_node_has_booted_and_is_then_taken_off_the_list() {
+    for (fenced_in, action) in [("now", Refuse), ("", Refuse), ("earlier", Release)] {
+        let spec = json!({"nodeName": "a", "fenced": [{"uid": "r", "volumeId": "disk", "bootId": fenced_in}]});
+        let reports = vec![trim::report(from_value(json!({"metadata": {"name": "a"}, "spec": spec})).unwrap())];
+        let host = Host { meta: Default::default(), boot_id: "now".into(), taints: Vec::new(), in_use: [].into() };
+        assert_eq!(
+            actions(&Survey { reports, hosts: [("a".into(), host)].into(), ..empty() }),
+            [action],
+            "{fenced_in}"
+        );
+    }
 }

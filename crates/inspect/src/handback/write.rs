@@ -2,8 +2,8 @@
 
 use std::fmt::Debug;
 
-use diskmoor_api::{AzVolume, AzVolumeAttachment, keys};
-use diskmoor_core::view::Meta;
+use diskmoor_api::{AzDriverNode, AzVolume, AzVolumeAttachment, keys};
+use diskmoor_core::{names, view::Meta};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
@@ -20,13 +20,21 @@ const AT_ONCE: usize = 16;
 pub(super) async fn carry_out(cluster: &Cluster, namespace: &str, plan: &Plan) -> Result<(), Failure> {
     let records = &Api::<AzVolumeAttachment>::namespaced(cluster.client(), namespace);
     let volumes = &Api::<AzVolume>::namespaced(cluster.client(), namespace);
+    let reports = &Api::<AzDriverNode>::namespaced(cluster.client(), namespace);
     let nodes = &Api::<Node>::all(cluster.client());
     let write = async |write: &Write| {
         let result = match write {
             Write::ReleaseRecord(meta, stale) => {
-                release(cluster, records, meta, stale, keys::ATTACHMENT_FINALIZER).await
+                release(cluster, records, meta, stale, &[keys::ATTACHMENT_FINALIZER]).await
             }
-            Write::ReleaseVolume(meta, stale) => release(cluster, volumes, meta, stale, keys::VOLUME_FINALIZER).await,
+            Write::ReleaseVolume(meta, stale) => {
+                release(cluster, volumes, meta, stale, &[keys::VOLUME_FINALIZER, names::ORDER_FINALIZER]).await
+            }
+            Write::ReleaseReport(meta) => {
+                let others = Vec::from_iter(meta.finalizers.iter().filter(|name| *name != keys::FENCED_FINALIZER));
+                let metadata = json!({"resourceVersion": meta.version, "finalizers": others});
+                edit(cluster, reports, meta, json!({"metadata": metadata, "spec": {"fenced": null}})).await
+            }
             Write::Taints(meta, taints) => {
                 let patch = json!({"metadata": {"resourceVersion": meta.version}, "spec": {"taints": taints}});
                 edit(cluster, nodes, meta, patch).await
@@ -47,7 +55,7 @@ async fn release<K: Kind + Clone + Debug>(
     api: &Api<K>,
     meta: &Meta,
     stale: &[&str],
-    finalizer: &str,
+    finalizers: &[&str],
 ) -> Result<(), Failure> {
     let mut version = meta.version.clone();
     if !stale.is_empty() {
@@ -57,7 +65,7 @@ async fn release<K: Kind + Clone + Debug>(
         let stored = cluster.call(&action, api.patch_status(&meta.name, &params, &patch)).await?;
         version = stored.resource_version().unwrap_or(version);
     }
-    let others: Vec<_> = meta.finalizers.iter().filter(|name| *name != finalizer).collect();
+    let others: Vec<_> = meta.finalizers.iter().filter(|name| !finalizers.contains(&name.as_str())).collect();
     edit(cluster, api, meta, json!({"metadata": {"resourceVersion": version, "finalizers": others}})).await
 }
 

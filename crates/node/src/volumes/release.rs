@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::Volumes;
 use crate::{
-    device::Device,
+    device::{Device, Number},
     error::{Error, Result},
     holding::Holding,
     loop_devices,
@@ -42,7 +42,12 @@ impl Volumes {
                 }
                 holding.is_present().then(|| holding.device.clone())
             }
+            None => None,
+        };
+        // The disk can be on another device than the one that was staged.
+        let device = match device {
             None => self.platform.find(disk, &request.publish_context).await?.as_deref().map(Device::at).transpose()?,
+            staged => staged,
         };
         if let Some(device) = device {
             check_unused(&device).await?;
@@ -72,7 +77,7 @@ impl Volumes {
     /// Undoes what the kubelet has left of a volume that no pod has.
     async fn remove_leftovers(&self, holding: &Holding) -> Result<()> {
         if holding.staging.is_none() && holding.is_present() {
-            check_not_open(&holding.device).await?;
+            check_not_open(&holding.device, Use::Device).await?;
         }
         let (kubelet, table) = (self.real_kubelet_dir()?, Table::read()?);
         for mount in holding.mounts(&table).into_iter().rev().filter(|mount| mount.path.starts_with(&kubelet)) {
@@ -96,7 +101,7 @@ fn is_of_departed_pod(bind: &Path, kubelet: &Path) -> bool {
 /// Fails while the device or one of its partitions is mounted in any namespace, claimed, or open.
 async fn check_unused(whole: &Device) -> Result<()> {
     for device in whole.partitions().iter().chain([whole]) {
-        check_not_open(device).await?;
+        check_not_open(device, Use::Writer).await?;
         device.check_free().await?;
         if let Some(mount) = Table::read()?.binding(device).next() {
             return Err(Error::MountedElsewhere { device: device.path.clone(), path: mount.path.clone() });
@@ -105,12 +110,15 @@ async fn check_unused(whole: &Device) -> Result<()> {
             return Err(Error::InUse { device: device.path.clone(), user: format!("the loop device {holder}") });
         }
     }
+    for device in whole.partitions().iter().chain([whole]) {
+        check_not_open(device, Use::Device).await.map_err(|error| Error::BeingRead(error.into()))?;
+    }
     Ok(())
 }
 
-async fn check_not_open(device: &Device) -> Result<()> {
-    let number = device.number;
-    let user = blocking(move || processes::find(Use::Device(number))).await;
+async fn check_not_open(device: &Device, way: fn(Number) -> Use) -> Result<()> {
+    let usage = way(device.number);
+    let user = blocking(move || processes::find(usage)).await;
     user.map_or(Ok(()), |user| Err(Error::InUse { device: device.path.clone(), user: user.to_string() }))
 }
 

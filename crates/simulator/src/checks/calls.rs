@@ -86,7 +86,7 @@ impl World {
             for (disk, is_forfeit) in &mut kubelet.plugin.opened_by_hand {
                 let can_ask = self.api.get(Kind::Node, node).is_some_and(|it| it.is_ready())
                     && self.api.get(Kind::CsiNode, node).is_some()
-                    && self.api.get(Kind::Report, node).is_some_and(|it| *it.at("status.reportsDisks") == true);
+                    && self.api.get(Kind::Report, node).is_some_and(|it| it.has("status.reportsDisksSince"));
                 let is_cleanup = |it: &Object| it.note(keys::DETACH_REQUEST) == Some(names::CLEANUP_REQUESTER);
                 let mut records =
                     self.api.iter(Kind::Record).filter(|it| (vm_of(it.node()), it.disk()) == (node, disk));

@@ -13,6 +13,8 @@ use crate::{
     world::{Actor::Kubernetes, World},
 };
 
+const STARTED: &str = "2027-01-01T00:00:00Z";
+
 #[derive(Default)]
 pub(crate) struct Plugin {
     /// By disk. It outlives a reboot.
@@ -62,11 +64,13 @@ impl World {
         requests.for_each(|request| self.answer(name, request));
         let disks = if is_old { Vec::new() } else { self.disk_reports(name) };
         let is_current = report.has("status")
-            && (*report.at("status.reportsDisks") == true) != is_old
+            && report.has("status.reportsDisksSince") != is_old
             && cleaned == report.list("status.cleaned")
             && disks == report.list("status.disks");
         if !is_current {
-            let status = json!({"cleaned": cleaned, "reportsDisks": !is_old, "disks": disks});
+            let since = (!is_old).then_some(STARTED);
+            let status =
+                json!({"cleaned": cleaned, "lastHeartbeatTime": STARTED, "reportsDisksSince": since, "disks": disks});
             self.patch(Kubernetes, Kind::Report, name, &json!({"status": status}));
         }
     }

@@ -86,13 +86,16 @@ impl<'a> Planner<'a> {
         if scene.vigil.host.is_some() && !report.meta.deleting {
             return Vec::new();
         }
+        // With no VM to ask about, only an operator who has deleted both objects can know.
+        let is_given_up = scene.vigil.host.is_none() && report.meta.deleting;
+        let without_vm = report.fenced.iter().filter(|it| it.vm.is_none() && is_given_up).map(|it| &it.uid);
         let entries =
             || report.fenced.iter().filter_map(|it| Some((&it.uid, (it.vm.as_ref()?, it.volume_id.as_str()))));
         self.poll_power(scene, &Vec::from_iter(entries().map(|(_, place)| place)), VM_POLL * 4, false);
-        let Some(reading) = &scene.vigil.power else { return Vec::new() };
+        let Some(reading) = &scene.vigil.power else { return without_vm.collect() };
         let ended =
             entries().filter(|(uid, (vm, disk))| reading.query.after.contains(*uid) && reading.shows_off(vm, disk));
-        ended.map(|(uid, _)| uid).collect()
+        ended.map(|(uid, _)| uid).chain(without_vm).collect()
     }
 
     pub(super) fn readmit(&mut self, scene: &Scene<'a>) {
@@ -102,12 +105,8 @@ impl<'a> Planner<'a> {
         let listed = report.map_or(&[][..], |report| &report.fenced);
         let ended = report.map(|report| self.ended_with_their_vm(scene, report)).unwrap_or_default();
         let stands = |entry: &&FencedDisk| {
-            // An entry made while the Node did not exist has no boot id to compare.
-            let booted = host.is_some_and(|host| {
-                !host.boot_id.is_empty() && !entry.boot_id.is_empty() && host.boot_id != entry.boot_id
-            });
-            let clean =
-                booted || ended.contains(&&entry.uid) || report.is_some_and(|it| it.cleaned.contains(&entry.uid));
+            let boot_id = host.map(|host| host.boot_id.as_str());
+            let clean = ended.contains(&&entry.uid) || report.is_some_and(|it| it.is_clean(entry, boot_id));
             let mut records = scene.vigil.disks.iter().filter_map(|view| Some((view, view.record_on(scene.node)?)));
             match records.find(|(_, record)| record.meta.uid == entry.uid) {
                 // The node came back between the listing and the revocation, or the request to detach was withdrawn.

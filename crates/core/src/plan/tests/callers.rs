@@ -79,7 +79,9 @@ impl World {
                 (self.role(node) == Some(Role::Primary), record.is_some_and(|it| it.is_published()));
             let is_true = match (&call.wish, answer) {
                 (Wish::Publish { .. }, Answer::Done(_)) => writes && published && self.holders.contains(node),
-                (Wish::Retract(_), _) => writes || !published || record.is_some_and(|it| it.detach_has_begun()),
+                (Wish::Retract(_), _) => {
+                    !published || record.is_some_and(|it| it.detach_has_begun() || it.acting() == Some(Role::Primary))
+                }
                 (Wish::Unpublish(_), Answer::Done(_)) => {
                     let replica =
                         record.is_some_and(|it| it.role == Role::Replica || it.acting() == Some(Role::Replica));

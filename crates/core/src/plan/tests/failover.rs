@@ -2,17 +2,18 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use diskmoor_api::{Fence, FenceStep, Role, keys};
+use diskmoor_api::{Fence, FenceStep, FencedDisk, Role, VmRef, keys};
 
 use super::world::{HANDLE, World, policy};
 use crate::{
+    claim::Sharing,
     cloud::{CloudError, Code, ErrorKind, Power},
     heartbeats::Census,
     ids::VmId,
     plan::plan,
     pod::Pod,
     step::{Change, Kind, Plan, Step},
-    view::{ClaimRef, Fresh, Meta, Subject, View},
+    view::{ClaimRef, Fresh, Meta, Report, Subject, View},
     vigil::{FenceMethod, Host, PowerQuery, PowerReading, Vigil},
 };
 
@@ -152,7 +153,8 @@ fn nodes_that_fall_silent_together_are_not_fenced_until_they_have_had_time_to_co
 #[test]
 fn a_vm_is_powered_off_only_with_consent_and_while_its_node_is_silent_and_not_our_own() {
     let step = |change: fn(&mut Vigil), own_node: Option<&str>| {
-        let world = at(FenceStep::Revoked);
+        let mut world = at(FenceStep::Revoked);
+        Arc::make_mut(&mut world.view.pvs[0]).wishes.insert(keys::FAILOVER.into(), "true".into());
         let (mut view, mut policy) = (node_view(&world, 20, None), policy());
         (policy.failover.method, policy.failover.own_node) = (FenceMethod::PowerOff, own_node.map(Into::into));
         change(view.vigil.as_mut().unwrap());
@@ -161,5 +163,57 @@ fn a_vm_is_powered_off_only_with_consent_and_while_its_node_is_silent_and_not_ou
     assert_eq!(step(|_| {}, Some("b")), Some(FenceStep::PowerOff));
     assert_eq!(step(|_| {}, Some("a")), Some(FenceStep::Detach));
     assert_eq!(step(|vigil| vigil.heard_ago = Some(Duration::ZERO), None), Some(FenceStep::Detach));
-    assert_eq!(step(|vigil| vigil.disks[0].wishes.clear(), None), Some(FenceStep::Detach));
+    let only_the_claim_consents = |vigil: &mut Vigil| Arc::make_mut(&mut vigil.disks[0].pvs[0]).wishes.clear();
+    assert_eq!(step(only_the_claim_consents, None), Some(FenceStep::Detach));
+    let runs_under_another_name =
+        |vigil: &mut Vigil| vigil.disks[0].nodes.get_mut("c").unwrap().vm = Some(VmId::new("/vms/a"));
+    assert_eq!(step(runs_under_another_name, None), Some(FenceStep::Detach));
+}
+
+#[test]
+fn a_vm_that_the_cloud_does_not_find_or_shows_replaced_is_no_fence_while_the_disk_names_it() {
+    let world = at(FenceStep::Revoked);
+    for result in [Ok(None), power("its successor", false)] {
+        let mut reading = reading(&world, true, result);
+        reading.as_mut().unwrap().released.clear();
+        assert_eq!(next_step(&node_plan(&world, 20, reading)), Some(FenceStep::Detach));
+    }
+}
+
+#[test]
+fn a_pod_that_could_go_on_writing_to_a_shared_volume_is_failed_over_only_with_consent_or_its_vm_off() {
+    let world = writing();
+    let starts = |sharing, read_only: bool, inline: bool, off| {
+        let mut view = node_view(&world, 20, reading(&world, false, power("a", off)));
+        let pod = Arc::make_mut(&mut view.pods[0]);
+        pod.claims.push("ns/shared".into());
+        pod.read_only_claims.extend(read_only.then(|| "ns/shared".into()));
+        pod.inline_share = inline.then(|| "nfs".into());
+        view.fresh.claims.insert("ns/shared".into(), sharing);
+        writes(&plan(&view, &policy(), world.now), Kind::Node)
+    };
+    let [writers, consenting] = [false, true].map(|opted_in| Sharing::Writers { opted_in });
+    assert!(!starts(writers, false, false, false) && !starts(Sharing::Readers, false, true, false));
+    assert!(starts(consenting, false, false, false) && starts(Sharing::Readers, false, false, false));
+    assert!(starts(writers, true, false, false) && starts(writers, false, true, true));
+    assert!(!starts(Sharing::OneWriter, true, false, true));
+}
+
+#[test]
+fn a_deleted_nodes_fenced_disks_stay_listed_until_its_vm_is_shown_gone() {
+    let world = World::new(2);
+    let listed = |result, released: bool| {
+        let vm = Some(VmRef { id: "/vms/a".into(), unique_id: Some("a".into()) });
+        let entry = FencedDisk { uid: "old".into(), volume_id: HANDLE.into(), lun: Some(0), boot_id: "1".into(), vm };
+        let mut view = node_view(&world, 600, None);
+        let vigil = view.vigil.as_mut().unwrap();
+        (vigil.host, vigil.report) = (None, Some(Report { fenced: vec![entry], ..Report::default() }.into()));
+        let query = plan(&view, &policy(), world.now).ask_power.unwrap();
+        let released = if released { query.handles.clone() } else { BTreeSet::new() };
+        view.vigil.as_mut().unwrap().power = Some(PowerReading { query, at: world.now, result, released });
+        let steps = plan(&view, &policy(), world.now).steps;
+        !steps.iter().any(|step| matches!(step, Step::Change { change: Change::Fenced(left), .. } if left.is_empty()))
+    };
+    assert!(listed(power("a", false), true) && listed(Ok(None), false));
+    assert!(!listed(power("a", true), false) && !listed(Ok(None), true));
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use diskmoor_api::{ReleaseOutcome::*, Role::*, keys};
+use diskmoor_api::{DiskReport, ReleaseOutcome::*, Role::*, keys};
 
 use super::world::{HANDLE, World};
 use crate::{
@@ -199,6 +199,40 @@ fn after_a_restore_the_old_primary_gets_no_epoch_even_before_the_other_node_has_
     (world.disk_report("b").staged_epoch, world.plugin("b").hangs) = (staged, false);
     world.run_for(HOUR);
     assert!(!world.mount("a"));
+}
+
+#[test]
+fn after_a_restore_a_replica_whose_plugin_stays_silent_is_detached_before_the_old_primary_gets_an_epoch() {
+    let mut world = restored(true);
+    world.edit("b", |record| record.origin = Origin::Replica);
+    world.set_in_use("b", false);
+    *world.disk_report("b") = DiskReport { released_epoch: Some(epoch(&world, "a")), ..DiskReport::default() };
+    world.plugin("b").hangs = true;
+    assert!(!world.mount("a"));
+    world.run_for(MINUTE);
+    // The world fails the test if both can write.
+    assert!(world.mount("a"));
+}
+
+#[test]
+fn after_a_restore_a_primary_takes_on_the_later_epoch_of_its_own_mount() {
+    let mut world = writing();
+    world.disk_report("a").staged_epoch = Some(7);
+    world.settle();
+    assert!(epoch(&world, "a") == 7 && world.mount("a"));
+}
+
+#[test]
+fn a_refusal_holds_while_the_plugin_restarts_and_an_error_or_a_reader_gets_a_real_detach() {
+    for (user, stays) in [(Published, true), (Unconfirmed, false)] {
+        let mut world = writing();
+        world.forget_mount("a", Some(user));
+        world.unpublish("a");
+        world.settle();
+        (world.plugin("a").hangs, world.node("a").csi_id) = (true, None);
+        world.run_for(MINUTE);
+        assert_eq!(world.plugin("a").can_write, stays, "{user:?}");
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use diskmoor_api::{DiskReport, FencedDisk, ReleaseRequest, keys};
+use diskmoor_api::{DiskReport, FencedDisk, ReleaseOutcome, ReleaseReply, ReleaseRequest, keys};
 use jiff::Timestamp;
 use k8s_openapi::{api::core::v1::Taint, apimachinery::pkg::apis::meta::v1::MicroTime};
 
@@ -97,7 +97,7 @@ impl Oracle {
         let (mut read, mut sightings) = (None, Vec::new());
         loop {
             self.add_holders(&question);
-            add_reports(&mut self.world.view, &question);
+            add_reports(&mut self.world.view, &question, self.world.now);
             let plan = self.plan(&self.world.view);
             note(catalogue, &self.world.view, plan.steps);
             read = plan.reread.map(|extent| reach(&self.world.view, question.cache[VOLUME], extent)).or(read);
@@ -170,17 +170,22 @@ impl Oracle {
     }
 }
 
-/// Requests and the list of overriding detaches only hold a step back, so they are taken as stored, and each request as
-/// overdue. No plugin is seen to report its mount: that report may be late, and one writer must not depend on it.
-fn add_reports(view: &mut View, question: &Question) {
+/// Requests and the list of overriding detaches only hold a step back, so they are taken as stored. A request
+/// is taken as overdue where the node lists the disk, and elsewhere as answered without a refusal. No plugin is seen to
+/// report its mount: that report may be late, and one writer must not depend on it.
+fn add_reports(view: &mut View, question: &Question, now: Timestamp) {
     for (node, name) in NODES.into_iter().enumerate() {
         let id = question.cache[HOSTS.start + node];
         let (released_epoch, needs_epoch) = (Some(host::released_epoch(id)), id & host::NEEDS_EPOCH != 0);
         let publish_context = [(keys::LUN.into(), "0".into())].into();
-        let time = MicroTime(Timestamp::UNIX_EPOCH);
+        let is_answered = id & host::IN_USE == 0;
+        let time = MicroTime(if is_answered { now } else { Timestamp::UNIX_EPOCH });
+        let outcome = ReleaseOutcome::Unconfirmed;
+        let reply = is_answered.then(|| ReleaseReply { request_time: time.clone(), outcome, message: String::new() });
         let report = Report {
             reports_disks: true,
-            disks: [(DiskId::new(HANDLE), DiskReport { released_epoch, needs_epoch, ..DiskReport::default() })].into(),
+            disks: [(DiskId::new(HANDLE), DiskReport { released_epoch, needs_epoch, reply, ..DiskReport::default() })]
+                .into(),
             requests: vec![ReleaseRequest { volume_id: HANDLE.into(), epoch: i64::MAX, publish_context, time }],
             fenced: listed(view, name),
             ..Report::default()
