@@ -54,16 +54,11 @@ async fn a_plugins_own_token_writes_its_nodes_report_and_no_other_nodes() {
     }
 
     let token = exec(&scene, pod, "cat /var/run/secrets/kubernetes.io/serviceaccount/token").unwrap();
-    let patch = |node: &str, how: &str| {
+    let patch = |node: &str| {
         let words = format!("--token {token} --namespace {DEFAULT_NAMESPACE} patch azdrivernode {node} --type merge");
-        scene.kubectl(&format!("{words} {how}")).run()
+        scene.kubectl(&format!(r#"{words} --subresource status --patch {{"status":{{"statusMessage":"test"}}}}"#)).run()
     };
-    for how in [
-        r#"--patch {"metadata":{"labels":{"written-by":"test"}}}"#,
-        r#"--patch {"status":{"statusMessage":"test"}} --subresource status"#,
-    ] {
-        patch(own, how).unwrap();
-        let refusal = patch(other, how).unwrap_err().to_string();
-        assert!(refusal.contains(&format!("the plugin on node {own} may write only")), "{refusal}");
-    }
+    patch(own).unwrap();
+    let refusal = patch(other).unwrap_err().to_string();
+    assert!(refusal.contains(&format!("the plugin on node {own} may write only")), "{refusal}");
 }

@@ -1,5 +1,6 @@
 //! A node dies under a pod that is writing, and later returns. Nobody helps the pod, and the chart has its defaults.
 
+mod kubelet_restart;
 mod ledger;
 mod stage;
 mod timing;
@@ -45,12 +46,10 @@ async fn a_pod_that_goes_on_writing_on_a_cut_off_node_is_stopped_before_its_succ
     writer.acknowledges(scene, before + 5).await;
 
     let successor = stage.fail_over().await;
-    let keeps_trying = async || {
-        let tries = writer.attempts().iter().filter(|it| it.began > successor.started).count();
-        if tries >= 5 { Ok(()) } else { Err(tries) }
-    };
-    scene.until("the old writer to try again beside its successor", keeps_trying).await;
+    successor.acknowledges(scene, 5).await;
     stage.assert_old_writer_stopped_before(&successor);
+    let is_killed = async || old.shell("! grep -l '[a]cknowledged' /proc/[0-9]*/cmdline");
+    scene.until("the plugin, which cannot reach the API server, to kill the old writer", is_killed).await;
 
     old.reconnect().unwrap();
     stage.move_back(&successor).await;

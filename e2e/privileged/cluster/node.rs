@@ -78,6 +78,37 @@ impl Node {
         Ok(File::open(self.dir.join("boot.log"))?.lock()?)
     }
 
+    /// Returns when the kubelet has been killed. Its containers and mounts stay.
+    pub fn stop_kubelet(&self) -> Result<()> {
+        self.shell(
+            "touch /run/kubelet.stopped; kill -KILL $(</run/kubelet.pid); \
+             while [[ -e /run/kubelet.pid ]]; do sleep 0.1; done",
+        )
+        .map(drop)
+    }
+
+    pub fn start_kubelet(&self) -> Result<()> {
+        self.shell("rm -f /run/kubelet.stopped").map(drop)
+    }
+
+    /// Runs a bash script among the node's own mounts and processes, and returns its output.
+    pub fn shell(&self, script: &str) -> Result<String> {
+        Program::new(&self.enter()?).arg(script).run()
+    }
+
+    /// The same in the background, until the result is dropped.
+    pub fn spawn(&self, script: &str, log: &Path) -> Result<Process> {
+        let mut command = Command::new("env");
+        command.args(self.enter()?.split(' ')).arg(script);
+        Process::spawn("a script", command, log)
+    }
+
+    fn enter(&self) -> Result<String> {
+        let id = self.process.lock().unwrap().as_ref().context("the node is not running")?.id();
+        let namespaces = format!("--mount=/proc/{id}/ns/mnt --pid=/proc/{id}/ns/pid_for_children");
+        Ok(format!("nsenter {namespaces} setpriv --pdeathsig KILL bash -ec"))
+    }
+
     /// From the API server. Its pods go on running, and writing.
     pub fn cut_off(&self) -> Result<()> {
         self.port.reach_api_server(false)

@@ -2,13 +2,16 @@
 
 use std::{
     fs::{self, File},
+    os::unix::process::ExitStatusExt,
     path::Path,
+    process::Command,
 };
 
 use diskmoor_api::Content::Used;
+use diskmoor_sandbox::Process;
 use tonic::Code;
 
-use super::rig::{Disk, MIB, NODE, Rig, assert_refused, mounts_at, run};
+use super::rig::{Disk, MIB, NODE, Rig, assert_refused, mounts_at, run, until};
 
 #[tokio::test]
 async fn disks_that_were_cut_off_are_cleaned_once_the_kubelet_has_unstaged_them() {
@@ -145,4 +148,23 @@ async fn a_fenced_disk_that_is_still_attached_after_a_power_off_is_not_checked_r
     volume.unstage().await.unwrap();
     rig.until_cleaned(&[&volume]).await;
     assert_eq!(volume.disk.checksum(), before);
+}
+
+#[tokio::test]
+async fn the_users_of_a_fenced_disk_are_killed_and_those_of_a_disk_that_only_fails_are_not() {
+    let rig = Rig::start().await;
+    let (fenced, failing) = (rig.volume(0, None).await, rig.volume(1, None).await);
+    let mut users = Vec::new();
+    for volume in [&fenced, &failing] {
+        volume.stage().await.unwrap();
+        let mut command = Command::new("sleep");
+        command.arg("infinity").current_dir(volume.publish("pod").await.unwrap());
+        users.push(Process::spawn("a user", command, &rig.path("users.log")).unwrap());
+    }
+    failing.disk.cut_off();
+    until("the fault", async || rig.report().await.faults.pop().ok_or(())).await;
+    fenced.revoke().await;
+    fenced.force_detach();
+    let status = until("the user to be killed", async || users[0].try_wait().unwrap().ok_or("running")).await;
+    assert_eq!((status.signal(), users[1].try_wait().unwrap()), (Some(9), None));
 }

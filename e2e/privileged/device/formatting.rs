@@ -157,3 +157,15 @@ async fn small_damage_is_repaired_before_mounting_and_worse_is_left_to_a_person(
     assert_refused(heavy.stage().await, Code::FailedPrecondition, "take a snapshot");
     assert!(!heavy.is_staged());
 }
+
+#[tokio::test]
+async fn a_filesystem_that_e2fsck_cannot_check_is_mounted_only_if_its_superblock_says_clean() {
+    let rig = Rig::start().await;
+    let (clean, damaged) = (rig.volume(0, Some(Used)).await, rig.volume(1, Some(Used)).await);
+    clean.disk.fill("kept");
+    damaged.disk.fill("kept");
+    run("debugfs -w -R", &["ssv state 3".as_ref(), &damaged.disk.image]);
+    rig.replace_tool("e2fsck", "exit 12");
+    clean.stage().await.unwrap();
+    assert_untouched(&damaged, "take a snapshot").await;
+}

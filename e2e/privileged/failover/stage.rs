@@ -4,8 +4,9 @@ use std::{path::PathBuf, time::Instant};
 
 use diskmoor_api::{
     AzDriverNode, AzVolumeAttachment, Role,
-    keys::{DEFAULT_NAMESPACE, FENCED_TAINT, REPLICA_NODES},
+    keys::{AZURE_DRIVER, DEFAULT_NAMESPACE, FENCED_TAINT, REPLICA_NODES},
 };
+use diskmoor_emulator::Call;
 use k8s_openapi::api::{coordination::v1::Lease, core::v1 as core, storage::v1::VolumeAttachment};
 use kube::{Api, ResourceExt};
 
@@ -13,7 +14,10 @@ use super::{
     ledger::{self, CLAIM, POD, SET, Writer},
     timing::Stopwatch,
 };
-use crate::cluster::{Node, Scene};
+use crate::{
+    cluster::{Node, Scene},
+    program::Program,
+};
 
 /// A pod that writes on `old`, with a replica on `replica`.
 pub struct Stage {
@@ -55,6 +59,44 @@ impl Stage {
         self.old_node().await.status.unwrap().node_info.unwrap().boot_id
     }
 
+    /// Where the old node's kubelet has the volume staged.
+    pub fn staging_path(&self) -> String {
+        let digest = Program::new("sha256sum").input(&self.disk).run().unwrap();
+        format!("/var/lib/kubelet/plugins/kubernetes.io/csi/{AZURE_DRIVER}/{}/globalmount", &digest[..64])
+    }
+
+    /// Deletes the pod, and returns the uid of its successor once that is scheduled on the replica's node.
+    pub async fn delete_pod(&self) -> String {
+        let (scene, others) = (&self.scene, all_but(&self.scene, &self.replica));
+        scene.run(&format!("annotate pvc {CLAIM} {REPLICA_NODES}={},{}", self.old.name(), self.replica));
+        scene.run(&format!("cordon {others}"));
+        scene.run(&format!("delete pod {POD} --wait=false"));
+        let (uid, node) = scheduled(scene, &self.uid).await;
+        assert_eq!(node, self.replica);
+        scene.run(&format!("uncordon {others}"));
+        uid
+    }
+
+    /// Waits until the pod with this uid has written on the replica's node.
+    pub async fn successor(&self, uid: &str) -> Writer {
+        let successor = Writer::of(&self.scene, self.scene.node(&self.replica), uid).await;
+        successor.acknowledges(&self.scene, 1).await;
+        successor
+    }
+
+    pub async fn is_listed_in_use(&self) -> bool {
+        let listed = self.old_node().await.status.unwrap().volumes_in_use;
+        listed.iter().flatten().any(|name| name.ends_with(&self.disk))
+    }
+
+    /// The calls since `began` that attached or detached the disk. An earlier test's disks may be on their way out.
+    pub fn cloud_writes_since(&self, began: Instant) -> Vec<Call> {
+        let is_ours = |disk: &String| disk.eq_ignore_ascii_case(&self.disk);
+        let mut writes = self.scene.azure.journal();
+        writes.retain(|call| call.at > began && call.attached.iter().chain(&call.detached).any(is_ours));
+        writes
+    }
+
     /// Only watches, until the pod's successor has written on the replica's node.
     pub async fn fail_over(&self) -> Writer {
         let (scene, replica) = (&self.scene, self.scene.node(&self.replica));
@@ -65,8 +107,7 @@ impl Stage {
         self.attached_to(&[replica.name()]).await;
         stopwatch.mark("attached");
 
-        let successor = Writer::of(scene, replica, &uid).await;
-        successor.acknowledges(scene, 1).await;
+        let successor = self.successor(&uid).await;
         stopwatch.mark_at("first write", successor.acknowledged()[0].ended);
         stopwatch.print(self.old).await;
         assert!(self.is_tainted().await);
@@ -82,9 +123,9 @@ impl Stage {
 
     /// Waits until the old node is taken back, then moves the pod to it. The disk is examined on the way.
     pub async fn move_back(&self, successor: &Writer) {
-        let Self { scene, old, disk, .. } = self;
+        let Self { scene, old, .. } = self;
         let replica = scene.node(&self.replica);
-        scene.run(&format!("annotate pvc {CLAIM} {REPLICA_NODES}={},{}", old.name(), replica.name()));
+        scene.run(&format!("annotate --overwrite pvc {CLAIM} {REPLICA_NODES}={},{}", old.name(), replica.name()));
         scene.until("the taint to go", async || if self.is_tainted().await { Err(()) } else { Ok(()) }).await;
         let report = Api::<AzDriverNode>::namespaced(scene.client.clone(), DEFAULT_NAMESPACE).get(old.name()).await;
         assert_eq!(report.unwrap().spec.fenced, []);
@@ -107,10 +148,7 @@ impl Stage {
         assert_eq!(seen, records);
 
         self.holds(old, Role::Primary).await;
-        let mut writes = scene.azure.journal();
-        writes.retain(|call| call.at > began && call.is_write());
-        // An earlier test's disks may still be on their way out.
-        writes.retain(|call| call.attached.iter().chain(&call.detached).any(|it| it.eq_ignore_ascii_case(disk)));
+        let writes = self.cloud_writes_since(began);
         assert!(writes.is_empty(), "the move wrote to the cloud: {writes:?}");
     }
 
@@ -118,7 +156,7 @@ impl Stage {
         Api::all(self.scene.client.clone()).get(self.old.name()).await.unwrap()
     }
 
-    async fn is_tainted(&self) -> bool {
+    pub async fn is_tainted(&self) -> bool {
         self.old_node().await.spec.unwrap().taints.iter().flatten().any(|taint| taint.key == FENCED_TAINT)
     }
 

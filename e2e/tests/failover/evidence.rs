@@ -32,12 +32,18 @@ async fn a_vm_that_azure_does_not_find_is_no_fence_while_its_disk_names_it() {
 #[tokio::test]
 async fn nodes_that_all_fall_silent_are_not_fenced_although_one_has_a_fast_clock() {
     let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
-    let others = [stage.busy_node("c").await.0, stage.busy_node("e").await.0];
+    let others = [stage.busy_node("c").await, stage.busy_node("e").await];
     stage.silence();
-    drop(others);
     let ahead = format!("{:.6}", jiff::Timestamp::now() + Duration::from_secs(180));
     let leases = Api::<Lease>::namespaced(stage.rig.client.clone(), "kube-node-lease");
+    let version = async |name| leases.get(name).await.unwrap().metadata.resource_version;
     patch(&leases, &stage.a.name, json!({"spec": {"renewTime": ahead}})).await;
+    // The node with the fast clock is the first to fall silent.
+    for (_, node, _) in &others {
+        let before = version(&node.name).await;
+        stage.rig.until("a heartbeat", async || (version(&node.name).await != before).then_some(()).ok_or(())).await;
+    }
+    drop(others);
     stage.rig.event(&stage.pod, "FailoverSuspended").await;
     stage.assert_untouched().await;
 }

@@ -34,7 +34,8 @@ impl World {
 
     pub(crate) fn check_event(&mut self, event: &Value) {
         let (about, reason) = (&event["involvedObject"], event["reason"].as_str().unwrap_or_default());
-        let node = about["name"].as_str().filter(|_| about["kind"] == "Node" && reason.starts_with("Failover"));
+        let blames = ["FailoverSuspended", "FailoverQueued", "FailoverBlocked"].contains(&reason);
+        let node = about["name"].as_str().filter(|_| about["kind"] == "Node" && blames);
         if let Some(node) = node.filter(|node| self.is_healthy(node)) {
             self.violate(
                 Promise::WaitsExplainThemselves,

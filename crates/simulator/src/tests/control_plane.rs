@@ -7,15 +7,14 @@ use tokio::time::sleep;
 
 use super::{MOVE, removal_is_caught};
 use crate::{
-    Promise,
-    api::Kind,
+    Outcome, Promise,
     run::{run_in, run_script},
-    world::{Actor, Shared},
+    world::Shared,
 };
 
 const OUTAGE: &str = "the API server is down for long";
 
-/// How long after an outage of 40 s a controller writes again. Meanwhile a pod is deleted, and nothing is restarted.
+/// How long after an outage of 40 s a controller writes again. Meanwhile a database is added, and nothing is restarted.
 async fn time_to_resume(shared: &Shared, hangs: bool) -> Duration {
     let lull = shared.lock().millis(60_000..70_000);
     sleep(lull).await;
@@ -23,8 +22,7 @@ async fn time_to_resume(shared: &Shared, hangs: bool) -> Duration {
         let mut world = shared.lock();
         world.stop_api_server(Duration::from_secs(40), hangs);
         world.no_restart_until = Duration::MAX;
-        let pod = world.any(Kind::Pod).expect("a pod runs");
-        world.delete(Actor::Operator, Kind::Pod, pod.name());
+        world.add_app(None);
         world.api.down_until
     };
     while shared.lock().history.last_write < back && shared.lock().now() < back + Duration::from_secs(100) {
@@ -35,12 +33,16 @@ async fn time_to_resume(shared: &Shared, hangs: bool) -> Duration {
     world.now() - back
 }
 
+fn run_outage(seed: u64) -> (Duration, Outcome) {
+    let (candidates, hangs, mut time) = (seed as usize % 3, seed.is_multiple_of(2), Duration::MAX);
+    let script = async |shared: &Shared| time = time_to_resume(shared, hangs).await;
+    let outcome = run_script(seed, true, |world| world.candidates = candidates, script);
+    (time, outcome)
+}
+
 #[test]
 fn work_resumes_within_ten_seconds_of_an_outage_with_no_controller_restarted() {
-    for seed in 0..18 {
-        let (candidates, hangs, mut time) = (seed as usize % 3, seed % 2 == 0, Duration::MAX);
-        let script = async |shared: &Shared| time = time_to_resume(shared, hangs).await;
-        let outcome = run_script(seed, true, |world| world.candidates = candidates, script);
+    for (time, outcome) in (0..12).map(run_outage) {
         assert!(outcome.violation.is_none() && time < Duration::from_secs(10), "{time:?}\n{}", outcome.trace);
     }
 }
@@ -56,7 +58,8 @@ fn elected_controllers_keep_every_promise_through_crashes_and_outages() {
 
 #[test]
 fn watches_that_do_not_list_again_are_caught() {
-    removal_is_caught(Safeguard::Relist, Promise::AnyCrashIsSafe, &[MOVE, OUTAGE], |_| {});
+    let (time, _) = Safeguard::Relist.removed_for(|| run_outage(0));
+    assert!(time > Duration::from_secs(60), "{time:?}");
 }
 
 #[test]

@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{Mode, OFlags};
+
 use super::run;
 
 pub const MIB: u64 = 1 << 20;
@@ -14,7 +16,7 @@ pub struct Disk {
     pub image: PathBuf,
     pub device: PathBuf,
     /// The device goes when this is closed, even if the test is killed. Until then its cache is kept, as it is on
-    /// a node where anything has the device open.
+    /// a node where anything has the device open. It can neither read nor write, so the plugin sees no user in it.
     _open: File,
 }
 
@@ -36,7 +38,7 @@ impl Disk {
     /// One more device on the same disk, as another node or a later attach would have.
     pub fn on(image: &Path) -> Self {
         let device = PathBuf::from(run("losetup --find --show --partscan", &[image]));
-        let open = File::open(&device).unwrap();
+        let open = rustix::fs::open(&device, OFlags::ACCMODE | OFlags::CLOEXEC, Mode::empty()).unwrap().into();
         run("losetup --detach", &[&device]);
         run("blockdev --setrw", &[&device]);
         Self { image: image.into(), device, _open: open }
@@ -74,6 +76,10 @@ impl Disk {
 
     pub fn number(&self) -> String {
         run("stat -c %Hr:%Lr", &[&self.device])
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        run("blockdev --getro", &[&self.device]) == "1"
     }
 
     pub fn checksum(&self) -> String {

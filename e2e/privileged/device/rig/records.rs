@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::symlink, path::PathBuf};
 
-use diskmoor_api::{AzDriverNodeStatus, AzVolumeAttachment, Content, Role};
+use diskmoor_api::{AzDriverNodeStatus, AzVolumeAttachment, Content, DiskReport, ReleaseOutcome, ReleaseReply, Role};
 use diskmoor_core::{ids::DiskId, names};
 use kube::{ResourceExt, api::Patch};
 use serde_json::{Value, json};
@@ -101,6 +101,42 @@ impl Volume<'_> {
 
     pub async fn set_status(&self, status: Value) {
         self.rig.set_status(&self.record(), status).await;
+    }
+
+    /// The disk's entry in `status.disks`.
+    pub async fn report(&self) -> DiskReport {
+        let mut disks = self.rig.report().await.disks.into_iter();
+        disks.find(|disk| disk.volume_id == self.handle.to_lowercase()).unwrap_or_default()
+    }
+
+    pub async fn until_epochs(&self, staged: Option<i64>, released: Option<i64>) {
+        let probe = async || {
+            let report = self.report().await;
+            ((report.staged_epoch, report.released_epoch) == (staged, released)).then_some(()).ok_or(report)
+        };
+        until(&format!("epoch {staged:?} staged and {released:?} released"), probe).await;
+    }
+
+    /// Makes a new request the only entry of `spec.releaseRequests`.
+    pub async fn request_release(&self, epoch: i64) {
+        let request = json!({
+            "volumeId": self.handle.to_lowercase(),
+            "epoch": epoch,
+            "publishContext": {"LUN": self.lun.to_string()},
+            "time": format!("{:.6}", jiff::Timestamp::now()),
+        });
+        let patch = Patch::Merge(json!({"spec": {"releaseRequests": [request]}}));
+        until("the AzDriverNode", async || self.rig.reports.patch(NODE, &Default::default(), &patch).await).await;
+    }
+
+    /// Waits for this answer to the present request.
+    pub async fn until_answered(&self, outcome: ReleaseOutcome) -> ReleaseReply {
+        let request = self.rig.reports.get(NODE).await.unwrap().spec.release_requests.remove(0);
+        let probe = async || match self.report().await.reply {
+            Some(reply) if (&reply.request_time, reply.outcome) == (&request.time, outcome) => Ok(reply),
+            other => Err(other),
+        };
+        until(&format!("the answer {outcome:?}"), probe).await
     }
 
     pub async fn revoke(&self) {
