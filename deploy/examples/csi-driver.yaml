@@ -91,7 +91,6 @@ rules:
     resources: [leases]
     resourceNames:
       - diskmoor-csi-example-com
-      - diskmoor.kube-system.csi-example-com
       - external-attacher-leader-csi-example-com
       - csi-example-com
       - external-resizer-csi-example-com
@@ -104,6 +103,30 @@ metadata:
   name: diskmoor-csi
   namespace: kube-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: diskmoor-csi}
+subjects:
+  - {kind: ServiceAccount, name: diskmoor-csi, namespace: kube-system}
+---
+# This Lease is in kube-system wherever the driver runs. Its name has the records' namespace and the driver's name.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: diskmoor-csi-lease
+  namespace: kube-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [diskmoor.kube-system.csi-example-com]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: diskmoor-csi-lease
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: diskmoor-csi-lease}
 subjects:
   - {kind: ServiceAccount, name: diskmoor-csi, namespace: kube-system}
 ---

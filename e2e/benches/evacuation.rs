@@ -6,6 +6,7 @@ use std::{
 };
 
 use diskmoor_api::keys::FAILOVER;
+use diskmoor_core::vigil::DEFAULT_FENCE_AFTER;
 use diskmoor_emulator::{Options, Profile};
 use diskmoor_sandbox::objects;
 use k8s_openapi::api::{coordination::v1::Lease, storage::v1::VolumeAttachment};
@@ -34,7 +35,7 @@ const LIMIT: Duration = Duration::from_secs(300);
 /// When the burst begins, from the node's last heartbeat but one: so that the node dies during it, or so that the fence
 /// and the new attaches have to get through it.
 const AT_THE_DEATH: Duration = HEARTBEAT.saturating_sub(Duration::from_secs(1));
-const AT_THE_FENCE: Duration = HEARTBEAT.saturating_add(Duration::from_secs(18));
+const AT_THE_FENCE: Duration = HEARTBEAT.saturating_add(DEFAULT_FENCE_AFTER).saturating_sub(Duration::from_secs(2));
 
 pub async fn run(program: &Program) -> Vec<Row> {
     let work = format!("Node with {DISKS} disks dies");

@@ -1,4 +1,4 @@
-//! A move between a Primary and its replica, with the benchmark in the place of Kubernetes and of both kubelets.
+//! A move between a Primary and its replica, with the benchmark in the place of Kubernetes, the kubelets and the plugins.
 
 use std::time::Instant;
 
@@ -15,14 +15,14 @@ pub async fn run() -> Vec<Row> {
     let ((_a, a), (_b, b)) = (cluster::idle_node(&rig, "a").await, cluster::idle_node(&rig, "b").await);
     let disk = rig.claimed_disk("d", 2, json!({REPLICAS: "1"})).await;
     let mut attachment = rig.publish(&disk, &a).await;
-    rig.set_in_use(&a, &[&disk]).await;
+    rig.stage(&disk, &a).await;
     rig.replicas_on(&disk, &[&b]).await;
 
     let mut feed = cluster::attachments(&rig).await;
     let (mut times, mut from, mut to) = (Vec::new(), &a, &b);
     rig.azure.drain_journal();
     for _ in 0..MOVES {
-        rig.set_in_use(from, &[]).await;
+        rig.unstage(&disk, from).await;
         let start = Instant::now();
         rig.delete_va(&attachment).await;
         // Kubernetes makes the next one only when the last has gone.
@@ -31,7 +31,7 @@ pub async fn run() -> Vec<Row> {
         times.push(cluster::attached(&mut feed, &attachment).await - start);
 
         assert!(rig.azure.is_attached(to, &disk), "the disk is reported on {}, and is not there", to.name);
-        rig.set_in_use(to, &[&disk]).await;
+        rig.stage(&disk, to).await;
         rig.replicas_on(&disk, &[from]).await;
         (from, to) = (to, from);
     }

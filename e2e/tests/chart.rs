@@ -445,7 +445,6 @@ async fn a_node_writes_only_the_report_that_its_token_names() {
     plugin.patch_status(&own, &params, &status).await.unwrap();
     assert_forbidden(plugin.patch_status(&other, &params, &status).await, only_own);
     assert_forbidden(unbound.patch_status(&own, &params, &status).await, "names no node");
-    let naming = |node: &str| Patch::Merge(json!({"spec": {"nodeName": node}}));
-    assert_forbidden(plugin.patch(&own, &params, &naming(&other)).await, only_own);
-    assert_forbidden(plugin.patch(&other, &params, &naming(&own)).await, only_own);
+    let clearing = Patch::Merge(json!({"spec": {"fenced": null}}));
+    assert_forbidden(plugin.patch(&own, &params, &clearing).await, "cannot patch resource");
 }

@@ -177,19 +177,25 @@ async fn a_claim_deleted_during_creation_leaves_no_disk() {
     assert_eq!((rig.disks_made(), rig.disk_writes().len()), (BTreeSet::new(), 2));
 }
 
-#[tokio::test]
-async fn a_create_that_lands_after_a_crash_and_the_claims_deletion_leaves_no_disk() {
+/// The controller crashes during a create, the claim is deleted, and the create lands once the AzVolume is in `state`.
+async fn create_lands_in_state(state: &str, flag: &str) -> (Rig, PersistentVolumeClaim) {
     let (mut rig, class) = with_class(&[]).await;
     let held = rig.azure.inject(Fault::hold_request().on(CallKind::DiskWrite).once());
     let claim = rig.claim("data", &class, json!({})).await;
     held.reached().await;
     rig.kill().await;
     rig.delete_claim(&claim).await;
-    rig.restart(&["--cloud-timeout=12s"]).await;
-    rig.volume_in_state(&pv_name(&claim), "DeletionPending").await;
+    rig.restart(&[flag]).await;
+    rig.volume_in_state(&pv_name(&claim), state).await;
     rig.kill().await;
     held.release();
     rig.eventually("the disk to appear", || rig.disks_made().len() == 1).await;
+    (rig, claim)
+}
+
+#[tokio::test]
+async fn a_create_that_lands_after_a_crash_and_the_claims_deletion_leaves_no_disk() {
+    let (mut rig, claim) = create_lands_in_state("DeletionPending", "--cloud-timeout=12s").await;
     rig.restart(&[]).await;
     rig.volume_in_state(&pv_name(&claim), "Deleted").await;
     assert_eq!(rig.disks_made(), BTreeSet::new());
@@ -197,17 +203,7 @@ async fn a_create_that_lands_after_a_crash_and_the_claims_deletion_leaves_no_dis
 
 #[tokio::test]
 async fn a_create_that_lands_long_after_the_cloud_timeout_leaves_no_disk() {
-    let (mut rig, class) = with_class(&[]).await;
-    let held = rig.azure.inject(Fault::hold_request().on(CallKind::DiskWrite).once());
-    let claim = rig.claim("data", &class, json!({})).await;
-    held.reached().await;
-    rig.kill().await;
-    rig.delete_claim(&claim).await;
-    rig.restart(&["--cloud-timeout=3s"]).await;
-    rig.volume_in_state(&pv_name(&claim), "Deleted").await;
-    rig.kill().await;
-    held.release();
-    rig.eventually("the disk to appear", || rig.disks_made().len() == 1).await;
+    let (mut rig, claim) = create_lands_in_state("Deleted", "--cloud-timeout=3s").await;
     rig.restart(&["--audit-interval=1s"]).await;
     rig.event(&pv_name(&claim), "LateDiskDeleted").await;
     rig.eventually("the disk to go", || rig.disks_made().is_empty()).await;

@@ -95,7 +95,7 @@ async fn load(rig: &Rig, stored: &str, mut renamed: Vec<(String, String)>) -> Ve
             patch(&api, &name, json!({"spec": {"role": object["spec"]["role"]}})).await;
         }
         // The state table allows only some states as a record's first.
-        let first = if status["state"] == "Attached" { json!({"state": "Attaching"}) } else { json!({}) };
+        let first = if status["state"] == "Attached" { json!({"state": "Attaching"}) } else { Value::Null };
         for status in [first, status].into_iter().filter(|status| !status.is_null()) {
             api.patch_status(&name, &Default::default(), &Patch::Merge(json!({"status": status}))).await.unwrap();
         }

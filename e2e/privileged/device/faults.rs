@@ -37,7 +37,7 @@ async fn a_staged_disk_is_listed_until_it_reads_again_or_is_unstaged_even_after_
     until_faulty(&rig, &[&files]).await;
     files.unstage().await.unwrap();
     until_faulty(&rig, &[]).await;
-    assert!(rig.report_writes() <= writes + 2);
+    assert!(rig.report_writes() <= writes + 3, "more than one write for each fault and one for the unstage");
 }
 
 #[tokio::test]

@@ -130,7 +130,8 @@ async fn a_publish_that_timed_out_is_undone_before_another_node_gets_the_volume(
     stage.detached(&first).await;
     stage.csi.state().tricks.remove(PUBLISH);
     stage.va_where(&second, |status| status.attached.then_some(())).await;
-    assert_eq!((stage.csi.nodes_of(&disk.handle), stage.csi.count(UNPUBLISH)), (vec!["Host:b".into()], 2));
+    // One is refused. One succeeds while the publish may still land, and so is repeated.
+    assert_eq!((stage.csi.nodes_of(&disk.handle), stage.csi.count(UNPUBLISH)), (vec!["Host:b".into()], 3));
 }
 
 #[tokio::test]

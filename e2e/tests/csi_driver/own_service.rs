@@ -27,7 +27,10 @@ pub(super) async fn as_in_the_example(release: &Release) -> std::path::PathBuf {
         .replace("ame: diskmoor-csi", &format!("ame: {}", release.rig.name("diskmoor-csi")))
         .replace("csi-example-com", &names::sanitized_driver(&release.rig.driver))
         .replace("replicas: 2", "replicas: 0");
-    for object in documents(&example) {
+    for mut object in documents(&example) {
+        if object["metadata"]["name"] == release.rig.name("diskmoor-csi-lease") {
+            object["metadata"]["namespace"] = names::RECORDS_LEASE_NAMESPACE.into();
+        }
         release.apply(&object, PatchParams::apply("test")).await;
     }
     release.kubeconfig("csi", None).await

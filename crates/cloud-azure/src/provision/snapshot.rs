@@ -232,3 +232,31 @@ impl Job<'_> {
         CloudError::new(ErrorKind::Final, Code::Internal, message)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn export_policy(parameters: &[(&str, &str)], dialect: Dialect) -> Value {
+        let order = SnapshotOrder {
+            name: "snapshot".into(),
+            source: "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/d".into(),
+            parameters: parameters.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+            ..SnapshotOrder::default()
+        };
+        let properties = &Request::new(&order, dialect).unwrap().body["properties"];
+        json!([properties["networkAccessPolicy"], properties["publicNetworkAccess"]])
+    }
+
+    #[test]
+    fn a_snapshot_cannot_be_exported_unless_its_class_allows_that() {
+        assert_eq!(export_policy(&[], Dialect::Azure), json!(["DenyAll", "Disabled"]));
+        assert_eq!(
+            export_policy(&[("networkAccessPolicy", "AllowAll")], Dialect::Azure),
+            json!(["AllowAll", "Enabled"])
+        );
+        let private = [("networkAccessPolicy", "AllowAll"), ("publicNetworkAccess", "Disabled")];
+        assert_eq!(export_policy(&private, Dialect::Azure), json!(["AllowAll", "Disabled"]));
+        assert_eq!(export_policy(&[], Dialect::Stack), json!([null, null]));
+    }
+}
