@@ -90,7 +90,8 @@ async fn a_fence_does_not_wait_for_a_hung_attach_of_another_disk_or_a_hung_detac
     let case = async |own: bool, restart: bool| {
         let mut stage = Stage::set().await;
         let (rig, other) = (&stage.rig, stage.rig.disk("other"));
-        let hung = rig.azure.inject(if own { Fault::hang_detach() } else { Fault::hold_operation().attaching(&other) });
+        let hung =
+            rig.azure.inject(if own { Fault::hang_detach() } else { Fault::hold_operation().attaching(&other).once() });
         match own {
             true => rig.annotate(&stage.disk.on(&stage.a), diskmoor_api::keys::FORCE_DETACH, "true").await,
             false => drop(rig.request(&other, &stage.a, Primary).await),
@@ -100,6 +101,7 @@ async fn a_fence_does_not_wait_for_a_hung_attach_of_another_disk_or_a_hung_detac
             stage.rig.restart(SOON).await;
         }
         stage.fence().await;
+        assert_eq!(stage.rig.events(&stage.a.name, "FenceUnconfirmed").await, [""; 0]);
     };
     tokio::join!(case(false, false), case(false, true), case(true, false), case(true, true));
 }

@@ -65,6 +65,8 @@ pub(super) const ACTIONS: &[Action] = &[
     ("the cloud does not find a running VM", 1, |world, _| {
         let (name, until) = (world.any_node()?, world.now() + world.millis(1_000..90_000));
         trace!(world, "cloud: VM {name} is not found until {:.1} s", until.as_secs_f64());
+        // With a late heartbeat and a disk that has left the VM, every source says that the node is gone.
+        world.note_trouble(&name);
         // A disk names a VM only once it is attached, so an update that is running would have no second witness.
         world.cloud.vms.get_mut(&name).filter(|vm| !vm.is_busy()).map(|vm| vm.not_found_until = until)
     }),

@@ -1,12 +1,14 @@
 //! What the owners of databases do.
 
+use std::sync::Arc;
+
 use diskmoor_api::keys;
 use diskmoor_core::{names, quantity};
 use serde_json::json;
 
 use super::Action;
 use crate::{
-    api::Kind,
+    api::{Kind, Object},
     cloud::GIB,
     cluster::Wanted,
     world::{Actor::Operator, DRIVER, World},
@@ -52,14 +54,15 @@ pub(super) const ACTIONS: &[Action] = &[
         Some(())
     }),
     ("clone a claim", 1, |world, _| {
-        let claim = world.any(Kind::Claim).filter(|it| world.apps.len() < MOST_APPS && !it.has("spec.dataSource"))?;
+        let is_plain = |claim: &Arc<Object>| !claim.has("spec.dataSource") && claim.text("spec.volumeMode") != "Block";
+        let claim = world.any(Kind::Claim).filter(|claim| world.apps.len() < MOST_APPS && is_plain(claim))?;
         world.add_app(Some(json!({"kind": "PersistentVolumeClaim", "name": claim.name()})));
         Some(())
     }),
 ];
 
 impl World {
-    pub(crate) fn any(&mut self, kind: Kind) -> Option<std::sync::Arc<crate::api::Object>> {
+    pub(crate) fn any(&mut self, kind: Kind) -> Option<Arc<Object>> {
         self.pick(self.api.all(kind))
     }
 

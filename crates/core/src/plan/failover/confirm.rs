@@ -9,7 +9,7 @@ use crate::{
     step::{Change, Kind, Notice},
     view::Record,
     vigil::{FenceMethod, PowerReading},
-    wishes,
+    wait, wishes,
 };
 
 impl<'a> Planner<'a> {
@@ -79,8 +79,11 @@ impl<'a> Planner<'a> {
             Some(Ok(None)) => "the cloud does not find its VM, but a disk still names that VM",
             _ => "the cloud has not finished",
         };
+        // The error of a job that the fence has overtaken is no obstacle to the fence.
+        let overtaken = wait::overtaken_error();
+        let mut errors = records.iter().filter_map(|record| Some(&record.status.error.as_ref()?.message));
         let cause = (power_error.map(|error| &error.message))
-            .or_else(|| records.iter().find_map(|record| Some(&record.status.error.as_ref()?.message)))
+            .or_else(|| errors.find(|message| **message != overtaken.message))
             .map(String::as_str)
             .or((waited >= PATIENCE).then_some(delay));
         if let Some(cause) = cause {
