@@ -163,9 +163,10 @@ async fn control(
     let work = async {
         preflight::await_crds(&context.client).await;
         let mut tasks = JoinSet::new();
+        // The first lists can hang in an outage too.
+        tasks.spawn(resync::run(context.clone()));
         // A standby keeps its caches filled, so that it can work the moment that it leads.
         watch::start(&context, &mut tasks).await;
-        tasks.spawn(resync::run(context.clone()));
         let _webhook = webhook::start(&context);
         if context.policy.can.roles {
             tasks.spawn(failover::keep_watch(context.clone()));

@@ -4,9 +4,13 @@ use std::time::Duration;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{Api, Client, ResourceExt};
+use tokio::time::{sleep, timeout};
 use tracing::{error, warn};
 
-use crate::context::call;
+use crate::context::{ApiError, call};
+
+/// Short, so that a read that hangs in an outage does not delay the start after it.
+const READ_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub(crate) async fn await_crds(client: &Client) {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
@@ -15,7 +19,8 @@ pub(crate) async fn await_crds(client: &Client) {
         let mut reported = String::new();
         loop {
             let remedy = "run `diskmoor crds | kubectl apply -f -`";
-            let obstacle = match call(api.get_opt(&name)).await {
+            let obstacle = match timeout(READ_TIMEOUT, call(api.get_opt(&name))).await.unwrap_or(Err(ApiError::Timeout))
+            {
                 Ok(None) => format!("CRD {name} is not installed; {remedy}"),
                 Ok(Some(installed)) => {
                     match status_fields(&wanted).find(|field| status_fields(&installed).all(|has| has != *field)) {
@@ -34,7 +39,7 @@ pub(crate) async fn await_crds(client: &Client) {
                 error!("waiting: {obstacle}");
                 reported = obstacle;
             }
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            sleep(Duration::from_secs(1)).await;
         }
     }
 }

@@ -181,7 +181,9 @@ impl<'a> Planner<'a> {
         {
             return Err(Stop::Later);
         }
-        let role = if self.holds_right_to_write(record) { Role::Primary } else { Role::Replica };
+        // Another node may be Primary as soon as a fence is confirmed.
+        let role =
+            if self.holds_right_to_write(record) && !record.is_fenced_off() { Role::Primary } else { Role::Replica };
         draft.enter(State::Attached)?;
         if role == Role::Primary {
             draft.status.epoch = self.grant_of(record).and_then(|grant| grant.epoch);

@@ -57,7 +57,11 @@ impl<'a> Planner<'a> {
     /// Whether an AzVolume whose disk is gone stays, as the only note of a request that may yet make the disk again.
     pub(super) fn outlives_its_disk(&mut self, volume: &Volume) -> bool {
         let view = self.view;
-        let is_in_the_way = volume.meta.deleting || view.handing_back || view.demand.is_some() || view.names_disk();
+        // The PersistentVolume that asked for the deletion lingers until Kubernetes has removed its own finalizer.
+        let is_wanted_again = view.demand.is_some()
+            || view.pvs.iter().any(|pv| !pv.meta.deleting)
+            || !(view.records.is_empty() && view.attachments.is_empty());
+        let is_in_the_way = volume.meta.deleting || view.handing_back || is_wanted_again;
         let until = volume.late_disks_until().filter(|until| *until > self.now && !is_in_the_way);
         if let Some(until) = until {
             self.wake_at(until);

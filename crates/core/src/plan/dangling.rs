@@ -67,10 +67,15 @@ impl<'a> Planner<'a> {
         if !self.can_ask(node) || !Safeguard::OpenDevice.stands() {
             return Ok(());
         }
-        let seen = self.look(node, Depth::Glance, Priority::Upkeep)?;
-        let entry = seen.machine.vm.as_ref().and_then(|vm| vm.entry(disk));
+        // A recent read of the VM can be older than the attach.
+        let seen = self.look(node, Depth::Proof, Priority::Upkeep)?;
+        let Some(vm) = &seen.machine.vm else {
+            // The node is Ready, so its VM runs whatever the cloud says, and the plugin cannot be told where to look.
+            self.plan.open_doubts.insert(node.into());
+            return Err(Stop::Later);
+        };
         // Without an entry the node has no device, and a disk that does not exist cannot be open.
-        let Some((entry, found)) = entry.zip(seen.disk) else { return Ok(()) };
+        let Some((entry, found)) = vm.entry(disk).zip(seen.disk) else { return Ok(()) };
         match self.ask_to_release(node, self.latest_epoch(), batch::publish_context(found, entry.lun)) {
             Asked::Answered(reply) if reply.outcome == ReleaseOutcome::Released => Ok(()),
             _ => {

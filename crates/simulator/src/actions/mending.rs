@@ -86,6 +86,10 @@ impl World {
         let stop_it =
             |condition: &serde_json::Value| condition["message"].as_str().is_some_and(|it| it.contains("only while"));
         let must_stop = claims.iter().any(|claim| claim.condition("ControllerResizeError").is_some_and(stop_it));
+        // A deleted AzVolume takes no new attachment until every pod that shares its disk has stopped.
+        let is_deleted = |claim: &str| self.api.get(Kind::Volume, claim).is_some_and(|volume| volume.is_deleting());
+        let must_stop =
+            must_stop || claims.iter().any(|it| it.text("spec.volumeMode") == "Block" && is_deleted(it.name()));
         let wanted = match () {
             () if claims.iter().any(|claim| self.has_lost_its_source(claim)) => Wanted::Deleted,
             () if must_stop || self.api.namespace == Namespace::Terminating => Wanted::Stopped,

@@ -48,6 +48,20 @@ fn work_resumes_within_ten_seconds_of_an_outage_with_no_controller_restarted() {
 }
 
 #[test]
+fn a_controller_whose_first_lists_hang_in_an_outage_starts_work_after_it() {
+    for millis in 1..12 {
+        let script = async |shared: &Shared| {
+            sleep(Duration::from_millis(millis)).await;
+            shared.lock().stop_api_server(Duration::from_secs(40), true);
+            sleep(Duration::from_secs(60)).await;
+            assert!(shared.lock().history.last_write > Duration::from_secs(40), "hung from {millis} ms");
+        };
+        let outcome = run_script(0, true, |world| world.candidates = 0, script);
+        assert!(outcome.violation.is_none(), "{}", outcome.trace);
+    }
+}
+
+#[test]
 fn elected_controllers_keep_every_promise_through_crashes_and_outages() {
     let focus = [MOVE, OUTAGE, "the controller crashes at once", "an API write fails and lands later"];
     for seed in 0..4 {

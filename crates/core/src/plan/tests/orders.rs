@@ -198,6 +198,18 @@ impl Shop {
     }
 }
 
+#[test]
+fn an_azvolume_with_an_unanswered_create_outlasts_a_persistent_volume_that_lingers() {
+    let (mut shop, round) = (Shop::default(), Event::Round { disk: false, lands: true, lagging: false });
+    [round, round, Event::Cloud(Reply::Late)].into_iter().for_each(|event| shop.happen(event));
+    shop.settle();
+    shop.pv.as_mut().unwrap().meta.finalizers.push("kubernetes.io/pv-protection".into());
+    shop.happen(Event::DeleteClaim);
+    shop.settle();
+    assert!(!shop.disk_exists && shop.pv.unwrap().meta.deleting);
+    assert_eq!(shop.volume.unwrap().state(), "Deleted");
+}
+
 fn event() -> impl Strategy<Value = Event> {
     let chance = prop::bool::weighted;
     let replies = prop::sample::select(&[Reply::Done, Reply::Done, Reply::Refused, Reply::Lost, Reply::Late][..]);
