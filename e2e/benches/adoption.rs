@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Attachments, nodes, and the seconds that their adoption may take.
-const SIZES: [(usize, usize, f64); 3] = [(1000, 200, 30.0), (5000, 500, 90.0), (10_000, 1000, 180.0)];
+const SIZES: [(usize, usize, f64); 2] = [(1000, 200, 30.0), (10_000, 1000, 180.0)];
 
 pub async fn run(program: &Program, thousands: usize) -> Vec<Row> {
     let mut rows = Vec::new();

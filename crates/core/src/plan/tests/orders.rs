@@ -239,8 +239,10 @@ proptest! {
         let wanted = !shop.claim_deleted;
         prop_assert_eq!((shop.disk_exists, shop.pv.is_some()), (wanted, wanted));
         // After an unanswered request, the AzVolume stays for a day to find a disk that appears late.
-        shop.happen(Event::Wait(24 * 3600));
-        shop.settle();
+        if !wanted && shop.volume.is_some() {
+            shop.happen(Event::Wait(24 * 3600));
+            shop.settle();
+        }
         prop_assert!(shop.volume.is_none_or(|volume| wanted && volume.order.is_none()));
     }
 }
