@@ -59,7 +59,7 @@ pub async fn drain_a_node(stage: &mut Stage<'_>) -> Result<Disk> {
 pub async fn fail_a_node_over(stage: &mut Stage<'_>, disk: &Disk) -> Result<()> {
     stage.screen.heading("7/7  A node falls silent: fence it, then fail over");
     stage.screen.aside(&format!(
-        "Sped up: --fence-after={FENCE_AFTER:?} (the default is 20s), and a heartbeat every {:?} (a kubelet's is 10s)",
+        "Sped up: --fence-after={FENCE_AFTER:?} (the default is 35s), and a heartbeat every {:?} (a kubelet's is 10s)",
         Sandbox::HEARTBEAT
     ));
     let ([new, old, _], cloud) = (stage.nodes(), stage.sandbox.cloud());

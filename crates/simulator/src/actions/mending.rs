@@ -1,7 +1,10 @@
 //! What operators do once the storm is over: repair the machines, and follow the remedies that the docs give for waits
 //! that need a person. They never touch the controller, its finalizers or its taints.
 
+use std::time::Duration;
+
 use diskmoor_api::keys;
+use jiff::Timestamp;
 
 use super::operator::BY_HAND;
 use crate::{
@@ -38,6 +41,7 @@ impl World {
             self.delete(Operator, Kind::Record, record.name());
         }
         self.finish_abandoned_detaches();
+        self.reapply_failed_vms();
         for index in 0..self.apps.len() {
             self.mend_app(index);
         }
@@ -50,6 +54,20 @@ impl World {
         for place in Vec::from_iter(asking.map(|it| (it.node().to_owned(), it.disk().to_owned()))) {
             if self.history.abandoned.remove(&place) {
                 self.set_attached(&place.0, &place.1, None);
+            }
+        }
+    }
+
+    /// The remedy for a wait with the reason `Unproven` that lasts.
+    fn reapply_failed_vms(&mut self) {
+        let long_ago = self.timestamp() - Duration::from_secs(600);
+        let has_lasted = |blocked: &serde_json::Value| {
+            let since = blocked["lastTransitionTime"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
+            blocked["reason"] == "Unproven" && since.is_some_and(|since| since < long_ago)
+        };
+        for record in self.api.all(Kind::Record) {
+            if record.condition(keys::BLOCKED_CONDITION).is_some_and(has_lasted) {
+                self.reapply(record.node());
             }
         }
     }

@@ -43,6 +43,14 @@ impl World {
         Ok(ending)
     }
 
+    /// An operator's update that changes nothing in the model, and takes no time.
+    pub(crate) fn reapply(&mut self, name: &str) {
+        if self.cloud.vms.get(name).is_some_and(|vm| vm.failed && !vm.is_busy()) {
+            trace!(self, "cloud: VM {name} is reapplied");
+            self.end_update(name, Operation { id: 0, hangs: false, fails: false, ended: oneshot::channel().0 });
+        }
+    }
+
     fn admit(&self, name: &str, update: &Update) -> Result<(), CloudError> {
         let vm = self.shown_vm(name).filter(|vm| !vm.deleting);
         let vm = vm.ok_or_else(|| error(ErrorKind::VmGone, Code::NotFound, "the VM is gone"))?;
