@@ -3,7 +3,11 @@
 use anyhow::Result;
 use diskmoor_api::{AzDriverNode, keys::DEFAULT_NAMESPACE};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, Patch},
+};
+use serde_json::json;
 
 use crate::cluster::Scene;
 
@@ -54,11 +58,9 @@ async fn a_plugins_own_token_writes_its_nodes_report_and_no_other_nodes() {
     }
 
     let token = exec(&scene, pod, "cat /var/run/secrets/kubernetes.io/serviceaccount/token").unwrap();
-    let patch = |node: &str| {
-        let words = format!("--token {token} --namespace {DEFAULT_NAMESPACE} patch azdrivernode {node} --type merge");
-        scene.kubectl(&format!(r#"{words} --subresource status --patch {{"status":{{"statusMessage":"test"}}}}"#)).run()
-    };
-    patch(own).unwrap();
-    let refusal = patch(other).unwrap_err().to_string();
+    let reports = Api::<AzDriverNode>::namespaced(scene.client_with_token(token).await.unwrap(), DEFAULT_NAMESPACE);
+    let status = Patch::Merge(json!({"status": {"statusMessage": "test"}}));
+    reports.patch_status(own, &Default::default(), &status).await.unwrap();
+    let refusal = reports.patch_status(other, &Default::default(), &status).await.unwrap_err().to_string();
     assert!(refusal.contains(&format!("the plugin on node {own} may write only")), "{refusal}");
 }

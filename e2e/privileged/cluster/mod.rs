@@ -20,6 +20,10 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use diskmoor_emulator::{Emulator, Options, VmSpec};
 use diskmoor_sandbox::{Binaries, ControlPlane, Kubelets};
+use kube::{
+    Client, Config,
+    config::{AuthInfo, Kubeconfig},
+};
 use serde_json::json;
 
 pub use self::{network::GATEWAY, node::Node, scene::Scene};
@@ -85,6 +89,15 @@ impl Cluster {
     /// As the administrator.
     pub fn kubectl(&self, words: &str) -> Program {
         self.client("kubectl", words)
+    }
+
+    /// A client with only this token for its credentials.
+    pub async fn client_with_token(&self, token: String) -> Result<Client> {
+        let file = Kubeconfig::read_from(self.plane.kubeconfig())?;
+        let mut config = Config::from_custom_kubeconfig(file, &Default::default()).await?;
+        config.auth_info = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
+        config.proxy_url = None;
+        Ok(Client::try_from(config)?)
     }
 
     fn client(&self, program: &str, words: &str) -> Program {
