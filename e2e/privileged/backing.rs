@@ -31,6 +31,17 @@ fn mount(device: &Path, folder: PathBuf) -> PathBuf {
 }
 
 #[tokio::test]
+async fn a_device_that_was_made_read_only_is_writable_again_for_its_next_user() {
+    let dir = tempfile::tempdir().unwrap();
+    let (azure, disk, [vm, _]) = cloud_with_a_disk(&dir).await;
+    let device = fs::canonicalize(attach(&azure, &vm, &disk)).unwrap();
+    let _keeps_its_number = File::open(&device).unwrap();
+    Program::new("blockdev --setro").arg(&device).run().unwrap();
+    azure.detach(&vm, &disk).unwrap();
+    assert_eq!(Program::new("blockdev --getro").arg(&device).run().unwrap(), "0");
+}
+
+#[tokio::test]
 async fn a_detach_cuts_off_a_mounted_writer_and_the_next_vm_finds_what_was_synced() {
     let dir = tempfile::tempdir().unwrap();
     let (azure, disk, [old, new]) = cloud_with_a_disk(&dir).await;

@@ -16,6 +16,8 @@ const LOOP_SET_CAPACITY: u32 = 0x4C07;
 const LOOP_CONFIGURE: u32 = 0x4C0A;
 const LOOP_CTL_GET_FREE: u32 = 0x4C82;
 const LO_FLAGS_AUTOCLEAR: u32 = 4;
+// From `linux/fs.h`.
+const BLKROSET: u32 = 0x125D;
 
 const PAST_ANY_DISK: u64 = 1 << 62;
 const ATTEMPTS: u32 = 100;
@@ -47,6 +49,8 @@ const _: () = assert!(size_of::<Status>() == 232 && size_of::<Config>() == 304);
 enum Request<'a> {
     FindFree,
     SetCapacity,
+    /// The read-only flag that a user sets outlasts the device, and passes to the next one with its number.
+    SetWritable,
     Configure(&'a Config),
     SetStatus(&'a Status),
 }
@@ -69,7 +73,8 @@ impl LoopDevice {
             match ioctl(&handle, Request::Configure(&config)) {
                 // Another program took the free device first.
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy && attempt < ATTEMPTS => attempt += 1,
-                outcome => return outcome.map(|_| Self { path, handle }),
+                Err(error) => return Err(error),
+                Ok(_) => return ioctl(&handle, Request::SetWritable).map(|_| Self { path, handle }),
             }
         }
     }
@@ -92,6 +97,12 @@ impl LoopDevice {
     }
 }
 
+impl Drop for LoopDevice {
+    fn drop(&mut self) {
+        let _ = ioctl(&self.handle, Request::SetWritable);
+    }
+}
+
 fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).open(path)
 }
@@ -101,6 +112,7 @@ fn ioctl(device: &File, request: Request<'_>) -> io::Result<i32> {
     let (code, argument): (u32, *const libc::c_void) = match request {
         Request::FindFree => (LOOP_CTL_GET_FREE, ptr::null()),
         Request::SetCapacity => (LOOP_SET_CAPACITY, ptr::null()),
+        Request::SetWritable => (BLKROSET, ptr::from_ref::<libc::c_int>(&0).cast()),
         Request::Configure(config) => (LOOP_CONFIGURE, ptr::from_ref(config).cast()),
         Request::SetStatus(status) => (LOOP_SET_STATUS64, ptr::from_ref(status).cast()),
     };

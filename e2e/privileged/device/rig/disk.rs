@@ -23,6 +23,8 @@ pub struct Disk {
 impl Drop for Disk {
     /// A test that fails may leave a loop device stacked on this one.
     fn drop(&mut self) {
+        // The read-only flag would pass to the next device with this number.
+        let _ = std::process::Command::new("blockdev").arg("--setrw").arg(&self.device).status();
         for pin in run("losetup --noheadings --output NAME --associated", &[&self.device]).lines() {
             let _ = std::process::Command::new("losetup").args(["--detach", pin]).status();
         }
