@@ -4,7 +4,7 @@
 use k8s_openapi::api::coordination::v1::Lease;
 
 pub const ANNOTATION: &str = "diskmoor.io/handback";
-/// The command keeps changing its value during the pause. A controller ends a pause in which it no longer does.
+/// An annotation that `diskmoor handback` keeps changing during the pause. If it stays the same, the controller resumes.
 pub const PULSE: &str = "diskmoor.io/handback-pulse";
 
 /// The command writes each, by compare-and-swap, except that a live holder of the Lease begins the pause, and ends one
