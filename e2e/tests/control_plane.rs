@@ -66,9 +66,10 @@ async fn a_restore_under_a_running_api_server_is_noticed_and_a_lone_leader_outla
     rig.plane().restore_etcd().unwrap();
     rig.logged(leader, NOTICED).await;
     rig.plane().stop_api_server().unwrap();
-    let lapses = || leader.log().matches("could not be renewed in time").count();
-    let before = lapses();
-    rig.eventually("the leader's term to run out", || lapses() > before).await;
+    // The term may also have run out during the restore, and may or may not have begun again since.
+    let count = |text| leader.log().matches(text).count();
+    let has_lapsed = || count("could not be renewed in time") > count("the Leases are still ours");
+    rig.eventually("the leader's term to run out", has_lapsed).await;
     rig.plane().restart_api_server().await.unwrap();
     cloud_follows_the_backup(&rig, &scene).await;
     leader.check().unwrap();

@@ -138,6 +138,10 @@ pub struct AzVolumeStatus {
     /// When a request to create the disk last got no answer. For a day after that, a disk that it makes late is deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unanswered_at: Option<Time>,
+    /// By VM: until when a request to detach the disk that got no answer may still land. The disk is not attached to that
+    /// VM again before.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub late_detaches: BTreeMap<String, Time>,
     /// The cloud is still copying the data source to the disk, so the data source is not deleted yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub copying: bool,

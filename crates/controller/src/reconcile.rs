@@ -30,7 +30,7 @@ use crate::{
 /// Far more than any change needs. A pass that gets here is fighting another writer, and backs off.
 const MAX_ROUNDS: usize = 40;
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// A pass that is this old when the API server returns waits on a connection that is dead.
+/// A pass that began before the API server returned, and has lasted this long, waits on a connection that is dead.
 const HUNG: Duration = Duration::from_secs(5);
 
 /// Asks for a pass over `subject`. Only the leader makes one.
@@ -103,9 +103,10 @@ async fn run(turn: Turn) {
         Subject::Node(_) => Either::Left(context.failovers.acquire().await),
         _ => Either::Right(context.passes.acquire().await),
     };
+    let mut generations = context.resync.generations();
     let outlived_an_outage = async {
         sleep(HUNG).await;
-        context.resync.generations().changed().await
+        generations.changed().await
     };
     let end = tokio::select! {
         biased;

@@ -46,7 +46,8 @@ pub(crate) async fn reread(context: &Arc<Context>, view: &View, extent: Reread) 
     if let Subject::Order(pv) = &view.subject {
         // The claim goes first. It stops waiting once it is bound, and by then its PersistentVolume exists.
         let orders = view.volumes.iter().filter_map(|volume| volume.order.as_ref());
-        let claims = orders.map(|placed| placed.order.claim_key()).collect();
+        let waiting = view.demand.iter().map(|demand| demand.claim.meta.name.clone());
+        let claims = orders.map(|placed| placed.order.claim_key()).chain(waiting).collect();
         refresh_all::<PersistentVolumeClaim>(context, claims).await?;
         pvs.insert(pv.to_string());
     }

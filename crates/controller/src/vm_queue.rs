@@ -378,7 +378,7 @@ impl Worker {
     /// Hands outcomes to their disks, once, and without waiting for the update that the other jobs need.
     fn report(&mut self, outcomes: &BTreeMap<usize, Outcome>) {
         for (&index, outcome) in outcomes {
-            self.tell(index, Task::Ended(outcome.clone()));
+            self.tell(index, Task::Ended(self.tickets[index].conclude(outcome.clone())));
             self.receipts[index].uid = None;
         }
     }

@@ -133,6 +133,11 @@ impl CloudError {
         self.kind == ErrorKind::Final && !matches!(self.code, Code::PermissionDenied | Code::Unauthenticated)
     }
 
+    /// Whether the request got no answer, so that it may reach the cloud later.
+    pub fn is_unanswered(&self) -> bool {
+        self.kind == ErrorKind::Uncertain && self.code.is_uncertain()
+    }
+
     /// The code for a CSI caller, which reads from it alone whether the work may go on or is worth repeating.
     pub fn status_code(&self) -> Code {
         let stands = matches!(self.kind, ErrorKind::Final | ErrorKind::Held)

@@ -22,6 +22,8 @@ pub const USERS_NOTE: &str = "diskmoor.io/volumeattachment-uids";
 pub const UNUSED_NOTE: &str = "diskmoor.io/not-yet-used";
 /// In the same place: until when a ControllerPublishVolume call that got no answer may still take effect.
 pub const LATE_PUBLISH_NOTE: &str = "diskmoor.io/publish-may-land-until";
+/// In a record's `status.annotation`: until when a request to detach its disk that got no answer may still land.
+pub const LATE_DETACH_NOTE: &str = "diskmoor.io/detach-may-land-until";
 /// In the same place: the Secret that the attach was made with, as `namespace/name`, for the detach.
 pub const PUBLISH_SECRET_NOTE: &str = "diskmoor.io/publish-secret";
 /// On the controller's own pods: the driver's name.

@@ -42,6 +42,8 @@ pub enum Safeguard {
     LateCreate,
     /// For a day after such a request, a disk that it makes late is looked for.
     LateDiskSearch,
+    /// A disk returns to a VM only once an unanswered request to detach it from there can no longer land.
+    LateDetach,
     /// A wait is written down.
     Explanation,
 }

@@ -67,6 +67,7 @@ reasons! {
     ChangeFailed => None,
     NeedsDetach => None,
     CreateMayLand => None,
+    DetachMayLand => None,
     Fencing => None,
     AwaitingPlugin => None,
     ClearingDangling => None,
@@ -364,6 +365,14 @@ impl Wait {
              that. No action is needed."
         );
         Self::new(Reason::CreateMayLand, message)
+    }
+
+    pub(crate) fn detach_may_land(node: &str, until: jiff::Timestamp) -> Self {
+        let message = format!(
+            "An unanswered request to detach the disk from node {node} could land until {until:.0}, so the disk is attached \
+             there only after that. Wait, or run the pod on another node."
+        );
+        Self::new(Reason::DetachMayLand, message)
     }
 
     pub(crate) fn vm_busy() -> Self {

@@ -26,7 +26,7 @@ const LOOK: Duration = Duration::from_secs(3);
 pub struct Outcome {
     pub violation: Option<Violation>,
     pub tally: Tally,
-    /// The same for two runs only if they took the same steps at the same times.
+    /// The same for two runs only if they took the same steps at the same times, and stored the same objects.
     pub digest: u64,
     /// Empty unless it was asked for.
     pub trace: String,

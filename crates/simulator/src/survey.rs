@@ -16,6 +16,8 @@ pub struct Survey {
     tally: Tally,
     /// By seed.
     broken: Vec<(u64, Violation)>,
+    /// The sum of the seeds' digests.
+    digest: u64,
     /// Of the first bad seed.
     trace: Option<(u64, String)>,
     took: Duration,
@@ -24,13 +26,14 @@ pub struct Survey {
 impl Survey {
     /// `run` takes a seed, and whether to trace it. With `traced`, the first seed's trace is kept in any case.
     pub fn of(first: u64, seeds: u64, traced: bool, run: impl Fn(u64, bool) -> Outcome + Sync) -> Self {
-        let (start, next) = (Instant::now(), AtomicU64::new(0));
+        let (start, next, digest) = (Instant::now(), AtomicU64::new(0), AtomicU64::new(0));
         let work = || {
             let (mut tally, mut broken) = (Tally::default(), Vec::new());
             while let Some(index) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < seeds) {
                 let seed = first.wrapping_add(index);
                 let outcome = run(seed, false);
                 tally += outcome.tally;
+                digest.fetch_add(outcome.digest, Ordering::Relaxed);
                 broken.extend(outcome.violation.map(|violation| (seed, violation)));
             }
             (tally, broken)
@@ -47,7 +50,7 @@ impl Survey {
         broken.sort_by_key(|(seed, _)| *seed);
         let shown = traced.then_some(first).or(broken.first().map(|(seed, _)| *seed));
         let trace = shown.map(|seed| (seed, run(seed, true).trace));
-        Self { seeds, tally, broken, trace, took: start.elapsed() }
+        Self { seeds, tally, broken, digest: digest.into_inner(), trace, took: start.elapsed() }
     }
 
     pub fn passed(&self) -> bool {
@@ -66,11 +69,12 @@ impl fmt::Display for Survey {
         }
         write!(
             f,
-            "{} seeds, {} violations, {} steps checked, {:.0} virtual hours, in {:.1} s",
+            "{} seeds, {} violations, {} steps checked, {:.0} virtual hours, digest {:016x}, in {:.1} s",
             self.seeds,
             self.broken.len(),
             self.tally.steps,
             self.tally.virtual_time.as_secs_f64() / 3600.0,
+            self.digest,
             self.took.as_secs_f64()
         )
     }

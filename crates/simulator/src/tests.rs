@@ -15,6 +15,15 @@ fn the_first_seeds_keep_every_promise() {
     assert!(survey.passed() && report.lines().last().unwrap().starts_with("30 seeds, 0 violations, "), "{report}");
 }
 
+/// Each of these seeds runs as its comment says only for as long as the models draw the same numbers.
+#[test]
+fn rare_courses_keep_every_promise() {
+    // A stale cache shows a deleted claim as waiting, and a create lands late. A write is sent just before an outage ends.
+    for seed in [229_663, 248_157] {
+        assert_eq!(run(seed, false).violation, None, "seed {seed}");
+    }
+}
+
 #[test]
 fn a_survey_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
     let run = |seed, traced| Safeguard::Ownership.removed_for(|| run_in(seed, traced, Some(&[MOVE]), |_| {}));
@@ -91,6 +100,8 @@ removals! {
         in ["add a database", "delete a database", "a cloud call fails and lands later"];
     forgetting_it_after_the_cloud_timeout_is_caught: LateDiskSearch breaks AnyCrashIsSafe
         in ["add a database", "delete a database", "a cloud call fails and lands later"];
+    forgetting_an_unanswered_detach_is_caught: LateDetach breaks NothingDestructiveOnACache
+        in [MOVE, "a cloud call fails and lands later"];
     a_silent_wait_is_caught: Explanation breaks WaitsExplainThemselves in ["delete a record"];
 }
 

@@ -60,4 +60,6 @@ pub enum Outcome {
     Attached(Attributes),
     Detached,
     Failed(CloudError),
+    /// The job failed, and a request of its own to take the disk off the VM got no answer and may yet land.
+    DetachMayLand(CloudError),
 }

@@ -64,6 +64,20 @@ fn detach(number: u8) -> Ticket {
     job(number, Work::Detach { force: false })
 }
 
+#[test]
+fn an_unanswered_detach_is_reported_as_one_that_may_land_unless_the_vm_shows_its_effect() {
+    for (has_landed, may_land) in [(false, true), (true, false)] {
+        let (mut machine, mut tickets) = (Machine::with([0]), [detach(0)]);
+        let batch = machine.decide(&mut tickets).batch.unwrap();
+        if has_landed {
+            machine.update(&batch.update).unwrap();
+        }
+        note_result(&mut tickets, &batch, Err(CloudError::new(ErrorKind::Uncertain, Code::Unavailable, "no answer")));
+        let outcome = machine.decide(&mut tickets).outcomes.remove(&0).unwrap();
+        assert_eq!(matches!(tickets[0].conclude(outcome), Outcome::DetachMayLand(_)), may_land);
+    }
+}
+
 impl Machine {
     /// Each disk is at the LUN of its number.
     fn with(disks: impl IntoIterator<Item = u8> + Clone) -> Self {
@@ -145,7 +159,7 @@ impl Machine {
                         assert_eq!(context[keys::LUN], self.vm.entry(disk).unwrap().lun.unwrap().to_string());
                     }
                     Outcome::Detached => assert!(!self.attached.contains(disk)),
-                    Outcome::Failed(_) => {}
+                    Outcome::Failed(_) | Outcome::DetachMayLand(_) => {}
                 }
                 ended.insert(disk.clone(), outcome.clone());
             }

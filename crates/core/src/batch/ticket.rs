@@ -29,6 +29,8 @@ pub struct Ticket {
     rechecks: u32,
     /// The VM was seen letting go of the disk, so that applying its model again did not attach it.
     lapsed: bool,
+    /// A request to take the disk off the VM got no answer, and no read has shown its effect since.
+    detach_may_land: Option<CloudError>,
     /// The size of the last batch that it was in, and of the largest that it may join.
     company: usize,
     pub(super) limit: usize,
@@ -59,7 +61,7 @@ pub(super) enum Need {
 
 impl Ticket {
     pub fn new(job: Job) -> Self {
-        Self { job, stage: Stage::Fresh, sends: 0, rechecks: 0, lapsed: false, company: 1, limit: usize::MAX }
+        Self { job, stage: Stage::Fresh, sends: 0, rechecks: 0, lapsed: false, detach_may_land: None, company: 1, limit: usize::MAX }
     }
 
     /// The error for a job whose deadline passed while the VM was busy. If it was never sent, nothing shows that
@@ -67,6 +69,14 @@ impl Ticket {
     pub fn overdue(&self, timeout: Duration) -> CloudError {
         let error = wait::deadline_error(timeout);
         if self.sends == 0 { CloudError { code: Code::Unavailable, ..error } } else { error }
+    }
+
+    /// The outcome to report for a job that ends with `outcome`.
+    pub fn conclude(&self, outcome: Outcome) -> Outcome {
+        match outcome {
+            Outcome::Failed(error) if self.detach_may_land.is_some() => Outcome::DetachMayLand(error),
+            other => other,
+        }
     }
 
     /// Whether deciding on this ticket takes a read of its disk.
@@ -101,12 +111,20 @@ impl Ticket {
             // Not asked for, so it does not matter. If it did, this would be the cautious answer.
             None => matches!(self.job.work, Work::Detach { .. }),
         };
+        let busy = facts.vm.is_some_and(|vm| vm.health == Health::Busy);
+        if facts.vm.is_some_and(|vm| vm.entry(&self.job.disk).is_none()) {
+            self.detach_may_land = None;
+        }
+        // The record has to note the request before anything else is sent, whose effect would look the same.
+        if let Some(error) = self.detach_may_land.clone().filter(|_| !busy) {
+            return fail(error);
+        }
         let need = match self.job.work {
             Work::Attach { .. } => self.attach_need(facts.vm, held, facts.reapply),
             Work::Detach { force } => self.detach_need(facts.vm, held, force),
         };
-        let busy = facts.vm.is_some_and(|vm| vm.health == Health::Busy);
         match need {
+            Need::Send(_) | Need::Nothing(Outcome::Attached(_)) if self.detach_may_land.is_some() => Need::Time,
             Need::Send(_) if self.sends >= MAX_SENDS => fail(self.last_error()),
             // A second write would be refused, or would cancel the first. Only a forced detach may overtake, and it
             // tries once: each refusal costs one of the VM's few updates.
@@ -202,6 +220,9 @@ impl Ticket {
     pub(super) fn note(&mut self, batch: &Batch, result: Result<(), CloudError>) {
         self.sends += 1;
         self.rechecks = 0;
+        if batch.update.detach.iter().any(|detach| detach.disk == self.job.disk) {
+            self.detach_may_land = result.clone().err().filter(CloudError::is_unanswered);
+        }
         if batch.purpose != Purpose::Withdraw {
             self.company = batch.members.len();
         }

@@ -55,6 +55,7 @@ impl<'a> Planner<'a> {
             return Err(Wait::no_vm(&record.node, seen.machine.id.as_ref()).into());
         };
         self.check_sole_record(record, role, &vm.id)?;
+        self.await_late_detach(&record.node, &vm.id)?;
         if seen.is_held() && self.is_new_for_foreign_disk(record) {
             return Err(Wait::attached_by_others(&record.node).into());
         }
@@ -68,6 +69,7 @@ impl<'a> Planner<'a> {
 
         draft.enter(State::Attaching)?;
         draft.status.detail = None;
+        draft.status.annotation.remove(names::LATE_DETACH_NOTE);
         draft.status.vm = Some(VmRef { id: vm.id.to_string(), unique_id: Some(vm.unique_id.clone()) });
         if !seen.is_held() {
             draft.status.annotation.insert(names::UNUSED_NOTE.into(), "true".into());
@@ -155,8 +157,12 @@ impl<'a> Planner<'a> {
     pub(super) fn attach_ended(&mut self, draft: &mut Draft<'a>, outcome: &Outcome) -> Flow {
         match outcome {
             Outcome::Attached(publish_context) => self.confirm_attach(draft, publish_context.clone()),
+            Outcome::DetachMayLand(error) => {
+                self.note_unanswered_detach(draft);
+                self.fail(draft, State::AttachmentFailed, error, 0)
+            }
             Outcome::Failed(error) => {
-                if error.kind == ErrorKind::Uncertain && error.code.is_uncertain() {
+                if error.is_unanswered() {
                     self.note_unanswered_publish(draft);
                 }
                 let flow = self.fail(draft, State::AttachmentFailed, error, 0);

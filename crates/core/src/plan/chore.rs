@@ -55,18 +55,22 @@ impl<'a> Planner<'a> {
     }
 
     /// Whether an AzVolume whose disk is gone stays, as the only note of a request that may yet make the disk again.
-    pub(super) fn outlives_its_disk(&mut self, volume: &Volume) -> bool {
+    pub(super) fn outlives_its_disk(&mut self, volume: &Volume) -> Flow<bool> {
         let view = self.view;
         // The PersistentVolume that asked for the deletion lingers until Kubernetes has removed its own finalizer.
         let is_wanted_again = view.demand.is_some()
             || view.pvs.iter().any(|pv| !pv.meta.deleting)
             || !(view.records.is_empty() && view.attachments.is_empty());
-        let is_in_the_way = volume.meta.deleting || view.handing_back || is_wanted_again;
-        let until = volume.late_disks_until().filter(|until| *until > self.now && !is_in_the_way);
-        if let Some(until) = until {
-            self.wake_at(until);
+        let is_given_up = volume.meta.deleting || view.handing_back;
+        let Some(until) = volume.late_disks_until().filter(|until| *until > self.now && !is_given_up) else {
+            return Ok(false);
+        };
+        if is_wanted_again {
+            // A claim that has been deleted can still be in the cache.
+            return self.fresh_list().map(|()| false);
         }
-        until.is_some()
+        self.wake_at(until);
+        Ok(true)
     }
 
     pub(super) fn chore_failed(&mut self, sheet: &mut Sheet<'_>, state: &str, error: &CloudError) -> Flow {

@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Passes only if all of the disk's objects have just been read from the API server.
-    fn fresh_list(&mut self) -> Flow {
+    pub(super) fn fresh_list(&mut self) -> Flow {
         if self.view.fresh.listed {
             return Ok(());
         }

@@ -133,7 +133,12 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn detach_ended(&mut self, draft: &mut Draft<'a>, outcome: &Outcome) -> Flow {
+        self.renew_unanswered_detach(draft);
         match outcome {
+            Outcome::DetachMayLand(error) => {
+                self.note_unanswered_detach(draft);
+                self.detach_failed(draft, error)
+            }
             Outcome::Detached => self.check_no_late_publish(draft).and_then(|()| confirm_detach(draft)),
             Outcome::Failed(error) if self.goes_by_replies() && error.code == Code::NotFound => {
                 self.not_found(draft, error)

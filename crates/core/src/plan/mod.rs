@@ -18,6 +18,7 @@ mod failover;
 mod failure;
 mod inline;
 mod intent;
+mod late_detach;
 mod late_publish;
 mod objects;
 mod overrides;

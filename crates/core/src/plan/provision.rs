@@ -241,7 +241,7 @@ impl<'a> Planner<'a> {
             sheet.settle(state::DELETED);
             return Ok(());
         }
-        if self.outlives_its_disk(volume) {
+        if self.outlives_its_disk(volume)? {
             // Without a handle it holds up no volume that someone may make of the same disk.
             sheet.status.detail = None;
             return Ok(());

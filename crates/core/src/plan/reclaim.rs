@@ -41,7 +41,7 @@ impl<'a> Planner<'a> {
         self.plan.abandon_chore =
             progress == Some(&Progress::Running) && (self.condemned().is_none() || self.keeper().is_some());
         let Some(pv) = self.condemned() else {
-            if sheet.status.state == state::DELETED && !self.outlives_its_disk(sheet.volume) {
+            if sheet.status.state == state::DELETED && !self.outlives_its_disk(sheet.volume)? {
                 self.change(Kind::Volume, &sheet.volume.meta, Change::Delete, None);
                 return Err(Stop::Later);
             }

@@ -194,7 +194,7 @@ impl<'a> Planner<'a> {
             self.fresh(&record.node, Reread::Known)?;
         }
         let granted = self.view.writers().any(|writer| writer.node_name == record.node);
-        let is_needed = granted || self.departing_on(&record.node).is_some() || self.is_attached_by_other(record);
+        let is_needed = granted || self.departing_on(&record.node).is_some() || self.is_attached_by_other(record) || self.has_unsaved_late_detach(record);
         if is_needed { Err(Stop::Later) } else { self.discard(record) }
     }
 

@@ -46,7 +46,10 @@ impl<'a> Planner<'a> {
         let (seen, presence) = self.prove(draft.disk, draft.record, draft.priority())?;
         let from = draft.status.detach.get_or_insert(DetachProgress { from: None }).from;
         match presence {
-            Presence::Absent => confirm_detach(draft),
+            Presence::Absent => {
+                self.renew_unanswered_detach(draft);
+                confirm_detach(draft)
+            }
             Presence::Unsettled => {
                 let error = self.await_settling(draft)?;
                 self.detach_failed(draft, &error)
@@ -58,7 +61,10 @@ impl<'a> Planner<'a> {
                 );
                 self.detach_failed(draft, &CloudError::new(ErrorKind::VmGone, Code::FailedPrecondition, message))
             }
-            _ => self.restart_detach(draft, from),
+            _ => {
+                self.note_unanswered_detach(draft);
+                self.restart_detach(draft, from)
+            }
         }
     }
 

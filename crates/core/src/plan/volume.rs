@@ -99,6 +99,10 @@ impl<'a> Planner<'a> {
             if let Some(cleanups) = self.updated_cleanups() {
                 status.cleanups = cleanups;
             }
+            status.late_detaches = self.late_detaches();
+            if let Some(until) = status.late_detaches.values().map(|until| until.0).min() {
+                self.wake_at(until);
+            }
         }
         status.replicas = replicas;
         status.content = self.next_content(status);

@@ -92,7 +92,7 @@ impl Diagnosis<'_> {
                  cloud account call less. To see what is left of the budget:",
                 [self.own_command(&["status"])],
             ),
-            (Some(CreateMayLand), _) => self.waiting(name, object, cause, None),
+            (Some(CreateMayLand | DetachMayLand), _) => self.waiting(name, object, cause, None),
             (Some(DiskBusy | VmBusy | Fencing | ClearingDangling), _) => self.waiting(name, object, cause, Some(since)),
             (Some(CloudUnreadable), _) => stuck(&sentence(&blocked.message))
                 .suggest("Check the controller's credentials and permissions:", [self.own_command(&["doctor"])]),

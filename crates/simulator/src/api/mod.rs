@@ -186,7 +186,7 @@ impl World {
         if !matches!(kind, Kind::Lease | Kind::Election) {
             trace!(self, "{actor:?}: {kind:?} {name} {}", object.describe(old.as_deref(), gone));
             self.check_write(actor, kind, old.as_deref(), (!gone).then_some(&object));
-            self.step((actor, name));
+            self.step((actor, name, &object.value));
         }
         object
     }

@@ -1,5 +1,7 @@
 //! Checks of what a controller asks of the cloud.
 
+use std::time::Duration;
+
 use diskmoor_api::keys;
 use diskmoor_core::{cloud::Update, names};
 
@@ -38,6 +40,21 @@ impl World {
                 continue;
             };
             self.violate(Promise::NothingDestructiveOnACache, format!("{disk} is detached from {node}, {flaw}"));
+        }
+    }
+
+    /// An update that `process` sent at `sent_at` has reached the VM. Only a controller that leads alone can keep a disk
+    /// off a VM until then.
+    pub(crate) fn check_landing(&mut self, node: &str, update: &Update, process: usize, sent_at: Duration) {
+        let Some(vm) = self.cloud.vms.get(node).filter(|_| self.processes.len() == 1 && self.leads(process)) else { return };
+        let is_pulled = |disk: &&str| {
+            let mount = self.kubelets.get(node).and_then(|kubelet| kubelet.mounts.get(*disk));
+            let has_returned = self.history.changed.get(&(vm.unique_id.clone(), (*disk).into())) > Some(&sent_at);
+            has_returned && mount.is_some_and(|mount| mount.is_live && !mount.is_forfeit)
+        };
+        if let Some(disk) = update.detach.iter().map(|detach| detach.disk.as_str()).find(is_pulled) {
+            let detail = format!("a late request detaches {disk} from {node}, which has it mounted again");
+            self.violate(Promise::NothingDestructiveOnACache, detail);
         }
     }
 

@@ -201,7 +201,13 @@ impl Cloud for Client {
             world.check_update(vm.id.name(), update);
         };
         let (shared, id, request) = (self.shared.clone(), vm.id.clone(), update.clone());
-        let ending = self.write(IN_TIME, sent, move |world| world.begin_update(&shared, id.name(), &request)).await;
+        let (process, sent_at) = (self.process, self.shared.lock().now());
+        let land = move |world: &mut World| {
+            let ending = world.begin_update(&shared, id.name(), &request)?;
+            world.check_landing(id.name(), &request, process, sent_at);
+            Ok(ending)
+        };
+        let ending = self.write(IN_TIME, sent, land).await;
         if let (Some(budget), Err(CloudError { kind: ErrorKind::Throttled { retry_after }, .. })) =
             (&self.budget, &ending)
         {

@@ -419,3 +419,20 @@ fn a_demotion_does_not_wait_for_a_doubt_that_the_cloud_cannot_settle() {
     }
     assert_eq!(world.record("a").unwrap().acting(), Some(Replica));
 }
+
+#[test]
+fn after_an_interrupted_detach_only_its_own_node_waits_until_the_request_cannot_land() {
+    for (next, blocked) in [("a", Some("DetachMayLand")), ("b", None)] {
+        let mut world = published(1);
+        world.unpublish("a");
+        world.pass();
+        world.crash(false);
+        world.settle();
+        assert_eq!(world.record("a"), None);
+        world.publish(next);
+        world.run_for(TIMEOUT - Duration::from_secs(1));
+        assert_eq!(world.blocked(next), blocked);
+        world.run_for(Duration::from_secs(1));
+        assert_eq!(world.role(next), Some(Primary));
+    }
+}
