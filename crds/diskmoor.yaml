@@ -685,6 +685,18 @@ spec:
                 - code
                 - message
                 type: object
+              lateDetaches:
+                additionalProperties:
+                  description: >-
+                    Time is a wrapper around time.Time which supports correct marshaling to YAML
+                    and JSON.  Wrappers are provided for many of the factory methods that the time
+                    package offers.
+                  format: date-time
+                  type: string
+                description: |-
+                  By VM: until when a request to detach the disk that got no answer may still land. The disk is not attached to that
+                  VM again before.
+                type: object
               modify:
                 description: While it is asked to take on a VolumeAttributesClass.
                 nullable: true
