@@ -103,16 +103,16 @@ async fn run(turn: Turn) {
         Subject::Node(_) => Either::Left(context.failovers.acquire().await),
         _ => Either::Right(context.passes.acquire().await),
     };
-    let mut generations = context.resync.generations();
+    let generation = context.resync.generation();
     let outlived_an_outage = async {
         sleep(HUNG).await;
-        generations.changed().await
+        context.resync.superseded(generation).await;
     };
     let end = tokio::select! {
         biased;
         // Boxed, so that the tasks that wait for a permit stay small.
         end = Box::pin(pass(&context, &subject).instrument(traces::pass(&context, &subject))) => end,
-        _ = outlived_an_outage => End { failed: true, observing: false, wake_at: None },
+        () = outlived_an_outage => End { failed: true, observing: false, wake_at: None },
     };
     drop(permit);
     context.beginning.end_pass(&subject);

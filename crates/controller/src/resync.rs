@@ -7,15 +7,16 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 use diskmoor_core::safeguard::Safeguard;
 use k8s_openapi::api::storage::v1::VolumeAttachment;
+use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::Notify,
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tracing::{error, info, warn};
@@ -38,9 +39,13 @@ const BETWEEN_RESTORES: Duration = Duration::from_secs(15);
 /// What the watches, the election and the passes share about the caches' state.
 pub(crate) struct Resync {
     /// Rises whenever every watch has to list again.
-    generation: watch::Sender<u64>,
+    generation: AtomicU64,
+    /// Notified when the generation rises. A `watch` channel would wake its receivers in a random order, which no
+    /// simulation could replay.
+    generation_changed: Notify,
     /// By kind, the generation of its last whole list. 0 during a list.
-    listed: watch::Sender<BTreeMap<String, u64>>,
+    listed: Mutex<BTreeMap<String, u64>>,
+    list_ended: Notify,
     /// The caches may hold objects from before a restore of etcd, so no pass runs.
     restoring: AtomicBool,
     restore_seen: Notify,
@@ -49,8 +54,10 @@ pub(crate) struct Resync {
 impl Default for Resync {
     fn default() -> Self {
         Self {
-            generation: watch::Sender::new(1),
-            listed: watch::Sender::default(),
+            generation: AtomicU64::new(1),
+            generation_changed: Notify::new(),
+            listed: Mutex::default(),
+            list_ended: Notify::new(),
             restoring: AtomicBool::new(false),
             restore_seen: Notify::new(),
         }
@@ -58,9 +65,13 @@ impl Default for Resync {
 }
 
 impl Resync {
-    /// Changes whenever every watch has to list again.
-    pub(crate) fn generations(&self) -> watch::Receiver<u64> {
-        self.generation.subscribe()
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::SeqCst)
+    }
+
+    /// Returns once every watch has been told to list again since `generation`.
+    pub(crate) async fn superseded(&self, generation: u64) {
+        wait_until(&self.generation_changed, || self.generation() != generation).await;
     }
 
     pub(crate) fn begin_list<K: Cached>(&self) {
@@ -69,13 +80,13 @@ impl Resync {
 
     /// `generation` is the one in which the list began.
     pub(crate) fn end_list<K: Cached>(&self, generation: u64) {
-        self.listed.send_modify(|listed| _ = listed.insert(K::kind(&()).into(), generation));
+        self.listed.lock().insert(K::kind(&()).into(), generation);
+        self.list_ended.notify_waiters();
     }
 
     /// Returns once every kind has been listed in the present generation.
     pub(crate) async fn all_listed(&self) {
-        let is_current = |generation: &u64| *generation == *self.generation.borrow();
-        let _ = self.listed.subscribe().wait_for(|listed| listed.values().all(is_current)).await;
+        wait_until(&self.list_ended, || self.listed.lock().values().all(|listed| *listed == self.generation())).await;
     }
 
     /// A read that began after we had seen some version of an object has shown an older one.
@@ -90,12 +101,13 @@ impl Resync {
     }
 
     fn is_listed<K: Cached>(&self) -> bool {
-        self.listed.borrow().get(&*K::kind(&())) == Some(&*self.generation.borrow())
+        self.listed.lock().get(&*K::kind(&())) == Some(&self.generation())
     }
 
     fn relist(&self) {
         if Safeguard::Relist.stands() {
-            self.generation.send_modify(|generation| *generation += 1);
+            self.generation.fetch_add(1, Ordering::SeqCst);
+            self.generation_changed.notify_waiters();
         }
     }
 }
@@ -186,5 +198,15 @@ impl Probe {
             }
         }
         Ok(())
+    }
+}
+
+async fn wait_until(changed: &Notify, condition: impl Fn() -> bool) {
+    loop {
+        let notified = changed.notified();
+        if condition() {
+            return;
+        }
+        notified.await;
     }
 }

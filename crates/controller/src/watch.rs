@@ -77,14 +77,14 @@ fn spawn<K: Cached>(context: &Arc<Context>, tasks: &mut JoinSet<()>) {
 
 /// Lists again after every failure. To resume from the last version would miss a restore of etcd in between.
 async fn follow<K: Cached>(context: Arc<Context>) {
-    let (kind, mut generations) = (K::kind(&()), context.resync.generations());
+    let kind = K::kind(&());
     let (mut failures, mut unanswered, mut reported) = (0_u32, 0_u32, String::new());
     let mut is_repeat = false;
     loop {
-        let (generation, mut progress) = (*generations.borrow_and_update(), Progress::Asked);
+        let (generation, mut progress) = (context.resync.generation(), Progress::Asked);
         let error = tokio::select! {
             biased;
-            _ = generations.changed() => continue,
+            () = context.resync.superseded(generation) => continue,
             error = list_and_watch::<K>(&context, generation, &mut progress, &mut is_repeat) => error,
         };
         if let Progress::Listed(at) = progress {
@@ -117,7 +117,7 @@ async fn follow<K: Cached>(context: Arc<Context>) {
         *count = count.saturating_add(1);
         tokio::select! {
             biased;
-            _ = generations.changed() => {}
+            () = context.resync.superseded(generation) => {}
             () = sleep(backoff::after_failures(*count, longest, &format!("{}{kind}", context.identity))) => {}
         }
     }
