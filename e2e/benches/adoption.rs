@@ -20,7 +20,7 @@ use crate::{
     feed::Feed,
     rig::{create, patch},
     row::Row,
-    stage::{Host, Stage, Volume, deal, for_all, set_status},
+    stage::{BenchCluster, Host, Volume, deal, for_all, set_status},
 };
 
 /// Attachments, nodes, and the seconds that their adoption may take.
@@ -36,7 +36,7 @@ pub async fn run(program: &Program, thousands: usize) -> Vec<Row> {
 
 async fn first_start(program: &Program, count: usize, nodes: usize, target: f64) -> [Row; 6] {
     // The cloud takes no time, so that a pod's wait is all the controller's.
-    let stage = Stage::bare(program, Options { throttling: Throttling::enforced(), ..Options::default() }).await;
+    let stage = BenchCluster::bare(program, Options { throttling: Throttling::enforced(), ..Options::default() }).await;
     let (hosts, volumes) = (stage.hosts(0..nodes).await, stage.volumes(0..count + 2).await);
     let (inherited, new) = volumes.split_at(count);
     for_all(deal(inherited, &hosts), async |(volume, host)| attach_as_upstream(&stage, volume, host).await).await;
@@ -73,7 +73,7 @@ async fn first_start(program: &Program, count: usize, nodes: usize, target: f64)
     ]
 }
 
-async fn attach_as_upstream(stage: &Stage<'_>, volume: &Volume, host: &Host) {
+async fn attach_as_upstream(stage: &BenchCluster<'_>, volume: &Volume, host: &Host) {
     let (lun, finalizers) =
         (stage.azure.attach(&host.vm, &volume.id).unwrap(), [names::attacher_finalizer(AZURE_DRIVER)]);
     patch(&stage.all::<PersistentVolume>(), &volume.name, json!({"metadata": {"finalizers": finalizers}})).await;

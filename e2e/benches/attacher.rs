@@ -29,11 +29,12 @@ impl Program {
     }
 }
 
-/// One replica. All of its processes are killed on drop.
+/// One replica of the attacher under test. All of its processes are killed on drop.
 pub struct Attacher(Process);
 
 impl Attacher {
-    /// It inherits only `PATH`: an `AZURE_*` or proxy variable of the user's could lead it to a real cloud.
+    /// Starts the attacher. It inherits only `PATH`: an `AZURE_*` or proxy variable of the user's could lead it to a
+    /// real cloud.
     pub fn start(program: &Program, dir: &Path, env: Vec<(&str, PathBuf)>) -> Self {
         let mut command = match program {
             Program::Diskmoor => Command::new(env!("CARGO_BIN_EXE_diskmoor")),
@@ -50,7 +51,7 @@ impl Attacher {
     }
 
     pub async fn ended(&self) {
-        let ended = tokio::time::timeout(crate::feed::PATIENCE, self.0.wait()).await;
+        let ended = tokio::time::timeout(crate::feed::WAIT_TIMEOUT, self.0.wait()).await;
         ended.expect("the attacher did not end on a signal").unwrap();
     }
 

@@ -7,7 +7,7 @@ use diskmoor_emulator::{CallKind, Latencies, Options, Profile, Throttling};
 use crate::{
     attacher::Program,
     row::{Row, WORST},
-    stage::{self, PROFILES, Stage},
+    stage::{self, BenchCluster, PROFILES},
 };
 
 pub const ATTACHES: usize = 200;
@@ -52,7 +52,7 @@ pub async fn run(program: &Program) -> Vec<Row> {
     ]
 }
 
-/// The same at each of Azure's speeds.
+/// Runs the burst at each of Azure's speeds.
 pub async fn run_profiles(program: &Program) -> Vec<Row> {
     let mut rows = Vec::new();
     for profile in PROFILES {
@@ -64,7 +64,7 @@ pub async fn run_profiles(program: &Program) -> Vec<Row> {
 }
 
 async fn burst(program: &Program, cloud: Options) -> Outcome {
-    let stage = Stage::bare(program, cloud).await;
+    let stage = BenchCluster::bare(program, cloud).await;
     let (hosts, volumes) = (stage.hosts(0..NODES).await, stage.volumes(0..ATTACHES).await);
     let before = stage.writes().await;
     let attacher = stage.lead().await;

@@ -7,7 +7,7 @@ use crate::{
 
 const WIDTH: f64 = 860.0;
 const LINE: f64 = 20.0;
-/// To the right of the longest bar, for its figure.
+/// The room to the right of the longest bar, for its figure.
 const FIGURE_ROOM: f64 = 130.0;
 const MEASURED: &str = "#2166ac";
 const MISSED: &str = "#d6604d";

@@ -13,7 +13,7 @@ use crate::{
 
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
 
-/// Its controller serves the webhook, which nothing calls before [`steer`].
+/// Starts a cluster whose controller serves the webhook, which nothing calls before [`steer`].
 pub async fn start(profile: Profile) -> Rig {
     let options = Options { profile, throttling: Throttling::enforced(), ..Options::default() };
     // The rig turns election off unless it is named.

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use crate::{
     attacher::Program,
     row::Row,
-    stage::{self, Host, PROFILES, Stage, Volume},
+    stage::{self, BenchCluster, Host, PROFILES, Volume},
 };
 
 const ATTACHES: usize = 40;
@@ -27,7 +27,7 @@ struct Sample {
 pub async fn run(program: &Program) -> Vec<Row> {
     let mut rows = Vec::new();
     for profile in PROFILES {
-        let stage = Stage::bare(program, stage::azure(profile)).await;
+        let stage = BenchCluster::bare(program, stage::azure(profile)).await;
         let (hosts, volumes) = (stage.hosts(0..ATTACHES).await, stage.volumes(0..ATTACHES).await);
         let attacher = stage.lead().await;
         let attaches = volumes.iter().zip(&hosts).zip(1..).map(async |((volume, host), nth)| {
@@ -51,7 +51,7 @@ pub async fn run(program: &Program) -> Vec<Row> {
     rows
 }
 
-async fn attach(stage: &Stage<'_>, volume: &Volume, host: &Host) -> Sample {
+async fn attach(stage: &BenchCluster<'_>, volume: &Volume, host: &Host) -> Sample {
     let until = async |state| {
         while stage.azure.vm_model(&host.vm).unwrap().state != state {
             sleep(Duration::from_millis(10)).await;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use diskmoor_api::keys::FAILOVER;
-use diskmoor_core::vigil::DEFAULT_FENCE_AFTER;
+use diskmoor_core::config::DEFAULT_FENCE_AFTER;
 use diskmoor_emulator::{Options, Profile};
 use diskmoor_sandbox::objects;
 use k8s_openapi::api::{coordination::v1::Lease, storage::v1::VolumeAttachment};
@@ -25,7 +25,7 @@ use crate::{
     feed::Feed,
     rig::create,
     row::Row,
-    stage::{self, NAMESPACE, Stage, Volume, for_all},
+    stage::{self, BenchCluster, NAMESPACE, Volume, for_all},
 };
 
 const DISKS: usize = 32;
@@ -47,7 +47,7 @@ pub async fn run(program: &Program) -> Vec<Row> {
     ]
 }
 
-/// The same at Azure's lower speeds.
+/// Runs the evacuation at Azure's lower speeds.
 pub async fn run_profiles(program: &Program) -> Vec<Row> {
     let mut rows = Vec::new();
     for profile in [Profile::ScaleSet, Profile::Degraded] {
@@ -59,7 +59,7 @@ pub async fn run_profiles(program: &Program) -> Vec<Row> {
 
 async fn evacuate(program: &Program, work: &str, profile: Profile, burst_after: Duration) -> Row {
     let cloud = stage::azure(profile);
-    let stage = Stage::whole(program, Options { profile: Profile::Instant, ..cloud.clone() }).await;
+    let stage = BenchCluster::whole(program, Options { profile: Profile::Instant, ..cloud.clone() }).await;
     let attacher = stage.lead().await;
     let (disks, others) = (stage.volumes(0..DISKS).await, stage.volumes(DISKS..DISKS + burst::ATTACHES).await);
     let mut attachments = Feed::open(stage.all(), Config::default()).await;
@@ -97,10 +97,10 @@ async fn evacuate(program: &Program, work: &str, profile: Profile, burst_after: 
 }
 
 /// A StatefulSet of one pod, whose claim asks for failover.
-async fn start_database(stage: &Stage<'_>, disk: &Volume) {
-    let wish = Patch::Merge(json!({"metadata": {"annotations": {FAILOVER: "true"}}}));
+async fn start_database(stage: &BenchCluster<'_>, disk: &Volume) {
+    let option = Patch::Merge(json!({"metadata": {"annotations": {FAILOVER: "true"}}}));
     let claims = stage.claims();
-    let mut claim = claims.patch(&disk.name, &PatchParams::default(), &wish).await.unwrap();
+    let mut claim = claims.patch(&disk.name, &PatchParams::default(), &option).await.unwrap();
     let bound = async {
         while claim.status.and_then(|status| status.phase).as_deref() != Some("Bound") {
             sleep(Duration::from_millis(200)).await;

@@ -13,7 +13,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
 
-pub const PATIENCE: Duration = Duration::from_secs(400);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(400);
 
 pub struct Feed<K> {
     events: mpsc::UnboundedReceiver<(Instant, Event<K>)>,
@@ -54,7 +54,7 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + '
                 }
             }
         };
-        timeout(PATIENCE, search).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+        timeout(WAIT_TIMEOUT, search).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
     }
 }
 

@@ -58,7 +58,7 @@ struct Args {
     bench: bool,
 }
 
-/// In the order in which they run.
+/// The benchmarks, in the order in which they run.
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
 enum Benchmark {
     Burst,

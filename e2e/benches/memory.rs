@@ -40,7 +40,7 @@ pub async fn run() -> Vec<Row> {
     ]
 }
 
-/// About 4 KiB as JSON.
+/// A pod that has nothing to do with disks, of about 4 KiB as JSON.
 pub fn unrelated(namespace: &str, index: usize, node: &str) -> Pod {
     let mut pod = objects::pod(namespace, &format!("web-{index}"), &[], Some(node));
     let env = (0..30).map(|nth| json!({"name": format!("SETTING_{nth}"), "value": format!("{index:032}")}));

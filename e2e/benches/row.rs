@@ -10,16 +10,16 @@ pub const WORST: usize = 100;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Row {
     pub work: String,
-    /// `None` if the work was not done in the time allowed.
+    /// The figure, or `None` if the work was not done in the time allowed.
     pub value: Option<f64>,
-    /// Empty for a count.
+    /// The figure's unit, which is empty for a count.
     pub unit: String,
     pub target: Option<Target>,
     pub met: Option<bool>,
     /// What the upstream drivers took in another harness, by name.
     pub stated_baselines: Vec<(String, f64)>,
     pub note: String,
-    /// What `value` sums up.
+    /// The samples that `value` sums up.
     pub samples: Vec<f64>,
 }
 
@@ -86,7 +86,7 @@ impl Row {
         self.value.map_or_else(|| "not done".into(), |value| self.quantity(value))
     }
 
-    /// To three digits, with the row's unit.
+    /// A value to three digits, with the row's unit.
     pub fn quantity(&self, value: f64) -> String {
         let whole = value.fract() == 0.0;
         let digits = if whole { 0 } else { [100.0, 10.0, 1.0].into_iter().filter(|step| value < *step).count() };
@@ -94,7 +94,7 @@ impl Row {
     }
 }
 
-/// As Markdown.
+/// Prints the rows as Markdown.
 pub fn print<'a>(rows: impl Iterator<Item = &'a Row>) {
     let mut lines = vec![["Work", "Measured", "Target", "Met", "Note"].map(String::from)];
     lines.extend(rows.map(|row| {

@@ -10,19 +10,19 @@ use crate::{
     memory,
     rig::create,
     row::Row,
-    stage::{Host, NAMESPACE, Stage, for_all},
+    stage::{BenchCluster, Host, NAMESPACE, for_all},
 };
 
 pub const WAVE: usize = 1000;
 /// The nodes of one wave.
 pub const NODES: usize = 100;
 const OTHER_PODS_PER_NODE: usize = 20;
-/// Two of diskmoor's audits.
+/// How long the cluster is left idle, which is two of diskmoor's audits.
 const IDLE: Duration = Duration::from_secs(120);
 
 pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     // Under Azure's limits the reads alone would take ten minutes.
-    let stage = Stage::bare(program, Options::default()).await;
+    let stage = BenchCluster::bare(program, Options::default()).await;
     let attacher = stage.lead().await;
     let (mut hosts, first_cpu) = wave(&stage, &attacher, 0).await;
     attacher.settle().await;
@@ -68,7 +68,7 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
 }
 
 /// Returns its nodes, and the attacher's CPU time in milliseconds for each of its attaches.
-async fn wave(stage: &Stage<'_>, attacher: &Attacher, number: usize) -> (Vec<Host>, f64) {
+async fn wave(stage: &BenchCluster<'_>, attacher: &Attacher, number: usize) -> (Vec<Host>, f64) {
     let hosts = stage.hosts(number * NODES..(number + 1) * NODES).await;
     let volumes = stage.volumes(number * WAVE..(number + 1) * WAVE).await;
     stage.use_in_pods(&volumes, &hosts).await;
@@ -81,7 +81,7 @@ async fn wave(stage: &Stage<'_>, attacher: &Attacher, number: usize) -> (Vec<Hos
     (hosts, cpu)
 }
 
-async fn idle(stage: &Stage<'_>, attacher: &Attacher, total: usize) -> [Row; 4] {
+async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> [Row; 4] {
     let (writes, cpu) = (stage.writes().await, attacher.cpu());
     stage.azure.drain_journal();
     tokio::time::sleep(IDLE).await;

@@ -38,7 +38,7 @@ use crate::{
 pub const NAMESPACE: &str = "default";
 /// Azure's speeds, from the usual to the worst.
 pub const PROFILES: [Profile; 3] = [Profile::Recorded, Profile::ScaleSet, Profile::Degraded];
-/// It takes 32 disks.
+/// A VM size that takes 32 disks.
 const VM_SIZE: &str = "Standard_D16s_v5";
 const SCALE_SET: usize = 100;
 /// How many requests to the API server are open at once.
@@ -48,12 +48,12 @@ const NEW_CRD: Duration = Duration::from_secs(6);
 /// The one that every driver with an external-attacher holds.
 const LEASE: &str = "external-attacher-leader-disk-csi-azure-com";
 
-pub struct Stage<'a> {
+pub struct BenchCluster<'a> {
     pub client: Client,
     pub azure: Emulator,
     program: &'a Program,
     config: ConfigFiles,
-    /// With the controller-manager and the scheduler, and nodes that run pods.
+    /// The cluster has the controller-manager and the scheduler, and nodes that run pods.
     whole: bool,
     replicas: Cell<u32>,
     plane: ControlPlane,
@@ -86,7 +86,7 @@ pub async fn for_all<T, U>(items: impl IntoIterator<Item = T>, work: impl AsyncF
     stream::iter(items).map(|item| work(item)).buffered(WIDTH).collect().await
 }
 
-impl<'a> Stage<'a> {
+impl<'a> BenchCluster<'a> {
     /// An API server alone. The benchmark plays the rest of Kubernetes.
     pub async fn bare(program: &'a Program, cloud: Options) -> Self {
         Self::start(program, cloud, false).await
@@ -235,7 +235,7 @@ impl<'a> Stage<'a> {
             end = if waiting.remove(&name) { at } else { end };
         }
         // An attacher that reports early is timed until the cloud has done the work.
-        let deadline = end + crate::feed::PATIENCE;
+        let deadline = end + crate::feed::WAIT_TIMEOUT;
         for (volume, host) in deal(volumes, hosts) {
             while !self.azure.is_attached(&host.vm, &volume.id) {
                 assert!(end < deadline, "{} is reported attached, and is not", volume.name);
@@ -281,7 +281,7 @@ impl<'a> Stage<'a> {
     }
 }
 
-impl Drop for Stage<'_> {
+impl Drop for BenchCluster<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.dir.disable_cleanup(true);

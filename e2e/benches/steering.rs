@@ -19,9 +19,9 @@ use crate::{
 const STEERED: usize = 100;
 const UNSTEERED: usize = 30;
 const TARGET: f64 = 95.0;
-/// Where the pods start.
+/// How many nodes the pods start on.
 const DRAINED: usize = 4;
-/// Where they can go.
+/// How many nodes the pods can go to.
 const ELIGIBLE: usize = 10;
 
 pub async fn run() -> Vec<Row> {
@@ -42,7 +42,7 @@ pub async fn run() -> Vec<Row> {
     for (tenths, (_, node)) in eligible.iter().enumerate() {
         load(&rig, node, tenths).await;
     }
-    join_all(workloads.iter().map(|(_, disk)| rig.wish(disk, json!({REPLICAS: "1"})))).await;
+    join_all(workloads.iter().map(|(_, disk)| rig.option(disk, json!({REPLICAS: "1"})))).await;
     rig.eventually("the replicas", || rig.azure.attachments().len() >= 2 * workloads.len()).await;
 
     let (steered, unsteered) = workloads.split_at(STEERED);
@@ -92,7 +92,7 @@ async fn stop_steering(rig: &Rig, disk: &Disk) {
     rig.until("steering to end", async || rig.admit(&probe).await.spec.unwrap().affinity.map_or(Ok(()), Err)).await;
 }
 
-/// Deletes the pods in turn, and counts the successors that are scheduled to their disk's replica.
+/// Deletes the pods one by one, and counts the successors that are scheduled to their disk's replica.
 async fn replace(rig: &Rig, workloads: &[(String, Disk)]) -> usize {
     let mut pods = Feed::open(rig.pods(), Default::default()).await;
     let mut hits = 0;

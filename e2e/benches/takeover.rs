@@ -9,13 +9,13 @@ use crate::{
     attacher::Program,
     row::Row,
     scale::{NODES, WAVE},
-    stage::Stage,
+    stage::BenchCluster,
 };
 
 const SIGNALS: [(Signal, usize); 2] = [(Signal::KILL, 3), (Signal::TERM, 5)];
 
 pub async fn run(program: &Program) -> Vec<Row> {
-    let stage = Stage::bare(program, Options::default()).await;
+    let stage = BenchCluster::bare(program, Options::default()).await;
     let (hosts, volumes) = (stage.hosts(0..NODES).await, stage.volumes(0..WAVE).await);
     let spares = stage.volumes(WAVE..WAVE + SIGNALS.iter().map(|(_, runs)| runs).sum::<usize>()).await;
     stage.use_in_pods(&volumes, &hosts).await;

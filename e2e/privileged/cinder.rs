@@ -7,15 +7,15 @@ use diskmoor_emulator::openstack::{Bus, OpenStack, Options, ServerSpec, ServerSt
 use serde_json::json;
 
 use crate::{
-    cluster::{GATEWAY, Scene, chart, manifests},
+    cluster::{GATEWAY, TestNamespace, chart, manifests},
     program::Program,
 };
 
-/// Of the second release. It stays, so that no pod of that loses its permissions while it ends.
+/// The namespace of the second release. It stays, so that no pod of that loses its permissions while it ends.
 const NAMESPACE: &str = "cinder-system";
 
 /// Makes two of the cluster's nodes servers of an OpenStack as well, and returns their ids.
-async fn install(scene: &Scene) -> (OpenStack, [String; 2]) {
+async fn install(scene: &TestNamespace) -> (OpenStack, [String; 2]) {
     let dir = scene.dir.join("cloud/openstack");
     let options = Options {
         address: GATEWAY.into(),
@@ -69,7 +69,7 @@ async fn install(scene: &Scene) -> (OpenStack, [String; 2]) {
 /// The guests' names for the two disks are not Nova's, and the one that Nova gives the second is that of the first.
 #[tokio::test]
 async fn what_a_pod_wrote_to_two_cinder_volumes_is_read_back_on_another_server() {
-    let scene = Scene::shared("cinder").await;
+    let scene = TestNamespace::shared("cinder").await;
     let (cloud, [a, b]) = install(&scene).await;
     let claims = ["one", "two"];
     let run_on = async |node: &str| {

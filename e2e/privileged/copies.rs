@@ -7,12 +7,12 @@ use diskmoor_emulator::DiskSpec;
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::{Scene, manifests},
+    cluster::{TestNamespace, manifests},
     snapshots::Snapshots,
 };
 
 /// The class has the namespace's name.
-fn xfs_class(scene: &Scene) -> Value {
+fn xfs_class(scene: &TestNamespace) -> Value {
     json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
@@ -24,31 +24,31 @@ fn xfs_class(scene: &Scene) -> Value {
 }
 
 /// Starts the pod `first` on the claim `data`, of 1 GiB. Returns the checksum of the file that it has written.
-async fn fill(scene: &Scene) -> String {
+async fn fill(scene: &TestNamespace) -> String {
     let (claim, pod) = (manifests::claim("data", scene.namespace), manifests::pod("first", &["data"]));
     scene.apply(format!("{}{claim}{pod}", xfs_class(scene)));
     scene.running("first").await;
     write(scene)
 }
 
-fn write(scene: &Scene) -> String {
+fn write(scene: &TestNamespace) -> String {
     scene.shell("first", "dd if=/dev/urandom of=/mnt/data/noise bs=1M count=4 conv=fsync").unwrap();
     checksum(scene, "first", "data")
 }
 
-fn checksum(scene: &Scene, pod: &str, claim: &str) -> String {
+fn checksum(scene: &TestNamespace, pod: &str, claim: &str) -> String {
     scene.shell(pod, &format!("sha256sum < /mnt/{claim}/noise")).unwrap()
 }
 
 /// The filesystem's size, rounded up.
-fn gib(scene: &Scene, pod: &str, claim: &str) -> u64 {
+fn gib(scene: &TestNamespace, pod: &str, claim: &str) -> u64 {
     let bytes = scene.shell(pod, &format!("echo $(($(stat -f -c '%b * %S' /mnt/{claim})))")).unwrap();
     bytes.parse::<u64>().unwrap().div_ceil(1 << 30)
 }
 
 #[tokio::test]
 async fn a_mounted_xfs_volume_grows_with_its_data() {
-    let scene = Scene::shared("growth").await;
+    let scene = TestNamespace::shared("growth").await;
     let written = fill(&scene).await;
     assert_eq!(gib(&scene, "first", "data"), 1);
 
@@ -70,7 +70,7 @@ async fn a_mounted_xfs_volume_grows_with_its_data() {
 
 #[tokio::test]
 async fn a_larger_restored_volume_and_a_clone_hold_the_data_of_their_time_beside_their_source() {
-    let scene = Scene::shared("copies").await;
+    let scene = TestNamespace::shared("copies").await;
     let early = fill(&scene).await;
     let snapshots = Snapshots::new(&scene.client, scene.namespace, AZURE_DRIVER);
     snapshots.class("copies", json!({})).await;
@@ -100,7 +100,7 @@ async fn a_larger_restored_volume_and_a_clone_hold_the_data_of_their_time_beside
 /// A disk that diskmoor created empty would be formatted, whatever it reads.
 #[tokio::test]
 async fn a_restored_volume_whose_filesystem_is_lost_is_not_formatted() {
-    let scene = Scene::shared("damaged").await;
+    let scene = TestNamespace::shared("damaged").await;
     let open = |disk: &str| File::options().read(true).write(true).open(scene.azure.disk_file(disk).unwrap()).unwrap();
     let source = scene.azure.add_disk(DiskSpec::new("damaged").size_gib(1));
     open(&source).write_all_at(b"precious", 0).unwrap();

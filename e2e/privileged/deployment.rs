@@ -9,23 +9,23 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::cluster::Scene;
+use crate::cluster::TestNamespace;
 
 /// The names of a component's pods, each with its node.
-async fn pods(scene: &Scene, component: &str) -> Vec<(String, String)> {
+async fn pods(scene: &TestNamespace, component: &str) -> Vec<(String, String)> {
     let selector = ListParams::default().labels(&format!("app.kubernetes.io/component={component}"));
     let pods = Api::<Pod>::namespaced(scene.client.clone(), "kube-system").list(&selector).await.unwrap();
     let pods = pods.into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
     pods.map(|pod| (pod.name_any(), pod.spec.unwrap().node_name.unwrap())).collect()
 }
 
-fn exec(scene: &Scene, pod: &str, command: &str) -> Result<String> {
+fn exec(scene: &TestNamespace, pod: &str, command: &str) -> Result<String> {
     scene.kubectl(&format!("exec --namespace kube-system {pod} -- {command}")).run()
 }
 
 #[tokio::test]
 async fn two_controllers_run_on_different_nodes_as_a_user_with_no_capabilities() {
-    let scene = Scene::shared("controllers").await;
+    let scene = TestNamespace::shared("controllers").await;
     let controllers = pods(&scene, "controller").await;
     assert!(matches!(&controllers[..], [(_, one), (_, other)] if one != other), "{controllers:?}");
     for (pod, _) in &controllers {
@@ -38,7 +38,7 @@ async fn two_controllers_run_on_different_nodes_as_a_user_with_no_capabilities()
 
 #[tokio::test]
 async fn the_image_has_the_nodes_tools_and_trusted_roots_but_no_emulator() {
-    let scene = Scene::shared("image").await;
+    let scene = TestNamespace::shared("image").await;
     let (pod, _) = &pods(&scene, "node").await[0];
     let tools = "mount umount blkid blockdev mkfs.ext4 e2fsck resize2fs mkfs.xfs xfs_repair xfs_growfs";
     exec(&scene, pod, &format!("which {tools}")).unwrap();
@@ -49,7 +49,7 @@ async fn the_image_has_the_nodes_tools_and_trusted_roots_but_no_emulator() {
 
 #[tokio::test]
 async fn a_plugins_own_token_writes_its_nodes_report_and_no_other_nodes() {
-    let scene = Scene::shared("token").await;
+    let scene = TestNamespace::shared("token").await;
     let plugins = pods(&scene, "node").await;
     let [(pod, own), (_, other), _] = &plugins[..] else { panic!("{plugins:?}") };
     let reports = Api::<AzDriverNode>::namespaced(scene.client.clone(), DEFAULT_NAMESPACE);

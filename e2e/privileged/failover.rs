@@ -7,13 +7,13 @@ mod timing;
 
 use diskmoor_emulator::Power;
 
-use self::stage::Stage;
+use self::stage::WritingPod;
 use crate::program::Program;
 
 #[tokio::test]
 async fn a_pod_whose_node_loses_power_resumes_on_the_replica_with_every_acknowledged_record() {
-    let stage = Stage::set("power-cut").await;
-    let Stage { scene, old, .. } = &stage;
+    let stage = WritingPod::set("power-cut").await;
+    let WritingPod { scene, old, .. } = &stage;
     let boot_id = stage.boot_id().await;
 
     // The network and the disk go first, so that the node can neither say goodbye nor unmount. The VM is off only for
@@ -37,8 +37,8 @@ async fn a_pod_whose_node_loses_power_resumes_on_the_replica_with_every_acknowle
 /// `run --no-fence` runs this one, and expects it to fail.
 #[tokio::test]
 async fn a_pod_that_goes_on_writing_on_a_cut_off_node_is_stopped_before_its_successor_starts() {
-    let stage = Stage::set("partition").await;
-    let Stage { scene, old, writer, .. } = &stage;
+    let stage = WritingPod::set("partition").await;
+    let WritingPod { scene, old, writer, .. } = &stage;
     let boot_id = stage.boot_id().await;
 
     old.cut_off().unwrap();

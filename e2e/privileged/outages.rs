@@ -3,15 +3,15 @@
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::Api;
 
-use crate::cluster::{Scene, manifests};
+use crate::cluster::{TestNamespace, manifests};
 
-async fn status(scene: &Scene, node: &str) -> NodeStatus {
+async fn status(scene: &TestNamespace, node: &str) -> NodeStatus {
     Api::<Node>::all(scene.client.clone()).get(node).await.unwrap().status.unwrap()
 }
 
 #[tokio::test]
 async fn a_node_that_is_killed_and_boots_again_gives_its_pod_the_same_data() {
-    let scene = Scene::alone("reboot").await;
+    let scene = TestNamespace::alone("reboot").await;
     scene.apply(manifests::example("statefulset.yaml"));
     let node = scene.running("journal-0").await;
     let started = format!("started on {}", node.name());

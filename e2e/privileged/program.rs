@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-const PATIENCE: &str = "240s";
+const WAIT_TIMEOUT: &str = "240s";
 
 pub struct Program {
     command: Command,
@@ -19,7 +19,7 @@ impl Program {
     /// The program and those of its arguments that have no spaces in them.
     pub fn new(words: &str) -> Self {
         let mut command = Command::new("timeout");
-        command.args(["--verbose", PATIENCE]).args(words.split_whitespace());
+        command.args(["--verbose", WAIT_TIMEOUT]).args(words.split_whitespace());
         // Everything that these programs talk to is in the test's own network.
         command.env("NO_PROXY", "*").env("no_proxy", "*");
         Self { command, input: String::new() }

@@ -1,10 +1,10 @@
 //! The chart's webhook, called through its Service.
 
-use crate::cluster::{Scene, manifests};
+use crate::cluster::{TestNamespace, manifests};
 
 #[tokio::test]
 async fn a_new_pod_prefers_the_node_that_has_its_disk() {
-    let scene = Scene::shared("steering").await;
+    let scene = TestNamespace::shared("steering").await;
     scene.apply(format!("{}{}", manifests::claim("data", "diskmoor-premium"), manifests::pod("first", &["data"])));
     let node = scene.running("first").await.name();
     let create =

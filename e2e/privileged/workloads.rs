@@ -10,12 +10,12 @@ use kube::Api;
 use serde_json::json;
 
 use crate::{
-    cluster::{Scene, ZONE, manifests},
+    cluster::{TestNamespace, ZONE, manifests},
     program::Program,
 };
 
 /// The text in one of the disk's 4 KiB blocks, read from the cloud's side.
-fn block(scene: &Scene, disk: &str, index: u64) -> String {
+fn block(scene: &TestNamespace, disk: &str, index: u64) -> String {
     let mut block = [0; 4096];
     fs::File::open(scene.azure.disk_file(disk).unwrap()).unwrap().read_exact_at(&mut block, index * 4096).unwrap();
     String::from_utf8_lossy(&block).trim_end_matches(['\0', '\n']).to_owned()
@@ -23,7 +23,7 @@ fn block(scene: &Scene, disk: &str, index: u64) -> String {
 
 #[tokio::test]
 async fn a_stateful_sets_pod_is_drained_to_another_node_and_reads_what_it_wrote() {
-    let scene = Scene::alone("drain").await;
+    let scene = TestNamespace::alone("drain").await;
     scene.apply(manifests::example("statefulset.yaml"));
     let first = scene.running("journal-0").await.name();
     scene.logs("journal-0", &[&format!("started on {first}")]).await;
@@ -42,7 +42,7 @@ async fn a_stateful_sets_pod_is_drained_to_another_node_and_reads_what_it_wrote(
 
 #[tokio::test]
 async fn a_disk_outlives_its_pod_and_is_deleted_with_its_claim() {
-    let scene = Scene::shared("deletion").await;
+    let scene = TestNamespace::shared("deletion").await;
     scene.apply(format!("{}{}", manifests::claim("data", "diskmoor-premium"), manifests::pod("user", &["data"])));
     scene.running("user").await;
     let disk = scene.disk_of("data").await;
@@ -60,7 +60,7 @@ async fn a_disk_outlives_its_pod_and_is_deleted_with_its_claim() {
 
 #[tokio::test]
 async fn an_xfs_volume_has_its_classs_mount_options_and_a_user_writes_to_it_by_its_fs_group() {
-    let scene = Scene::shared("xfs").await;
+    let scene = TestNamespace::shared("xfs").await;
     let class = json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
@@ -81,7 +81,7 @@ async fn an_xfs_volume_has_its_classs_mount_options_and_a_user_writes_to_it_by_i
 
 #[tokio::test]
 async fn a_raw_block_claim_gives_its_pod_the_disk_itself_and_lets_go_of_it_again() {
-    let scene = Scene::shared("raw-block").await;
+    let scene = TestNamespace::shared("raw-block").await;
     scene.apply(manifests::example("raw-block.yaml"));
     scene.logs("raw-block", &["written by raw-block"]).await;
     let disk = scene.disk_of("raw-block").await;
@@ -94,7 +94,7 @@ async fn a_raw_block_claim_gives_its_pod_the_disk_itself_and_lets_go_of_it_again
 
 #[tokio::test]
 async fn two_nodes_share_a_raw_block_claim_and_each_reads_the_others_block() {
-    let scene = Scene::shared("shared-block").await;
+    let scene = TestNamespace::shared("shared-block").await;
     scene.apply(manifests::example("shared-block.yaml"));
     scene.logs("shared-block-0", &["written by shared-block-1"]).await;
     scene.logs("shared-block-1", &["written by shared-block-0"]).await;
@@ -109,7 +109,7 @@ async fn two_nodes_share_a_raw_block_claim_and_each_reads_the_others_block() {
 /// The markers are put on the disks from the cloud's side. Had the pod written them, two swapped disks would pass.
 #[tokio::test]
 async fn sixteen_disks_on_one_node_each_show_their_own_marker() {
-    let scene = Scene::shared("sixteen").await;
+    let scene = TestNamespace::shared("sixteen").await;
     let names: Vec<_> = (0..16).map(|number| format!("marked-{number:02}")).collect();
     let (mut disks, mut manifest) = (Vec::new(), String::new());
     for name in &names {

@@ -9,7 +9,7 @@ use crate::{
     volume_attachments::inherited,
 };
 
-/// Several times as many as have passes at once.
+/// How many disks are adopted: several times as many as are reconciled at once.
 const DISKS: usize = 60;
 
 async fn attach_as_upstream(rig: &Rig, number: usize, node: &Node) -> Disk {
@@ -27,7 +27,7 @@ async fn a_waiting_pod_goes_before_adoption_which_reads_lists_and_no_single_disk
     // Its name sorts last.
     let (wanted, idle) = (rig.volume("z").await, rig.node("z").await);
     let va = rig.va(&wanted, &idle).await;
-    // Upstream's word alone proves nothing.
+    // What upstream has stored proves nothing by itself.
     let lost = rig.volume("lost").await;
     inherited(&rig, &lost, &idle, 9).await;
 

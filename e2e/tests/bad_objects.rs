@@ -23,7 +23,7 @@ fn managed(time: &str, fields: Value) -> Value {
     change
 }
 
-/// On a plane of its own, since other tests' clients cannot list these objects.
+/// This test has a control plane of its own, since other tests' clients cannot list these objects.
 #[tokio::test]
 async fn a_malformed_or_huge_object_affects_only_itself() {
     let mut rig = Rig::on_own_plane(Options::default()).await;

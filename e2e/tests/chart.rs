@@ -43,7 +43,7 @@ impl Release {
         Self { helm: Helm::on(rig.plane().kubeconfig(), &rig.dir).await, rig }
     }
 
-    /// On a control plane of its own, for a test of the Azure driver's name.
+    /// A release on a control plane of its own, for a test of the Azure driver's name.
     async fn for_azure() -> Self {
         let mut rig = Rig::on_own_plane(Options::default()).await;
         rig.driver = keys::AZURE_DRIVER.into();

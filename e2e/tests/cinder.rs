@@ -51,7 +51,7 @@ impl Stack {
         self.rig.restart(&Vec::from_iter(self.flags.iter().map(String::as_str))).await;
     }
 
-    /// Not yet in the cluster.
+    /// A server that is not yet in the cluster.
     fn server(&self, short: &str) -> Vm {
         let server = self.cloud.add_server(ServerSpec::new(self.name(short)).boot_volume(true));
         Vm { id: server.id, provider_id: server.provider_id, ..self.azure.add_vm(VmSpec::standalone(server.name)) }
@@ -61,11 +61,11 @@ impl Stack {
         self.join(self.server(short)).await
     }
 
-    /// In the zone `east`.
+    /// A running node in the zone `east`.
     async fn live_node(&self, short: &str) -> (SimulatedNode, Node) {
         let node = Node { name: self.name(short), vm: self.server(short) };
         let mut spec = self.live_spec(&node);
-        spec.labels.insert(diskmoor_core::names::CINDER_ZONE_KEY.into(), "east".into());
+        spec.labels.insert(diskmoor_types::CINDER_ZONE_KEY.into(), "east".into());
         (SimulatedNode::start(self.client.clone(), spec).await.unwrap(), node)
     }
 

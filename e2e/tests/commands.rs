@@ -30,9 +30,9 @@ use tempfile::TempDir;
 use crate::rig::{create, patch};
 
 /// An empty folder outside the checkout, which is both the working folder and `TMPDIR`.
-struct Desk(TempDir);
+struct WorkDir(TempDir);
 
-impl Desk {
+impl WorkDir {
     fn new() -> Self {
         // The space must survive every command line and the printed advice.
         Self(tempfile::Builder::new().prefix("my desk").tempdir().unwrap())
@@ -61,12 +61,12 @@ impl Desk {
 
     /// Every live process that works in the folder or names it in an argument.
     fn processes(&self) -> Vec<(Pid, String)> {
-        let desk = self.0.path().to_str().unwrap();
+        let work_dir = self.0.path().to_str().unwrap();
         let describe = |entry: fs::DirEntry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
             let line = fs::read_to_string(entry.path().join("cmdline")).ok()?.replace('\0', " ");
             let cwd = fs::read_link(entry.path().join("cwd")).ok()?;
-            (line.contains(desk) || cwd.starts_with(desk)).then_some((pid, line))
+            (line.contains(work_dir) || cwd.starts_with(work_dir)).then_some((pid, line))
         };
         fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
     }
@@ -93,7 +93,7 @@ impl Desk {
     }
 }
 
-impl Drop for Desk {
+impl Drop for WorkDir {
     fn drop(&mut self) {
         let _ = self.diskmoor("sandbox down --dir box").output();
     }
@@ -113,15 +113,15 @@ async fn until(what: &str, holds: impl AsyncFn() -> bool) {
 
 #[tokio::test]
 async fn a_sandbox_serves_its_own_examples_outlasts_its_controller_and_leaves_nothing() {
-    let desk = Desk::new();
-    let said = desk.succeeds("sandbox up --dir box");
-    assert!(said.contains(&format!("export KUBECONFIG='{}'", desk.file("kubeconfig").display())), "{said}");
-    let client = connect(&desk.file("kubeconfig")).await.unwrap();
+    let work_dir = WorkDir::new();
+    let said = work_dir.succeeds("sandbox up --dir box");
+    assert!(said.contains(&format!("export KUBECONFIG='{}'", work_dir.file("kubeconfig").display())), "{said}");
+    let client = connect(&work_dir.file("kubeconfig")).await.unwrap();
     let records = Api::<AzVolumeAttachment>::namespaced(client.clone(), DEFAULT_NAMESPACE);
     let pods = Api::<Pod>::default_namespaced(client.clone());
 
-    let record = records.create(&Default::default(), &desk.example("attachment.yaml")).await.unwrap().name_any();
-    let pod = pods.create(&Default::default(), &desk.example("pod.yaml")).await.unwrap().name_any();
+    let record = records.create(&Default::default(), &work_dir.example("attachment.yaml")).await.unwrap().name_any();
+    let pod = pods.create(&Default::default(), &work_dir.example("pod.yaml")).await.unwrap().name_any();
     let role = async || records.get(&record).await.unwrap().status?.usable_as();
     let phase = async || pods.get(&pod).await.unwrap().status?.phase;
     until("the disk is attached", async || role().await == Some(Role::Primary)).await;
@@ -130,30 +130,30 @@ async fn a_sandbox_serves_its_own_examples_outlasts_its_controller_and_leaves_no
     assert!(said.contains(&format!("kubectl annotate pvc shared {REPLICAS}=1")), "{said}");
     let claims = Api::<PersistentVolumeClaim>::default_namespaced(client.clone());
     patch(&claims, "shared", json!({"metadata": {"annotations": {REPLICAS: "1"}}})).await;
-    create::<StatefulSet>(&Api::default_namespaced(client), desk.example("statefulset.yaml")).await;
+    create::<StatefulSet>(&Api::default_namespaced(client), work_dir.example("statefulset.yaml")).await;
     until("the StatefulSet's disk has a replica", async || {
         let all = records.list(&Default::default()).await.unwrap();
         all.into_iter().any(|record| record.status.and_then(|status| status.usable_as()) == Some(Role::Replica))
     })
     .await;
 
-    let running = desk.processes();
+    let running = work_dir.processes();
     assert_eq!(running.len(), 6, "{running:#?}");
-    assert!(desk.succeeds("sandbox up --dir box").contains("already running"));
-    assert_eq!(desk.processes(), running);
+    assert!(work_dir.succeeds("sandbox up --dir box").contains("already running"));
+    assert_eq!(work_dir.processes(), running);
 
-    kill_process(desk.process(" controller --kubeconfig"), Signal::KILL).unwrap();
+    kill_process(work_dir.process(" controller --kubeconfig"), Signal::KILL).unwrap();
     records.delete(&record, &Default::default()).await.unwrap();
     until("a new controller detaches the disk", async || records.get_opt(&record).await.unwrap().is_none()).await;
-    let mut twin: Pod = desk.example("pod.yaml");
+    let mut twin: Pod = work_dir.example("pod.yaml");
     twin.metadata.name = Some("twin".into());
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     until("it steers pods", async || pods.create(&dry_run, &twin).await.unwrap().spec.unwrap().affinity.is_some())
         .await;
 
-    desk.succeeds("sandbox down --dir box");
-    desk.assert_bare();
-    assert!(desk.succeeds("sandbox down --dir box").contains("There is no sandbox"));
+    work_dir.succeeds("sandbox down --dir box");
+    work_dir.assert_bare();
+    assert!(work_dir.succeeds("sandbox down --dir box").contains("There is no sandbox"));
 }
 
 /// The indented block of `page` that makes a stuck pod.
@@ -165,16 +165,18 @@ fn first_steps(page: &str) -> String {
 
 #[tokio::test]
 async fn the_documented_first_steps_explain_a_stuck_pod_on_a_machine_without_kubectl() {
-    let (desk, binaries) = (Desk::new(), Binaries::find(|_| {}).await.unwrap());
-    let assets = desk.0.path().join("assets");
+    let (work_dir, binaries) = (WorkDir::new(), Binaries::find(|_| {}).await.unwrap());
+    let assets = work_dir.0.path().join("assets");
     fs::create_dir(&assets).unwrap();
     for program in [binaries.etcd, binaries.api_server, binaries.controller_manager, binaries.scheduler] {
         std::os::unix::fs::symlink(&program, assets.join(program.file_name().unwrap())).unwrap();
     }
     let paste = |lines: &str| {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-ec", &format!("cargo() {{ shift 2; \"$BUILT\" \"$@\"; }}\n{lines}")]).current_dir(desk.0.path());
-        shell.env_clear().env("PATH", desk.0.path()).env("HOME", desk.0.path());
+        shell
+            .args(["-ec", &format!("cargo() {{ shift 2; \"$BUILT\" \"$@\"; }}\n{lines}")])
+            .current_dir(work_dir.0.path());
+        shell.env_clear().env("PATH", work_dir.0.path()).env("HOME", work_dir.0.path());
         shell.env("BUILT", env!("CARGO_BIN_EXE_diskmoor")).env("KUBEBUILDER_ASSETS", &assets);
         shell.output().unwrap()
     };
@@ -187,52 +189,52 @@ async fn the_documented_first_steps_explain_a_stuck_pod_on_a_machine_without_kub
             assert!(output.status.success() && said.contains(words), "no {words:?} in:\n{said}");
         }
     }
-    assert_eq!(desk.processes(), []);
+    assert_eq!(work_dir.processes(), []);
 }
 
 #[tokio::test]
 async fn a_killed_supervisor_takes_its_processes_along_and_down_removes_the_rest() {
-    let desk = Desk::new();
-    desk.succeeds("sandbox up --dir box --profile recorded");
-    kill_process(desk.process("sandbox supervise --profile recorded"), Signal::KILL).unwrap();
-    until("every process has ended", async || desk.processes().is_empty()).await;
-    assert!(desk.file("kubeconfig").exists());
-    desk.succeeds("sandbox down --dir box");
-    desk.assert_bare();
+    let work_dir = WorkDir::new();
+    work_dir.succeeds("sandbox up --dir box --profile recorded");
+    kill_process(work_dir.process("sandbox supervise --profile recorded"), Signal::KILL).unwrap();
+    until("every process has ended", async || work_dir.processes().is_empty()).await;
+    assert!(work_dir.file("kubeconfig").exists());
+    work_dir.succeeds("sandbox down --dir box");
+    work_dir.assert_bare();
 }
 
 #[tokio::test]
 async fn an_interrupted_up_has_cleaned_up_when_it_returns() {
-    let desk = Desk::new();
-    let up = desk.half_up().await;
+    let work_dir = WorkDir::new();
+    let up = work_dir.half_up().await;
     kill_process_group(Pid::from_child(&up), Signal::INT).unwrap();
     let output = up.wait_with_output().unwrap();
     assert!(!output.status.success() && text(&output).contains("interrupted"), "{}", text(&output));
-    desk.assert_bare();
+    work_dir.assert_bare();
 }
 
 #[tokio::test]
 async fn a_sandbox_whose_up_is_killed_removes_itself() {
-    let desk = Desk::new();
-    let mut up = desk.half_up().await;
+    let work_dir = WorkDir::new();
+    let mut up = work_dir.half_up().await;
     up.kill().unwrap();
     up.wait().unwrap();
-    until("nothing is left", async || desk.leftovers().is_empty()).await;
+    until("nothing is left", async || work_dir.leftovers().is_empty()).await;
 }
 
 #[tokio::test]
 async fn down_stops_a_sandbox_that_is_still_starting() {
-    let desk = Desk::new();
-    let up = desk.half_up().await;
-    desk.succeeds("sandbox down --dir box");
+    let work_dir = WorkDir::new();
+    let up = work_dir.half_up().await;
+    work_dir.succeeds("sandbox down --dir box");
     let output = up.wait_with_output().unwrap();
     assert!(!output.status.success() && text(&output).contains("stopped before it was ready"), "{}", text(&output));
-    desk.assert_bare();
+    work_dir.assert_bare();
 }
 
 #[tokio::test]
 async fn a_failed_up_quotes_the_log_and_leaves_nothing() {
-    let (desk, assets) = (Desk::new(), tempfile::tempdir().unwrap());
+    let (work_dir, assets) = (WorkDir::new(), tempfile::tempdir().unwrap());
     let broken = assets.path().join("kube-apiserver");
     let real = Binaries::find(|_| {}).await.unwrap();
     let script = format!("#!/bin/sh\necho v{}\necho no such flag\nexit 1\n", real.kubernetes_version);
@@ -242,19 +244,19 @@ async fn a_failed_up_quotes_the_log_and_leaves_nothing() {
         std::os::unix::fs::symlink(&program, assets.path().join(program.file_name().unwrap())).unwrap();
     }
 
-    let output = desk.diskmoor("sandbox up --dir box").env("KUBEBUILDER_ASSETS", assets.path()).output().unwrap();
+    let output = work_dir.diskmoor("sandbox up --dir box").env("KUBEBUILDER_ASSETS", assets.path()).output().unwrap();
     let said = text(&output);
     assert!(
         !output.status.success() && said.contains("kube-apiserver ended") && said.contains("no such flag"),
         "{said}"
     );
-    desk.assert_bare();
+    work_dir.assert_bare();
 }
 
 #[test]
 fn the_demo_passes_outside_the_checkout_and_leaves_nothing() {
-    let desk = Desk::new();
-    let said = desk.succeeds("demo");
+    let work_dir = WorkDir::new();
+    let said = work_dir.succeeds("demo");
     for news in ["Attaching → Attached", "Running, scheduled to", "Detaching → Detached", "Blocked:", "SIGKILL"] {
         assert!(said.contains(news), "no {news:?} in:\n{said}");
     }
@@ -264,21 +266,21 @@ fn the_demo_passes_outside_the_checkout_and_leaves_nothing() {
     }
     assert!(said.contains(&format!("All {} checks passed", said.matches('✓').count())), "{said}");
     assert!(!said.contains('\x1b'), "colour in a pipe:\n{said}");
-    desk.assert_bare();
+    work_dir.assert_bare();
 }
 
 #[tokio::test]
 async fn a_cinder_sandbox_serves_its_own_examples_and_gives_a_new_claim_a_volume() {
-    let desk = Desk::new();
-    let said = desk.succeeds("sandbox up --dir box --cloud cinder");
+    let work_dir = WorkDir::new();
+    let said = work_dir.succeeds("sandbox up --dir box --cloud cinder");
     assert!(said.contains("emulated OpenStack"), "{said}");
-    let client = connect(&desk.file("kubeconfig")).await.unwrap();
+    let client = connect(&work_dir.file("kubeconfig")).await.unwrap();
     let records = Api::<AzVolumeAttachment>::namespaced(client.clone(), DEFAULT_NAMESPACE);
-    create(&records, desk.example("attachment.yaml")).await;
+    create(&records, work_dir.example("attachment.yaml")).await;
     let mut claim = objects::claim("default", "new", "");
     claim.spec.as_mut().unwrap().storage_class_name = None;
     create(&Api::default_namespaced(client.clone()), claim).await;
-    for pod in [desk.example("pod.yaml"), objects::pod("default", "new", &["new"], None)] {
+    for pod in [work_dir.example("pod.yaml"), objects::pod("default", "new", &["new"], None)] {
         create(&Api::default_namespaced(client.clone()), pod).await;
     }
     until("three Cinder volumes are attached", async || {
@@ -286,40 +288,40 @@ async fn a_cinder_sandbox_serves_its_own_examples_and_gives_a_new_claim_a_volume
         all.unwrap().into_iter().filter_map(|record| record.status?.usable_as()).count() == 3
     })
     .await;
-    desk.succeeds("sandbox down --dir box");
-    desk.assert_bare();
+    work_dir.succeeds("sandbox down --dir box");
+    work_dir.assert_bare();
 }
 
 #[test]
 fn the_demo_passes_on_cinder() {
-    let desk = Desk::new();
-    let said = desk.succeeds("demo --cloud cinder");
+    let work_dir = WorkDir::new();
+    let said = work_dir.succeeds("demo --cloud cinder");
     assert!(said.contains("OpenStack emulator") && !said.contains("LUN") && !said.contains("by force"), "{said}");
     assert!(said.contains("7/7  ") && said.contains("checks passed"), "{said}");
-    desk.assert_bare();
+    work_dir.assert_bare();
 }
 
 #[test]
 fn every_scene_of_the_demo_fails_when_the_cloud_is_not_as_the_records_say() {
-    let desk = Desk::new();
-    let output = desk.diskmoor("demo --tamper").output().unwrap();
+    let work_dir = WorkDir::new();
+    let output = work_dir.diskmoor("demo --tamper").output().unwrap();
     let said = text(&output);
     assert_eq!(output.status.code(), Some(1), "{said}");
     let scenes: Vec<_> = said.split("/7  ").skip(1).collect();
     assert_eq!(scenes.len(), 7, "{said}");
     assert!(scenes.iter().all(|scene| scene.contains("✗ expected: the cloud has")), "{said}");
     assert!(said.contains("✗ expected: the 7 records are exactly"), "{said}");
-    desk.assert_bare();
+    work_dir.assert_bare();
 }
 
 #[test]
 fn ctrl_c_in_the_middle_of_the_demo_leaves_nothing() {
-    let desk = Desk::new();
-    let mut demo = desk.diskmoor("demo").spawn().unwrap();
+    let work_dir = WorkDir::new();
+    let mut demo = work_dir.diskmoor("demo").spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().starts_with("2/7")), "{}", text(&demo.wait_with_output().unwrap()));
     kill_process_group(Pid::from_child(&demo), Signal::INT).unwrap();
     let output = demo.wait_with_output().unwrap();
     assert!(!output.status.success() && text(&output).contains("interrupted"), "{}", text(&output));
-    desk.assert_bare();
+    work_dir.assert_bare();
 }

@@ -8,11 +8,12 @@ use serde_json::json;
 
 use crate::rig::{Disk, Node, Rig, patch};
 
-/// Only an audit that something else starts can fall within a test.
+/// The flag with which only an audit that something else starts can fall within a test.
 const NO_AUDIT: &str = "--audit-interval=1h";
 const NOTICED: &str = "the caches show the restored objects";
 
-/// After the backup one disk is detached and another attached, and the versions run far ahead of the backup's.
+/// Takes a backup, and changes the cluster. After the backup one disk is detached and another attached, and the
+/// versions run far ahead of the backup's.
 async fn diverge_from_a_backup(rig: &Rig) -> (Node, Disk, Disk) {
     let (node, before, after) = (rig.node("a").await, rig.volume("before").await, rig.volume("after").await);
     // The audit lists VMs only where there are several.

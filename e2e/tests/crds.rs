@@ -132,7 +132,7 @@ fn the_diagram_in_the_docs_is_the_table() {
 #[test]
 fn the_docs_explain_every_reason_for_waiting() {
     let docs = repository_file("docs/troubleshooting.md");
-    for reason in diskmoor_core::wait::Reason::ALL {
+    for reason in diskmoor_core::reason::Reason::ALL {
         assert!(docs.contains(&format!("`{}`", reason.name())), "docs/troubleshooting.md lacks {}", reason.name());
     }
 }

@@ -5,10 +5,7 @@
 use std::{collections::BTreeSet, path::Path};
 
 use diskmoor_api::AzDriverNode;
-use diskmoor_core::{
-    names,
-    report::{self, Report},
-};
+use diskmoor_core::{names, objects::LeaderStatus};
 use diskmoor_emulator::{ArmError, CallKind, Fault, Options, VmSpec};
 use diskmoor_sandbox::{Signal, SimulatedNode, objects};
 use k8s_openapi::api::{
@@ -269,12 +266,16 @@ async fn a_pause_that_the_cloud_has_asked_for_is_a_warning() {
 #[tokio::test]
 async fn a_leader_that_signs_in_as_its_node_is_a_warning() {
     let rig = Rig::idle(Options::default()).await;
-    let name = report::lease_name(&rig.driver);
-    let report =
-        Report { driver: rig.driver.clone(), leases: vec![name.clone()], node_identity: true, ..Report::default() };
+    let name = names::own_lease(&rig.driver);
+    let report = LeaderStatus {
+        driver: rig.driver.clone(),
+        leases: vec![name.clone()],
+        node_identity: true,
+        ..LeaderStatus::default()
+    };
     let now = format!("{:.6}", jiff::Timestamp::now());
     let lease = json!({
-        "metadata": {"name": name, "annotations": {report::ANNOTATION: report.encode()}},
+        "metadata": {"name": name, "annotations": {LeaderStatus::ANNOTATION: report.encode()}},
         "spec": {"holderIdentity": "leader", "leaseDurationSeconds": 3600, "renewTime": now},
     });
     create(&rig.own::<Lease>(), from_value(lease).unwrap()).await;

@@ -21,11 +21,11 @@ use serde_json::{Value, json};
 use crate::rig::{Disk, Node, Rig, create, endpoint::ENDPOINT};
 
 const SOON: &str = "--fence-after=8s";
-/// Only the quick path can end a test that has this.
+/// A silence so long that only the quick path can end a test which has it.
 const NEVER: &str = "--fence-after=1h";
 
 /// A pod that runs on node a, with b beside it.
-struct Stage {
+struct RunningPod {
     rig: Rig,
     a: Node,
     b: Node,
@@ -44,20 +44,20 @@ fn with_replica() -> Value {
     json!({FAILOVER: "true", REPLICAS: "1"})
 }
 
-impl Stage {
-    /// With one disk for each set of annotations.
-    async fn set(flags: &[&str], wishes: &[Value]) -> Self {
+impl RunningPod {
+    /// A running pod with one disk for each set of annotations.
+    async fn set(flags: &[&str], options: &[Value]) -> Self {
         let rig = Rig::with(Options::default(), flags).await;
         let (kubelet, a) = rig.live_node("a", None).await;
         let mut disks = Vec::new();
-        for (index, wishes) in wishes.iter().enumerate() {
-            let shares = if wishes.get(REPLICAS).is_some() { 2 } else { 1 };
-            disks.push(rig.claimed_disk(&format!("d{index}"), shares, wishes.clone()).await);
+        for (index, options) in options.iter().enumerate() {
+            let shares = if options.get(REPLICAS).is_some() { 2 } else { 1 };
+            disks.push(rig.claimed_disk(&format!("d{index}"), shares, options.clone()).await);
         }
         let pod = rig.database("db", &Vec::from_iter(&disks), json!({})).await;
         rig.runs_on(&pod, &a).await;
         let (_other, b) = rig.live_node("b", None).await;
-        for (disk, _) in disks.iter().zip(wishes).filter(|(_, wishes)| wishes.get(REPLICAS).is_some()) {
+        for (disk, _) in disks.iter().zip(options).filter(|(_, options)| options.get(REPLICAS).is_some()) {
             rig.replicas_on(disk, &[&b]).await;
         }
         Self { uid: rig.pod_uid(&pod).await, kubelet: Some(kubelet), rig, a, b, disks, pod, _other }
@@ -105,12 +105,12 @@ impl Stage {
 
 #[tokio::test]
 async fn a_silent_node_is_fenced_before_its_pod_is_released_and_is_taken_back_once_clean() {
-    let mut stage = Stage::set(&[SOON, ENDPOINT], &[with_replica(), opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON, ENDPOINT], &[with_replica(), opted_in()]).await;
     let held = stage.rig.azure.inject(Fault::hold_operation().detaching(&stage.disks[1]).once());
     let uids = [0, 1].map(|index| stage.record(index));
     let uids = futures::future::join_all(uids.iter().map(|name| stage.rig.records.get(name))).await;
     stage.silence();
-    let Stage { rig, a, b, disks, .. } = &stage;
+    let RunningPod { rig, a, b, disks, .. } = &stage;
     held.reached().await;
     assert!(rig.is_tainted(a).await);
     assert_eq!(rig.status_where(&stage.record(0), |it| it.fence.is_some()).await.usable_as(), None);
@@ -144,14 +144,14 @@ async fn a_silent_node_is_fenced_before_its_pod_is_released_and_is_taken_back_on
 
 #[tokio::test]
 async fn a_vm_that_is_off_is_fence_enough_and_its_node_is_taken_back_after_a_boot() {
-    let mut stage = Stage::set(&[NEVER], &[with_replica()]).await;
+    let mut stage = RunningPod::set(&[NEVER], &[with_replica()]).await;
     let held = stage.rig.azure.inject(Fault::hold_operation().detaches());
     let mut standby = objects::pod(&stage.rig.id, "standby", &[], Some(&stage.a.name));
     standby.labels_mut().insert("diskmoor.io/controller".into(), stage.rig.driver.clone());
     create(&stage.rig.pods(), standby).await;
     stage.rig.runs_on("standby", &stage.a).await;
     stage.silence();
-    let Stage { rig, a, disks, .. } = &stage;
+    let RunningPod { rig, a, disks, .. } = &stage;
     rig.azure.set_power(a, Power::Stopped).unwrap();
     stage.moved().await;
     assert!(rig.pods().get("standby").await.unwrap().metadata.deletion_timestamp.is_some(), "it is still an endpoint");
@@ -170,11 +170,11 @@ async fn a_vm_that_is_off_is_fence_enough_and_its_node_is_taken_back_after_a_boo
 
 #[tokio::test]
 async fn the_power_off_method_waits_for_the_cloud_to_show_the_vm_stopped() {
-    let mut stage = Stage::set(&[SOON, "--fence-method=power-off"], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON, "--fence-method=power-off"], &[opted_in()]).await;
     stage.rig.allow_power_off(&stage.disks[0]).await;
     let refused = stage.rig.azure.inject(Fault::reject(ArmError::forbidden("powerOff", "vm")).on(CallKind::PowerOff));
     stage.silence();
-    let Stage { rig, a, disks, .. } = &stage;
+    let RunningPod { rig, a, disks, .. } = &stage;
     rig.event_saying(&stage.pod, "FenceUnconfirmed", "AuthorizationFailed").await;
     stage.assert_pod_stays().await;
     assert!(rig.azure.is_attached(a, &disks[0]));
@@ -185,11 +185,11 @@ async fn the_power_off_method_waits_for_the_cloud_to_show_the_vm_stopped() {
 
 #[tokio::test]
 async fn while_one_disk_cannot_be_fenced_the_pod_stays_and_a_hibernated_vm_does_not_count() {
-    let mut stage = Stage::set(&[SOON, "--audit-interval=1s"], &[with_replica(), with_replica()]).await;
+    let mut stage = RunningPod::set(&[SOON, "--audit-interval=1s"], &[with_replica(), with_replica()]).await;
     let refusal = ArmError::new(400, "BadRequest", "no").target(&stage.disks[1].handle);
     stage.rig.azure.inject(Fault::reject(refusal).detaching(&stage.disks[1]));
     stage.silence();
-    let Stage { rig, a, b, disks, .. } = &stage;
+    let RunningPod { rig, a, b, disks, .. } = &stage;
     rig.azure.set_power(a, Power::Hibernated).unwrap();
     rig.event(&stage.pod, "FenceUnconfirmed").await;
     rig.blocked(&stage.record(0), "Fenced").await;
@@ -204,8 +204,8 @@ async fn while_one_disk_cannot_be_fenced_the_pod_stays_and_a_hibernated_vm_does_
 
 #[tokio::test]
 async fn a_pod_with_a_volume_that_cannot_be_fenced_is_left_alone_and_told_why() {
-    let mut stage = Stage::set(&[SOON], &[opted_in(), json!({})]).await;
-    let Stage { rig, a, .. } = &stage;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in(), json!({})]).await;
+    let RunningPod { rig, a, .. } = &stage;
     let own = rig.claimed_disk("own", 1, opted_in()).await;
     let foreign = Disk { name: rig.name("foreign"), handle: String::new() };
     rig.pv(&foreign, json!({"csi": null, "hostPath": {"path": "/nowhere"}})).await;
@@ -223,14 +223,14 @@ async fn a_pod_with_a_volume_that_cannot_be_fenced_is_left_alone_and_told_why() 
 
     // Deleting the pod proves nothing, but with consent the fence follows.
     rig.pods().delete(&stage.pod, &Default::default()).await.unwrap();
-    rig.wish(&stage.disks[1], opted_in()).await;
+    rig.option(&stage.disks[1], opted_in()).await;
     stage.moved().await;
     assert_eq!((stage.forced(), rig.azure.is_attached(&stage.a, &own)), (2, true));
 }
 
 #[tokio::test]
 async fn a_failover_survives_a_crash_in_each_of_its_steps() {
-    let mut stage = Stage::set(&[SOON], &[opted_in(), with_replica()]).await;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in(), with_replica()]).await;
     let (first, second) = (stage.record(0), stage.record(1));
     let condition = format!("object.metadata.name == '{second}' && has(object.status.fence)");
     stage.rig.refuse_updates("disk.csi.azure.com", "azvolumeattachments/status", &condition).await;
@@ -256,7 +256,7 @@ async fn a_failover_survives_a_crash_in_each_of_its_steps() {
 
 #[tokio::test]
 async fn a_fence_overtakes_an_update_that_hangs_on_the_dead_vm() {
-    let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in()]).await;
     let (rig, other) = (&stage.rig, stage.rig.disk("other"));
     let record = rig.attach(&other, &stage.a, diskmoor_api::Role::Primary).await;
     let hung = rig.azure.inject(Fault::hang_detach());
@@ -269,7 +269,7 @@ async fn a_fence_overtakes_an_update_that_hangs_on_the_dead_vm() {
 
 #[tokio::test]
 async fn nothing_is_fenced_in_a_mass_outage_and_failovers_take_turns() {
-    let mut stage = Stage::set(&[SOON, "--max-failovers=1"], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON, "--max-failovers=1"], &[opted_in()]).await;
     let (kubelet, c) = stage.rig.live_node("c", None).await;
     let disk = stage.rig.claimed_disk("second", 1, opted_in()).await;
     let second = stage.rig.name("second");
@@ -296,9 +296,9 @@ async fn nothing_is_fenced_in_a_mass_outage_and_failovers_take_turns() {
 
 #[tokio::test]
 async fn silence_that_the_controller_could_not_have_heard_does_not_count() {
-    let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in()]).await;
     // A second controller serves as the clock: it reports a pod of its own driver once 8 s of silence have passed.
-    let mut clock = Stage::set(&[SOON], &[json!({})]).await;
+    let mut clock = RunningPod::set(&[SOON], &[json!({})]).await;
     let controller = stage.rig.controller.as_ref().unwrap();
     controller.signal(Signal::STOP).unwrap();
     stage.kubelet = None;
@@ -313,7 +313,7 @@ async fn silence_that_the_controller_could_not_have_heard_does_not_count() {
 
 #[tokio::test]
 async fn a_leader_hands_over_rather_than_fence_its_own_node() {
-    let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in()]).await;
     stage.rig.kill().await;
     let own = stage.rig.spawn(&[SOON, "--leader-election"], &[("NODE_NAME", &stage.a.name)]);
     stage.rig.logged(&own, "leading").await;
@@ -328,9 +328,9 @@ async fn a_leader_hands_over_rather_than_fence_its_own_node() {
 #[tokio::test]
 async fn a_deleted_vm_releases_the_disks_of_pods_that_have_left_it_without_opting_in() {
     for node_goes_too in [false, true] {
-        let mut stage = Stage::set(&[NEVER], &[json!({})]).await;
+        let mut stage = RunningPod::set(&[NEVER], &[json!({})]).await;
         stage.silence();
-        let Stage { rig, a, .. } = &stage;
+        let RunningPod { rig, a, .. } = &stage;
         rig.edit_node(a, json!({"spec": {"unschedulable": true}})).await;
         rig.pods().delete(&stage.pod, &DeleteParams::default().grace_period(0)).await.unwrap();
         rig.azure.delete_vm(a).unwrap();
@@ -344,7 +344,7 @@ async fn a_deleted_vm_releases_the_disks_of_pods_that_have_left_it_without_optin
 
 #[tokio::test]
 async fn a_pod_that_lands_on_a_node_that_is_already_silent_is_failed_over() {
-    let mut stage = Stage::set(&[SOON], &[json!({})]).await;
+    let mut stage = RunningPod::set(&[SOON], &[json!({})]).await;
     let (kubelet, c) = stage.rig.live_node("c", None).await;
     let _enough = [stage.rig.live_node("e", None).await, stage.rig.live_node("f", None).await];
     // Node c has nothing on it. The report about node a shows that the time of both has run out.
@@ -361,8 +361,8 @@ async fn a_pod_that_lands_on_a_node_that_is_already_silent_is_failed_over() {
 
 #[tokio::test]
 async fn a_fence_takes_the_reads_that_are_kept_for_it_while_an_attach_to_its_vm_waits_for_one() {
-    let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
-    let Stage { rig, a, .. } = &stage;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in()]).await;
+    let RunningPod { rig, a, .. } = &stage;
     // One more than are kept, and the attach's first read takes it.
     let few = Throttling::enforced().with_size(Bucket::Resource(Policy::GetVm), 9, 9, Duration::from_secs(3600));
     rig.azure.configure(|options| options.throttling = few);

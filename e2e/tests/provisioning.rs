@@ -111,7 +111,7 @@ async fn a_zone_without_room_sends_the_pod_back_to_the_scheduler() {
     let (_kubelet, b) = rig.live_node("b", Some(2)).await;
     let nodes = rig.all::<k8s_openapi::api::core::v1::Node>();
     crate::rig::patch(&nodes, &a.name, json!({"spec": {"unschedulable": true}})).await;
-    rig.until("an order for the other zone", async || {
+    rig.until("a request for the other zone", async || {
         let volume = rig.volumes.get_opt(&pv_name(&claim)).await.unwrap();
         json!(volume).to_string().contains("westeurope-2").then_some(()).ok_or(volume)
     })

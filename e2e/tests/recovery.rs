@@ -140,10 +140,11 @@ async fn a_detach_that_has_begun_is_finished_even_if_the_request_is_taken_back()
     rig.set_status(&record, request(None)).await.unwrap();
     let va = rig.va(&disk, &node).await;
 
-    rig.restart(&[]).await;
+    rig.restart(&["--cloud-timeout=15s"]).await;
     rig.va_attached(&va).await;
-    rig.went_through(&record, &[Attaching, Attached, Detaching, Attached, Detaching, Detached, Attaching, Attached])
-        .await;
+    // The first request is still on its way, so the new record waits in Pending until that can no longer land.
+    let states = [Attaching, Attached, Detaching, Attached, Detaching, Detached, Pending, Attaching, Attached];
+    rig.went_through(&record, &states).await;
 }
 
 #[tokio::test]

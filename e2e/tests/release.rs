@@ -12,8 +12,8 @@ fn run(command: &mut Command, dir: &Path) -> String {
 
 #[tokio::test]
 async fn the_release_archive_has_a_binary_with_the_demo_and_a_chart_that_stands_alone() {
-    let desk = tempfile::Builder::new().prefix("my desk").tempdir().unwrap();
-    let dir = desk.path();
+    let work_dir = tempfile::Builder::new().prefix("my desk").tempdir().unwrap();
+    let dir = work_dir.path();
     let helm = Helm::on(&dir.join("no-cluster"), dir).await;
     let path = format!("{}:{}", helm.program.parent().unwrap().display(), env::var("PATH").unwrap());
     let mut release = Command::new(format!("{REPOSITORY}/deploy/release"));

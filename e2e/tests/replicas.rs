@@ -36,17 +36,17 @@ async fn replicas_follow_the_annotations_and_their_edits_and_then_stay_still() {
     rig.audited().await;
     assert_eq!((rig.writes().len(), rig.updates().len()), (writes, updates));
 
-    rig.wish(&disk, json!({REPLICAS: null, REPLICA_NODES: format!(" {} ,{}", b.name.to_uppercase(), d.name)})).await;
+    rig.option(&disk, json!({REPLICAS: null, REPLICA_NODES: format!(" {} ,{}", b.name.to_uppercase(), d.name)})).await;
     rig.replicas_on(&disk, &[&b, &d]).await;
     rig.edit_node(&c, json!({"metadata": {"labels": {"Pool": "DB"}}})).await;
-    rig.wish(&disk, json!({REPLICA_NODES: null, REPLICA_NODE_SELECTOR: "pool = db"})).await;
+    rig.option(&disk, json!({REPLICA_NODES: null, REPLICA_NODE_SELECTOR: "pool = db"})).await;
     rig.replicas_on(&disk, &[&c]).await;
 
     // The claim outranks the PersistentVolume.
     patch(&rig.all::<PersistentVolume>(), &disk.name, json!({"metadata": {"annotations": {REPLICAS: "2"}}})).await;
-    rig.wish(&disk, json!({REPLICA_NODE_SELECTOR: null})).await;
+    rig.option(&disk, json!({REPLICA_NODE_SELECTOR: null})).await;
     assert!(rig.replicas_of(&disk, 2).await.contains(&c.name));
-    rig.wish(&disk, json!({REPLICAS: "0"})).await;
+    rig.option(&disk, json!({REPLICAS: "0"})).await;
     rig.replicas_on(&disk, &[]).await;
     assert_eq!(rig.azure.holders(&disk).len(), 1);
 }
@@ -113,7 +113,7 @@ async fn replicas_go_only_where_the_pod_could_run_and_its_disks_go_together() {
     rival.labels_mut().insert("role".into(), "rival".into());
     create(&rig.pods(), rival).await;
     for disk in &disks {
-        rig.wish(disk, json!({REPLICAS: "1"})).await;
+        rig.option(disk, json!({REPLICAS: "1"})).await;
     }
     let shortfall = rig.event(&disks[0].name, "ReplicaShortfall").await;
     for cause in ["cordoned", "tainted", "outside the pod's node selector", "ruled out by the pod's affinity"] {
@@ -189,7 +189,7 @@ async fn a_request_that_cannot_be_met_is_explained_on_the_claim_and_never_hinder
     let disk = rig.claimed_disk("good", 2, json!({REPLICAS: "5"})).await;
     rig.publish(&disk, &a).await;
     rig.replicas_on(&disk, &[&b]).await;
-    rig.wish(&disk, json!({REPLICAS: "on", keys::FAILOVER: "yes"})).await;
+    rig.option(&disk, json!({REPLICAS: "on", keys::FAILOVER: "yes"})).await;
     rig.event_saying(&disk.name, "InvalidReplicaRequest", "stay as they are").await;
     rig.event(&disk.name, "InvalidFailoverRequest").await;
     assert_eq!(rig.states(&disk.on(&b)), [State::Attaching, State::Attached]);
@@ -263,7 +263,7 @@ async fn a_replica_gives_its_share_to_a_primary_and_one_made_by_hand_is_never_co
     let past = Patch::Merge(json!({"status": {"replicas": {"idleDeadline": "2020-01-01T00:00:00Z"}}}));
     rig.volumes.patch_status(&disk.name, &Default::default(), &past).await.unwrap();
     rig.replicas_on(&disk, &[&c]).await;
-    rig.wish(&disk, json!({REPLICA_NODES: null, REPLICAS: "0"})).await;
+    rig.option(&disk, json!({REPLICA_NODES: null, REPLICAS: "0"})).await;
     rig.shown_replicas(&disk, |shown| shown.wanted == 0).await;
     assert_eq!(rig.states(&by_hand), [State::Attaching, State::Attached]);
 }

@@ -87,7 +87,7 @@ async fn a_shared_disk_names_its_pod_and_sheds_its_replica_to_grow_and_gets_it_b
     let _nodes = [rig.live_node("a", None).await, rig.live_node("b", None).await];
     let (claim, disk) = provisioned(&rig, json!({"skuName": "Premium_LRS", "maxShares": "2"}), "12Gi").await;
     let by_claim = Disk { name: claim.clone(), ..disk.clone() };
-    rig.wish(&by_claim, json!({REPLICAS: "1"})).await;
+    rig.option(&by_claim, json!({REPLICAS: "1"})).await;
     let pod = rig.database("db", &[&by_claim], json!({})).await;
     rig.replicas_of(&disk, 1).await;
 

@@ -48,7 +48,7 @@ async fn steering() -> (Rig, Node) {
     (rig, node)
 }
 
-/// It uses the claim `data`. `changes` replace fields of its spec.
+/// A pod that uses the claim `data`. `changes` replace fields of its spec.
 fn pod(rig: &Rig, name: &str, changes: Value) -> Pod {
     let mut pod = json!(objects::pod(&rig.id, name, &["data"], None));
     pod["spec"].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -101,7 +101,7 @@ async fn store(rig: &Rig, content: Value) {
     patch(&secrets(rig), &names::steering(&rig.driver), data).await;
 }
 
-/// On a new connection, for which the API server's own calls would not wait.
+/// Posts to the webhook on a new connection, for which the API server's own calls would not wait.
 async fn post(url: &str, bundle: &str, body: String) -> reqwest::Result<reqwest::Response> {
     let roots = reqwest::Certificate::from_pem_bundle(bundle.as_bytes())?;
     let host = reqwest::Url::parse(url).unwrap().host_str().unwrap().to_owned();

@@ -48,7 +48,7 @@ async fn a_disk_that_is_deleted_during_its_attach_leaves_the_vm_with_its_record(
 }
 
 /// A pod that runs on node a and has opted in to failover, in a cloud where a newer update cancels an older one.
-struct Stage {
+struct StuckVm {
     rig: Rig,
     a: Node,
     disk: Disk,
@@ -58,7 +58,7 @@ struct Stage {
 
 const SOON: &[&str] = &["--fence-after=8s"];
 
-impl Stage {
+impl StuckVm {
     async fn set() -> Self {
         let mut options = Options::default();
         options.switches.concurrent_update = Concurrent::Preempt;
@@ -80,7 +80,7 @@ impl Stage {
 
 #[tokio::test]
 async fn a_fence_drops_a_deleted_disk_that_the_vm_lists() {
-    let mut stage = Stage::set().await;
+    let mut stage = StuckVm::set().await;
     stage.rig.azure.delete_disk_while_attaching(&stage.a, stage.rig.disk("deleted")).unwrap();
     stage.fence().await;
 }
@@ -88,13 +88,15 @@ async fn a_fence_drops_a_deleted_disk_that_the_vm_lists() {
 #[tokio::test]
 async fn a_fence_does_not_wait_for_a_hung_attach_of_another_disk_or_a_hung_detach_of_its_own() {
     let case = async |own: bool, restart: bool| {
-        let mut stage = Stage::set().await;
+        let mut stage = StuckVm::set().await;
         let (rig, other) = (&stage.rig, stage.rig.disk("other"));
         let hung =
             rig.azure.inject(if own { Fault::hang_detach() } else { Fault::hold_operation().attaching(&other).once() });
         match own {
             true => rig.annotate(&stage.disk.on(&stage.a), diskmoor_api::keys::FORCE_DETACH, "true").await,
-            false => drop(rig.request(&other, &stage.a, Primary).await),
+            false => {
+                rig.request(&other, &stage.a, Primary).await;
+            }
         }
         hung.reached().await;
         if restart {

@@ -3,10 +3,7 @@
 //! The upstream driver is played by the test, which writes what its attacher writes.
 
 use diskmoor_api::{AzDriverNode, AzVolumeAttachment, Role::*, keys};
-use diskmoor_core::{
-    handback::{ANNOTATION, Stage},
-    names, report,
-};
+use diskmoor_core::{names, objects::HandbackStage};
 use diskmoor_emulator::{Fault, Options};
 use diskmoor_sandbox::{Signal, objects};
 use k8s_openapi::api::{
@@ -31,7 +28,7 @@ const SHORT: &str = "--leader-election-lease-duration=6s";
 struct Upstream<'a>(&'a Rig);
 
 impl Upstream<'_> {
-    /// `None` frees the attacher's Lease.
+    /// Gives the attacher's Lease to `holder`, or with `None` frees it.
     async fn lead(&self, holder: Option<&str>) {
         let name = format!("external-attacher-leader-{}", names::sanitized_driver(&self.0.driver));
         let spec = json!({"holderIdentity": holder.unwrap_or_default(), "leaseDurationSeconds": 3600});
@@ -41,7 +38,7 @@ impl Upstream<'_> {
         self.0.own::<Lease>().patch(&name, &PatchParams::apply("upstream").force(), &lease).await.unwrap();
     }
 
-    /// Once Kubernetes asks for it.
+    /// Attaches the disk as upstream would, once Kubernetes asks for it.
     async fn attach(&self, disk: &Disk, node: &Node, lun: u32) {
         let (rig, finalizer) = (self.0, names::attacher_finalizer(&self.0.driver));
         let (api, name) =
@@ -89,8 +86,8 @@ async fn attachment(rig: &Rig, disk: &Disk, node: &Node) -> VolumeAttachment {
     rig.all().get(&names::volume_attachment(&rig.driver, &disk.handle, &node.name)).await.unwrap()
 }
 
-async fn stage(rig: &Rig) -> Option<Stage> {
-    Stage::of(&rig.own().get(&report::lease_name(&rig.driver)).await.unwrap())
+async fn stage(rig: &Rig) -> Option<HandbackStage> {
+    HandbackStage::of(&rig.own().get(&names::own_lease(&rig.driver)).await.unwrap())
 }
 
 /// Each write to the cloud since the last call, as its VM and the disks that it attaches and detaches.
@@ -191,13 +188,13 @@ async fn without_a_controller_it_stops_at_a_replica_and_finishes_once_there_is_n
     controller.signal(Signal::TERM).unwrap();
     controller.wait().await.unwrap();
     assert_says(&rig.operate("handback --timeout 1s").await, false, "No controller is running");
-    assert_eq!((stage(&rig).await, protected(&rig).await), (Some(Stage::Draining), 3));
+    assert_eq!((stage(&rig).await, protected(&rig).await), (Some(HandbackStage::Draining), 3));
 
     rig.restart(&[SHORT]).await;
     rig.record_gone(&replica).await;
     rig.kill().await;
     assert_says(&rig.operate("handback").await, true, "its Lease to run out");
-    assert_eq!((stage(&rig).await, protected(&rig).await), (Some(Stage::Released), 0));
+    assert_eq!((stage(&rig).await, protected(&rig).await), (Some(HandbackStage::Released), 0));
     assert_eq!(rig.azure.attachments(), rig.azure.disks_on(&a));
     assert!(rig.azure.is_attached(&a, &disk));
 }
@@ -214,17 +211,17 @@ async fn a_handback_that_fails_or_is_killed_in_the_pause_leaves_a_controller_tha
     let refused = async || rig.volumes.patch(&first.name, &dry_run, &unprotect).await.err().ok_or(());
     rig.until("the policy to apply", refused).await;
     assert_says(&rig.operate("handback").await, false, "refused by the test");
-    assert_eq!(stage(&rig).await, Some(Stage::Draining));
+    assert_eq!(stage(&rig).await, Some(HandbackStage::Draining));
     rig.usable(&first.on(&a), Primary).await;
     assert_eq!(protected(&rig).await, 2);
     rig.allow_updates().await;
 
     // What the command leaves if it is killed at the worst moment.
-    let asked = json!({"metadata": {"annotations": {ANNOTATION: Stage::Pausing.name()}}});
-    patch(&rig.own::<Lease>(), &report::lease_name(&rig.driver), asked).await;
-    rig.until("the pause", async || (stage(&rig).await == Some(Stage::Paused)).then_some(()).ok_or(())).await;
+    let asked = json!({"metadata": {"annotations": {diskmoor_core::objects::HandbackStage::ANNOTATION: HandbackStage::Pausing.name()}}});
+    patch(&rig.own::<Lease>(), &names::own_lease(&rig.driver), asked).await;
+    rig.until("the pause", async || (stage(&rig).await == Some(HandbackStage::Paused)).then_some(()).ok_or(())).await;
     rig.publish(&second, &a).await;
-    assert_eq!(stage(&rig).await, Some(Stage::Draining), "it attached a disk during the pause");
+    assert_eq!(stage(&rig).await, Some(HandbackStage::Draining), "it attached a disk during the pause");
     doctor::finds(&rig, "leader", "warn", "volumes get no replicas").await;
     assert_says(&rig.operate("handback --undo").await, true, "needs a change");
     assert_eq!(stage(&rig).await, None);
@@ -294,7 +291,7 @@ async fn it_refuses_while_a_second_installation_or_upstreams_v2_may_act() {
     // Our own leader holds V2's Lease too.
     rig.until("a plan", async || Some(dry_run().await).filter(|run| run.code == 0).ok_or(())).await;
 
-    let (elsewhere, name) = (Api::<Lease>::namespaced(rig.client.clone(), "default"), report::lease_name(&rig.driver));
+    let (elsewhere, name) = (Api::<Lease>::namespaced(rig.client.clone(), "default"), names::own_lease(&rig.driver));
     create(&elsewhere, from_value(json!({"metadata": {"name": name}})).unwrap()).await;
     assert_says(&rig.operate("handback").await, false, "stop the others and delete their Lease");
     elsewhere.delete(&name, &Default::default()).await.unwrap();

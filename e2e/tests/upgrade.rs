@@ -1,6 +1,6 @@
 //! Objects as an earlier release stored them, with replicas, in flight and in the middle of a failover.
 //!
-//! `upgrade/format-1.json` is what the controller of commit a9a6f94 left for [`Scene`] when it was killed. Each name
+//! `upgrade/format-1.json` is what the controller of commit a9a6f94 left for [`StoredCluster`] when it was killed. Each name
 //! begins with `ID`, each VM's unique id is `UNIQUE-` and its node, and the pod's uid is `POD`.
 
 use std::collections::BTreeSet;
@@ -21,11 +21,11 @@ use crate::rig::{Disk, Node, Rig, create, patch};
 
 const FORMAT_1: &str = include_str!("upgrade/format-1.json");
 
-struct Scene {
+struct StoredCluster {
     nodes: [Node; 3],
     /// Moved from its replica on b to a.
     warm: Disk,
-    /// Being attached to b.
+    /// The disk that is being attached to b.
     arriving: Disk,
     /// Being detached from a.
     leaving: Disk,
@@ -34,7 +34,7 @@ struct Scene {
     pod_uid: String,
 }
 
-impl Scene {
+impl StoredCluster {
     /// All but diskmoor's own objects and the VolumeAttachments.
     async fn set(rig: &Rig) -> Self {
         let nodes = [rig.node("a").await, rig.node("b").await, rig.node("c").await];
@@ -111,8 +111,8 @@ async fn load(rig: &Rig, stored: &str, mut renamed: Vec<(String, String)>) -> Ve
 #[tokio::test]
 async fn format_1_opens_with_only_the_cloud_writes_that_were_under_way_and_its_plugin_gets_a_real_detach() {
     let mut rig = Rig::idle(Options::default()).await;
-    let scene = Scene::set(&rig).await;
-    let Scene { nodes: [a, b, c], warm, arriving, leaving, fenced, .. } = &scene;
+    let scene = StoredCluster::set(&rig).await;
+    let StoredCluster { nodes: [a, b, c], warm, arriving, leaving, fenced, .. } = &scene;
     for (node, disk) in [(b, warm), (a, warm), (a, leaving), (c, fenced), (b, fenced), (b, arriving)] {
         rig.azure.attach(node, disk).unwrap();
     }

@@ -244,8 +244,8 @@ async fn made_by_kubernetes(rig: &Rig) -> Vec<VolumeAttachment> {
     all.into_iter().filter(|va| va.spec.attacher == rig.driver).collect()
 }
 
-/// On a busy machine Kubernetes can take seconds between one VolumeAttachment and the next, so the controller
-/// stays down until it has dealt with all five.
+/// Starts the controller again. On a busy machine Kubernetes can take seconds between one VolumeAttachment and the
+/// next, so the controller stays down until it has dealt with all five.
 async fn resume_at_five(rig: &mut Rig, deleted: bool) {
     rig.until("five VolumeAttachments", async || {
         let vas = made_by_kubernetes(rig).await;

@@ -10,7 +10,7 @@ mod prose;
 use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
 use diskmoor_cloud::{Authority, traffic::Traffic};
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind, Priority};
+use diskmoor_types::{CloudError, Code, ErrorKind, Priority};
 use reqwest::{
     Method, Request, StatusCode,
     header::{ACCEPT, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, IF_MATCH},
@@ -30,20 +30,20 @@ use crate::{
     identity::Tokens,
 };
 
-pub(crate) use self::gate::Pass;
+pub(crate) use self::gate::Admission;
 
 /// The longest that a call waits for the budget: one refill of a Compute bucket, with room to spare.
-const PATIENCE: Duration = Duration::from_secs(75);
-/// After waiting this long for the budget, the read that a write was decided on is no longer fresh.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(75);
+/// How long a write may wait for the budget before the read that it was decided on is no longer fresh.
 pub(crate) const FRESH: Duration = Duration::from_secs(2);
 /// The pauses before a read is tried again.
 const READ_RETRIES: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(800)];
 /// How many reads of disks are open at once, fences' aside. Each takes a connection, with its handshake and buffers.
 const DISK_READS: usize = 32;
-/// Ends a list whose links go round in a circle.
+/// The most pages of one list, which ends a list whose links go round in a circle.
 const MOST_PAGES: usize = 1000;
 
-/// Has no `Debug`: its URL can be signed.
+/// One request to ARM. It has no `Debug`, since its URL can be signed.
 pub(crate) struct Call {
     pub(crate) method: Method,
     pub(crate) url: Url,
@@ -52,7 +52,7 @@ pub(crate) struct Call {
     pub(crate) cost: Cost,
     pub(crate) priority: Priority,
     pub(crate) bounds: Bounds,
-    /// For messages, such as "read disk data-0".
+    /// What the call is for, in messages, such as "read disk data-0".
     pub(crate) purpose: String,
 }
 
@@ -123,20 +123,20 @@ impl Arm {
     }
 
     /// Waits for the budget. Apart from [`Self::send`], so that a write can be built from a read made after the wait.
-    pub(crate) async fn admit(&self, call: &Call) -> Result<Pass, Failure> {
+    pub(crate) async fn admit(&self, call: &Call) -> Result<Admission, Failure> {
         self.authority.check().map_err(Failure::Unsent)?;
         self.tokens.bearer().await.map_err(Failure::Unsent)?;
         // Giving up on a poll would lose the outcome of a write.
-        let patience = (call.cost.policy != Policy::GetOperation).then_some(PATIENCE);
-        self.gate.enter(&call.cost, call.priority, patience).await.map_err(Failure::OverBudget)
+        let wait_timeout = (call.cost.policy != Policy::GetOperation).then_some(WAIT_TIMEOUT);
+        self.gate.enter(&call.cost, call.priority, wait_timeout).await.map_err(Failure::OverBudget)
     }
 
     /// Sends `call`. It goes out a second time only after a 401, which Azure gives before it acts.
-    pub(crate) async fn send(&self, call: &Call, mut pass: Pass) -> Result<Reply, Failure> {
+    pub(crate) async fn send(&self, call: &Call, mut admission: Admission) -> Result<Reply, Failure> {
         let mut refreshed = false;
         loop {
             let bearer = self.tokens.bearer().await.map_err(Failure::Unsent)?;
-            pass.spend(&call.cost);
+            admission.spend(&call.cost);
             let reply = self.transmit(call, bearer.clone()).await?;
             if reply.status == StatusCode::UNAUTHORIZED && !refreshed {
                 self.tokens.reject(&bearer);
@@ -145,7 +145,7 @@ impl Arm {
             }
             let fault = (!reply.status.is_success()).then(|| Fault::of_reply(&reply));
             log(call, &reply, fault.as_ref());
-            pass.note(&call.cost, &reply, fault.as_ref());
+            admission.note(&call.cost, &reply, fault.as_ref());
             return fault.map_or(Ok(reply), |fault| Err(Failure::Refused(Box::new(fault))));
         }
     }
@@ -174,13 +174,13 @@ impl Arm {
     }
 
     pub(crate) async fn attempt(&self, call: &Call) -> Result<Reply, Failure> {
-        let pass = self.admit(call).await?;
+        let admission = self.admit(call).await?;
         let takes_turns = call.cost.policy == Policy::GetDisk && call.priority != Priority::Fence;
         let _turn = if takes_turns { self.disk_reads.acquire().await.ok() } else { None };
-        self.send(call, pass).await
+        self.send(call, admission).await
     }
 
-    /// `None` only where ARM itself says that there is no such resource.
+    /// Reads a resource. Gives `None` only where ARM itself says that there is no such resource.
     pub(crate) async fn read(&self, call: &Call) -> Result<Option<Reply>, CloudError> {
         let mut pauses = READ_RETRIES.into_iter();
         loop {
@@ -189,7 +189,7 @@ impl Arm {
                 Err(Failure::Refused(fault)) if fault.is_absence() => return Ok(None),
                 Err(failure) => failure,
             };
-            match pauses.next().filter(|_| failure.may_pass()) {
+            match pauses.next().filter(|_| failure.is_transient()) {
                 Some(pause) => tokio::time::sleep(pause).await,
                 None => return Err(failure.of_read(&call.purpose)),
             }

@@ -17,7 +17,7 @@ use crate::resource::is_name;
 pub const SECRET_NAMESPACE: &str = "kube-system";
 pub const SECRET_NAME: &str = "azure-cloud-provider";
 pub const SECRET_KEY: &str = "cloud-config";
-/// Without the Secret, this variable names the file.
+/// The variable that names the configuration file where there is no Secret.
 pub const CREDENTIAL_FILE_VARIABLE: &str = "AZURE_CREDENTIAL_FILE";
 pub const DEFAULT_CREDENTIAL_FILE: &str = "/etc/kubernetes/azure.json";
 /// The largest configuration that is read: what a Secret can hold.
@@ -67,17 +67,17 @@ impl ConfigError {
 /// The environment variables that add to the configuration or override it.
 #[derive(Clone, Debug, Default)]
 pub struct Environment {
-    /// `AZURE_TENANT_ID`
+    /// The value of `AZURE_TENANT_ID`.
     pub tenant_id: Option<String>,
-    /// `AZURE_CLIENT_ID`
+    /// The value of `AZURE_CLIENT_ID`.
     pub client_id: Option<String>,
-    /// `AZURE_CLIENT_SECRET`
+    /// The value of `AZURE_CLIENT_SECRET`.
     pub client_secret: Option<Secret>,
     /// `AZURE_FEDERATED_TOKEN_FILE`
     pub federated_token_file: Option<PathBuf>,
     /// `AZURE_ENVIRONMENT_FILEPATH`
     pub environment_file: Option<PathBuf>,
-    /// `SSL_CERT_FILE`
+    /// The value of `SSL_CERT_FILE`.
     pub ssl_cert_file: Option<PathBuf>,
 }
 

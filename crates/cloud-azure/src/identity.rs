@@ -19,7 +19,7 @@ use azure_identity::{
     ClientAssertion, ClientAssertionCredential, ClientAssertionCredentialOptions, ClientSecretCredential,
     ClientSecretCredentialOptions, ManagedIdentityCredential, ManagedIdentityCredentialOptions, UserAssignedId,
 };
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
 use tokio::time::Instant;
@@ -41,35 +41,35 @@ const RENEWAL_RETRY: Duration = Duration::from_secs(30);
 #[derive(Clone, Debug)]
 pub(crate) enum Identity {
     Managed(Option<UserAssignedId>),
-    Application { tenant: String, client: String, token_url: Url, proof: Proof },
+    Application { tenant: String, client: String, token_url: Url, proof: Credential },
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Proof {
+pub(crate) enum Credential {
     Federated(PathBuf),
     Secret(Secret),
     Certificate(CertificateFile),
 }
 
 impl Identity {
-    /// In upstream's order: workload identity, managed identity, secret, certificate.
+    /// Chooses the credential in upstream's order: workload identity, managed identity, secret, certificate.
     pub(crate) fn choose(config: &Config, env: &Environment, endpoints: &Endpoints) -> Result<Self, ConfigError> {
         let fault = |key, problem: &str| ConfigError::key(&config.origin, key, problem);
         let proof = if env.federated_token_file.is_some() || config.use_workload_identity {
             let problem = "is missing; workload identity needs it, or AZURE_FEDERATED_TOKEN_FILE";
             let file = env.federated_token_file.as_ref().or(config.federated_token_file.as_ref());
-            Proof::Federated(file.ok_or_else(|| fault("aadFederatedTokenFile", problem))?.clone())
+            Credential::Federated(file.ok_or_else(|| fault("aadFederatedTokenFile", problem))?.clone())
         } else if config.use_managed_identity {
             return Ok(Self::Managed(config.user_assigned_identity.clone().map(|id| {
                 let is_path = id.to_ascii_lowercase().contains("/subscriptions/");
                 if is_path { UserAssignedId::ResourceId(id) } else { UserAssignedId::ClientId(id) }
             })));
         } else if let Some(secret) = env.client_secret.as_ref().or(config.client_secret.as_ref()) {
-            Proof::Secret(secret.clone())
+            Credential::Secret(secret.clone())
         } else if let Some(path) = &config.certificate {
             let file = CertificateFile { path: path.clone(), password: config.certificate_password.clone() };
             file.load().map_err(|error| fault(error.key(), &format!("does not work: {error}")))?;
-            Proof::Certificate(file)
+            Credential::Certificate(file)
         } else {
             let problem = "is missing, and so is every other credential; set it, aadClientCertPath, \
                            useManagedIdentityExtension or useFederatedWorkloadIdentityExtension";
@@ -105,17 +105,17 @@ impl Identity {
         }
     }
 
-    /// Its name in messages, and what to check when it is refused.
+    /// The credential's name in messages, and what to check when it is refused.
     fn describe(&self) -> (&'static str, &'static str) {
         match self {
             Self::Managed(_) => ("the managed identity", "userAssignedIdentityID, and that this VM has that identity"),
-            Self::Application { proof: Proof::Federated(_), .. } => {
+            Self::Application { proof: Credential::Federated(_), .. } => {
                 ("the workload identity", "tenantId, aadClientId and the application's federated credential")
             }
-            Self::Application { proof: Proof::Secret(_), .. } => {
+            Self::Application { proof: Credential::Secret(_), .. } => {
                 ("the client secret", "tenantId, aadClientId and aadClientSecret")
             }
-            Self::Application { proof: Proof::Certificate(_), .. } => {
+            Self::Application { proof: Credential::Certificate(_), .. } => {
                 ("the client certificate", "tenantId, aadClientId, and that the application has this certificate")
             }
         }
@@ -136,12 +136,12 @@ impl Identity {
         cloud.authority_host = token_url.origin().ascii_serialization();
         client_options.cloud = Some(Arc::new(cloud.into()));
         let assertion = match proof {
-            Proof::Secret(secret) => {
+            Credential::Secret(secret) => {
                 let options = Some(ClientSecretCredentialOptions { client_options });
                 return Ok(ClientSecretCredential::new(tenant, client, secret.expose().to_owned().into(), options)?);
             }
-            Proof::Federated(path) => Assertion::Federated(path.clone()),
-            Proof::Certificate(file) => {
+            Credential::Federated(path) => Assertion::Federated(path.clone()),
+            Credential::Certificate(file) => {
                 Assertion::Signed { file: file.clone(), client: client.clone(), audience: token_url.clone() }
             }
         };
@@ -150,7 +150,7 @@ impl Identity {
     }
 }
 
-/// Made from its file each time, because both kinds of file are rotated under a running pod.
+/// A client assertion. It is made from its file each time, because both kinds of file are rotated under a running pod.
 #[derive(Clone, Debug)]
 enum Assertion {
     Federated(PathBuf),
@@ -158,15 +158,19 @@ enum Assertion {
 }
 
 impl Assertion {
-    fn make(&self) -> Result<String, String> {
+    fn make(&self) -> Result<String, TokenError> {
         match self {
             Self::Federated(path) => match read_bounded(path) {
                 Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).trim().to_owned()),
-                Err(error) => Err(format!("cannot read {} ({error}); check aadFederatedTokenFile", path.display())),
+                Err(error) => Err(TokenError::Credential(format!(
+                    "cannot read {} ({error}); check aadFederatedTokenFile",
+                    path.display()
+                ))),
             },
-            Self::Signed { file, client, audience } => {
-                file.load().and_then(|key| key.assertion(client, audience)).map_err(|error| error.to_string())
-            }
+            Self::Signed { file, client, audience } => file
+                .load()
+                .and_then(|key| key.assertion(client, audience))
+                .map_err(|error| TokenError::Credential(error.to_string())),
         }
     }
 }
@@ -176,7 +180,7 @@ impl ClientAssertion for Assertion {
     async fn secret(&self, _: Option<ClientMethodOptions<'_>>) -> azure_core::Result<String> {
         let assertion = self.clone();
         let made = tokio::task::spawn_blocking(move || assertion.make()).await;
-        made.unwrap_or_else(|_| Err("the process is stopping".to_owned())).map_err(|why| TokenError::Proof(why).into())
+        made.unwrap_or_else(|_| Err(TokenError::Credential("the process is stopping".into()))).map_err(Into::into)
     }
 }
 
@@ -192,7 +196,8 @@ pub(crate) struct Tokens {
     scope: String,
     transport: Arc<dyn HttpClient>,
     current: Mutex<Option<Token>>,
-    /// Held while fetching. Keeps the last failure, so that those who queued behind it share it.
+    /// The lock that is held while a token is fetched. It keeps the last failure, so that the callers who queued behind
+    /// it share it.
     fetching: tokio::sync::Mutex<Option<(Instant, CloudError)>>,
 }
 
@@ -258,7 +263,9 @@ impl Tokens {
         let (kind, code, remedy) = match error {
             TokenError::NotLeader(error) => return error,
             TokenError::Refused(_) => (ErrorKind::Final, Code::Unauthenticated, format!("; check {check}")),
-            TokenError::Proof(_) | TokenError::Unsupported => (ErrorKind::Final, Code::Unauthenticated, String::new()),
+            TokenError::Credential(_) | TokenError::Unsupported => {
+                (ErrorKind::Final, Code::Unauthenticated, String::new())
+            }
             TokenError::Http(_) | TokenError::Unavailable | TokenError::Unreadable => {
                 (ErrorKind::Retryable, Code::Unavailable, String::new())
             }

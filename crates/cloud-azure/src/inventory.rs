@@ -5,10 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, Disk, ErrorKind, Priority, Vm},
-    ids::{DiskId, VmId},
-};
+use diskmoor_types::{CloudError, Code, Disk, DiskId, ErrorKind, Priority, Vm, VmId};
 use futures::{StreamExt as _, stream};
 
 use crate::{
@@ -23,7 +20,7 @@ use crate::{
 };
 
 /// How many resource groups and scale sets are listed at once.
-const SURVEY_WIDTH: usize = 4;
+const LIST_WIDTH: usize = 4;
 /// Fewer disks of a resource group are cheaper to read singly than its list, which can have hundreds of pages.
 const WORTH_A_LIST: usize = 16;
 
@@ -33,7 +30,7 @@ pub(crate) struct Inventory {
     pub(crate) arm: Arc<Arm>,
     home: Group,
     has_scale_sets: bool,
-    /// From the configuration, else from the first VM that is read.
+    /// The cluster's region, from the configuration, or else from the first VM that is read.
     region: OnceLock<String>,
 }
 
@@ -56,7 +53,7 @@ impl Inventory {
     pub(crate) async fn probe(&self) -> Result<(), CloudError> {
         let (group, path) = (&self.home, self.home.path("disks/diskmoor-probe"));
         let purpose = format!("read the disks of resource group {}", group.name);
-        self.arm.read(&self.get(Policy::GetDisk, group, &path, Priority::Upkeep, purpose)).await.map(drop)
+        self.arm.read(&self.get(Policy::GetDisk, group, &path, Priority::Background, purpose)).await.map(drop)
     }
 
     pub(crate) async fn disk(&self, disk: &DiskRef, priority: Priority) -> Result<Option<Disk>, CloudError> {
@@ -79,7 +76,7 @@ impl Inventory {
         let (mut found, mut failure) = (Vec::new(), None);
         for (group, wanted) in groups.iter().filter(|(_, wanted)| wanted.len() >= WORTH_A_LIST) {
             let purpose = format!("list the disks of resource group {}", group.name);
-            let call = self.get(Policy::ListDisks, group, &group.path("disks"), Priority::Upkeep, purpose);
+            let call = self.get(Policy::ListDisks, group, &group.path("disks"), Priority::Background, purpose);
             match self.arm.list::<DiskModel>(call).await {
                 Ok(models) => found.extend(models.into_iter().flatten().filter_map(|model| {
                     let disk = wanted.get(&model.name().to_lowercase()).filter(|disk| model.is(disk))?;
@@ -91,7 +88,7 @@ impl Inventory {
         failure.filter(|_| found.is_empty()).map_or(Ok(found), Err)
     }
 
-    /// Those in the subscription of `group`, or as many as the identity may list.
+    /// The snapshots in the subscription of `group`, or as many as the identity may list.
     pub(crate) async fn snapshots(&self, group: &Group, priority: Priority) -> Result<Vec<DiskModel>, CloudError> {
         let everywhere = format!("/subscriptions/{}/providers/Microsoft.Compute/snapshots", group.subscription);
         for path in [everywhere, group.path("snapshots")] {
@@ -136,28 +133,30 @@ impl Inventory {
         self.arm.list(self.get(policy, &collection.group, &collection.path(), priority, purpose)).await
     }
 
-    /// One answer for each of `vms`, in their order.
-    pub(crate) async fn survey(&self, vms: &[VmId]) -> Vec<Sighting> {
+    /// Reads `vms`, and gives one answer for each, in their order.
+    pub(crate) async fn list_vms(&self, vms: &[VmId]) -> Vec<Sighting> {
         let mut answers = BTreeMap::new();
         let mut collections: BTreeMap<Collection, Vec<(usize, VmRef)>> = BTreeMap::new();
         for (place, id) in vms.iter().enumerate() {
             match VmRef::parse(id.as_str()) {
                 Ok(vm) => collections.entry(vm.collection.clone()).or_default().push((place, vm)),
-                Err(error) => drop(answers.insert(place, Err(error))),
+                Err(error) => {
+                    answers.insert(place, Err(error));
+                }
             }
         }
         let surveys: Vec<_> =
-            collections.iter().map(|(collection, wanted)| self.survey_of(collection, wanted)).collect();
-        answers.extend(stream::iter(surveys).buffer_unordered(SURVEY_WIDTH).concat().await);
+            collections.iter().map(|(collection, wanted)| self.list_vms_of(collection, wanted)).collect();
+        answers.extend(stream::iter(surveys).buffer_unordered(LIST_WIDTH).concat().await);
         vms.iter().cloned().zip(answers.into_values()).collect()
     }
 
-    async fn survey_of(
+    async fn list_vms_of(
         &self,
         collection: &Collection,
         wanted: &[(usize, VmRef)],
     ) -> Vec<(usize, Result<Option<Vm>, CloudError>)> {
-        let listed = if wanted.len() == 1 { Ok(None) } else { self.list(collection, Priority::Upkeep).await };
+        let listed = if wanted.len() == 1 { Ok(None) } else { self.list(collection, Priority::Background).await };
         let listed: HashMap<VmId, Vm> = match listed {
             Ok(models) => {
                 models.iter().flatten().filter_map(|it| self.convert(it)).map(|vm| (vm.id.clone(), vm)).collect()
@@ -169,7 +168,7 @@ impl Inventory {
             // Pages are not a snapshot, so a VM that a list lacks is not thereby absent.
             let answer = match listed.get(&vm.id()) {
                 Some(found) => Ok(Some(found.clone())),
-                None => self.vm(vm, Priority::Upkeep).await,
+                None => self.vm(vm, Priority::Background).await,
             };
             answers.push((*place, answer));
         }

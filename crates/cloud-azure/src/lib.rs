@@ -25,13 +25,9 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use azure_core::http::HttpClient;
 use diskmoor_cloud::{Authority, Cloud, Secrets, traffic::Traffic};
-use diskmoor_core::{
-    capabilities::{Capabilities, Growth},
-    cloud::{CloudError, Disk, Power, Priority, Update, Vm},
-    ids::{DiskId, VmId},
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    view::Attributes,
+use diskmoor_types::{
+    Attributes, Capabilities, CloudError, Disk, DiskId, Expansion, Power, Priority, Resize, Resized, Snapshot,
+    SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
 };
 
 use crate::{
@@ -40,7 +36,7 @@ use crate::{
     http::Http,
     identity::{Identity, Tokens, transport::TokenTransport},
     inventory::Inventory,
-    power::Switch,
+    power::PowerControl,
     provision::Provisioner,
     resource::{DiskRef, VmRef},
     skus::Skus,
@@ -52,7 +48,7 @@ pub use crate::config::{
     SECRET_NAME, SECRET_NAMESPACE, Secret,
 };
 
-/// No VM has more data disks than this.
+/// The most data disks that any VM has.
 const MOST_DISKS: usize = 64;
 
 pub struct AzureCloud {
@@ -61,7 +57,7 @@ pub struct AzureCloud {
     inventory: Arc<Inventory>,
     skus: Skus,
     updater: Updater,
-    switch: Switch,
+    switch: PowerControl,
     provisioner: Provisioner,
 }
 
@@ -95,7 +91,7 @@ impl AzureCloud {
             managed_identity,
             skus: Skus::new(arm.clone()),
             provisioner: Provisioner::new(arm.clone(), inventory.clone(), config),
-            switch: Switch::new(arm.clone()),
+            switch: PowerControl::new(arm.clone()),
             updater: Updater::new(arm, inventory.clone()),
             inventory,
         })
@@ -110,7 +106,7 @@ impl Cloud for AzureCloud {
             force_detach: self.dialect == Dialect::Azure,
             clone: true,
             snapshot: true,
-            growth: Growth::Online,
+            expansion: Expansion::Online,
             modify: true,
             ..Capabilities::BASIC
         }
@@ -148,8 +144,8 @@ impl Cloud for AzureCloud {
         self.inventory.vm(&VmRef::parse(vm.as_str())?, priority).await
     }
 
-    async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
-        self.inventory.survey(vms).await
+    async fn list_vms(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
+        self.inventory.list_vms(vms).await
     }
 
     async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
@@ -181,18 +177,18 @@ impl Cloud for AzureCloud {
         sharing::obstacle(attributes)
     }
 
-    fn design(&self, order: &Order) -> Result<Blueprint, CloudError> {
-        self.provisioner.design(order)
+    fn resolve_volume(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        self.provisioner.resolve_volume(request)
     }
 
     async fn create_disk(
         &self,
-        order: &Order,
+        request: &VolumeRequest,
         handle: &str,
         _: &Secrets,
         priority: Priority,
-    ) -> Result<Blueprint, CloudError> {
-        self.provisioner.create(order, handle, priority).await
+    ) -> Result<VolumeSpec, CloudError> {
+        self.provisioner.create(request, handle, priority).await
     }
 
     async fn disks_made_for(&self, pv: &str, handle: &str) -> Result<Vec<DiskId>, CloudError> {
@@ -231,11 +227,11 @@ impl Cloud for AzureCloud {
 
     async fn create_snapshot(
         &self,
-        order: &SnapshotOrder,
+        request: &SnapshotRequest,
         _: &Secrets,
         priority: Priority,
     ) -> Result<Snapshot, CloudError> {
-        self.provisioner.take_snapshot(order, priority).await
+        self.provisioner.take_snapshot(request, priority).await
     }
 
     fn is_snapshot_handle(&self, handle: &str) -> bool {

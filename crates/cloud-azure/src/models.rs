@@ -5,14 +5,12 @@
 
 mod disk;
 
-use diskmoor_core::{
-    cloud::{Entry, Health, Vm},
-    ids::{DiskId, Lun, VmId},
-};
+use diskmoor_types::{self as types, DiskId, Lun, ProvisioningState, Vm, VmId};
 use serde::Deserialize;
 
-pub(crate) use self::disk::DiskModel;
 use crate::resource::VmRef;
+
+pub(crate) use self::disk::DiskModel;
 
 /// Keys of a disk's `traits`.
 pub(crate) mod traits {
@@ -91,20 +89,20 @@ impl VmModel {
         host.into_iter().chain(&self.name).any(|name| name.eq_ignore_ascii_case(node_id))
     }
 
-    /// Its entries are in the order of Azure's list.
+    /// The VM in the back ends' terms. Its data disks are in the order of Azure's list.
     pub(crate) fn to_vm(&self) -> Option<Vm> {
         let properties = self.properties.as_ref()?;
         let entry = |disk: &DataDisk| {
             let id = disk.managed_disk.as_ref().and_then(|managed| managed.id.as_deref());
             let lun = Some(Lun::new(disk.lun?.try_into().ok()?));
-            Some(Entry { disk: id.map(DiskId::new), lun, leaving: disk.to_be_detached == Some(true) })
+            Some(types::DataDisk { disk: id.map(DiskId::new), lun, leaving: disk.to_be_detached == Some(true) })
         };
         let size = properties.hardware_profile.as_ref().and_then(|profile| profile.vm_size.clone());
         Some(Vm {
             id: self.id()?,
             unique_id: properties.vm_id.as_deref().unwrap_or_default().to_ascii_lowercase(),
-            health: health(properties.provisioning_state.as_deref()),
-            entries: properties
+            provisioning_state: health(properties.provisioning_state.as_deref()),
+            data_disks: properties
                 .storage_profile
                 .as_ref()?
                 .data_disks
@@ -142,12 +140,12 @@ impl ScaleSetModel {
     }
 }
 
-pub(crate) fn health(provisioning_state: Option<&str>) -> Health {
+pub(crate) fn health(provisioning_state: Option<&str>) -> ProvisioningState {
     match provisioning_state.map(str::to_ascii_lowercase).as_deref() {
-        Some("succeeded") => Health::Settled,
-        Some("failed" | "canceled") => Health::Failed,
-        Some("deleting") => Health::Deleting,
-        _ => Health::Busy,
+        Some("succeeded") => ProvisioningState::Succeeded,
+        Some("failed" | "canceled") => ProvisioningState::Failed,
+        Some("deleting") => ProvisioningState::Deleting,
+        _ => ProvisioningState::Updating,
     }
 }
 
@@ -168,8 +166,8 @@ mod tests {
     fn an_unknown_state_is_busy_and_an_unmanaged_disk_still_takes_its_slot() {
         let disks = json!([{"lun": 3, "vhd": {"uri": "x"}, "caching": "New", "toBeDetached": null}]);
         let vm = vm(json!({"provisioningState": "Migrating", "storageProfile": {"dataDisks": disks}})).unwrap();
-        assert_eq!(vm.health, Health::Busy);
-        assert_eq!(vm.entries, [Entry { disk: None, lun: Some(Lun::new(3)), leaving: false }]);
+        assert_eq!(vm.provisioning_state, ProvisioningState::Updating);
+        assert_eq!(vm.data_disks, [types::DataDisk { disk: None, lun: Some(Lun::new(3)), leaving: false }]);
     }
 
     #[test]
@@ -191,12 +189,15 @@ mod tests {
             },
         });
         let disk = serde_json::from_value::<DiskModel>(body).unwrap().into_disk(DiskId::new("d"));
-        assert_eq!(disk.holders, [VmId::new(odd), VmId::new(&a)]);
+        assert_eq!(disk.attached_to, [VmId::new(odd), VmId::new(&a)]);
         let expected = json!({
             "skuname": "Premium_ZRS", "maxshares": "3", "diskiopsreadwrite": "500", "diskmbpsreadwrite": "100",
             "logicalsectorsize": "4096", "diskencryptionsetid": "/set",
         });
         assert_eq!(json!(disk.publish_context), expected);
-        assert_eq!([&disk.traits[traits::WRITE_ACCELERATOR], &disk.traits[traits::ENCRYPTION_SET]], ["true", "/set"]);
+        assert_eq!(
+            [&disk.backend_properties[traits::WRITE_ACCELERATOR], &disk.backend_properties[traits::ENCRYPTION_SET]],
+            ["true", "/set"]
+        );
     }
 }

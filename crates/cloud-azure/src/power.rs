@@ -5,7 +5,7 @@ mod state;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind, Health, Power, Priority};
+use diskmoor_types::{CloudError, Code, ErrorKind, Power, Priority, ProvisioningState};
 use reqwest::Method;
 use tokio::time::Instant;
 
@@ -21,11 +21,11 @@ use crate::{
     resource::VmRef,
 };
 
-pub(crate) struct Switch {
+pub(crate) struct PowerControl {
     arm: Arc<Arm>,
 }
 
-impl Switch {
+impl PowerControl {
     pub(crate) fn new(arm: Arc<Arm>) -> Self {
         Self { arm }
     }
@@ -53,12 +53,12 @@ impl Switch {
             return Err(CloudError::new(ErrorKind::Final, Code::FailedPrecondition, message));
         }
         let call = stop.call();
-        let pass = self.arm.admit(&call).await.map_err(|failure| stop.error(failure))?;
+        let admission = self.arm.admit(&call).await.map_err(|failure| stop.error(failure))?;
         // The call takes no If-Match, and by now the name could belong to another VM.
         if began.elapsed() > FRESH && stop.pending().await?.is_none() {
             return Ok(());
         }
-        let outcome = match self.arm.send(&call, pass).await {
+        let outcome = match self.arm.send(&call, admission).await {
             Ok(accepted) => (Operation { arm: &self.arm, written: &stop, priority }.follow(accepted).await)
                 .map_err(|error| CloudError { kind: ErrorKind::Uncertain, ..error }),
             Err(failure) => Err(stop.error(failure)),
@@ -138,8 +138,8 @@ impl Written for Stop<'_> {
     async fn look(&self) -> Result<Progress, CloudError> {
         Ok(match self.pending().await?.map(|state| state.health) {
             None => Progress::Done,
-            Some(Health::Busy | Health::Deleting) => Progress::Running { retry_after: None },
-            Some(Health::Settled | Health::Failed) => {
+            Some(ProvisioningState::Updating | ProvisioningState::Deleting) => Progress::Running { retry_after: None },
+            Some(ProvisioningState::Succeeded | ProvisioningState::Failed) => {
                 let why = "the operation ended and the VM is not off; if this lasts, see the VM's activity log";
                 let message = format!("cannot {}: {why}", self.purpose());
                 Progress::Failed(CloudError::new(ErrorKind::Uncertain, Code::Aborted, message))

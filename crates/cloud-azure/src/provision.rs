@@ -5,12 +5,12 @@
 
 mod change;
 mod create;
-mod design;
-mod job;
+mod disk_operation;
 mod naming;
 mod parameters;
 mod placement;
 mod snapshot;
+mod spec;
 #[cfg(test)]
 mod tests;
 
@@ -19,20 +19,17 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind, Priority},
-    ids::DiskId,
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    view::Attributes,
+use diskmoor_types::{
+    Attributes, CloudError, Code, DiskId, ErrorKind, Priority, Resize, Resized, Snapshot, SnapshotRequest,
+    VolumeRequest, VolumeSpec,
 };
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use self::{
-    design::{Home, design},
-    job::{Goal, Job},
+    disk_operation::{DiskOperation, Goal},
     snapshot::Request,
+    spec::{Defaults, spec},
 };
 use crate::{
     arm::Arm,
@@ -44,35 +41,36 @@ use crate::{
 pub(crate) struct Provisioner {
     arm: Arc<Arm>,
     inventory: Arc<Inventory>,
-    home: Home,
-    /// One job for a disk at a time. Two orders with one `diskName` would else both find it free, and share it.
+    home: Defaults,
+    /// A lock for each disk, which has one operation at a time. Two requests with one `diskName` would else both find
+    /// it free, and share it.
     turns: Mutex<HashMap<DiskId, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Provisioner {
     pub(crate) fn new(arm: Arc<Arm>, inventory: Arc<Inventory>, config: &Config) -> Self {
         let group = Group { subscription: config.subscription.clone(), name: config.resource_group.clone() };
-        let home = Home { group, region: config.location.clone(), dialect: arm.dialect };
+        let home = Defaults { group, region: config.location.clone(), dialect: arm.dialect };
         Self { arm, inventory, home, turns: Mutex::default() }
     }
 
-    pub(crate) fn design(&self, order: &Order) -> Result<Blueprint, CloudError> {
-        Ok(design(order, &self.home)?.blueprint)
+    pub(crate) fn resolve_volume(&self, wanted: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        Ok(spec(wanted, &self.home)?.volume_spec)
     }
 
     pub(crate) async fn create(
         &self,
-        order: &Order,
+        wanted: &VolumeRequest,
         handle: &str,
         priority: Priority,
-    ) -> Result<Blueprint, CloudError> {
-        let (job, _turn) = self.begin(DiskRef::parse(handle)?, Goal::Provisioned, priority).await;
-        match job.create(order).await {
-            Ok(blueprint) => Ok(Blueprint { handle: handle.into(), ..blueprint }),
+    ) -> Result<VolumeSpec, CloudError> {
+        let (disk_operation, _turn) = self.begin(DiskRef::parse(handle)?, Goal::Provisioned, priority).await;
+        match disk_operation.create(wanted).await {
+            Ok(volume_spec) => Ok(VolumeSpec { handle: handle.into(), ..volume_spec }),
             Err(error)
                 if error.code == Code::ResourceExhausted && !matches!(error.kind, ErrorKind::Throttled { .. }) =>
             {
-                Err(job.give_up_place(order, error).await)
+                Err(disk_operation.give_up_place(wanted, error).await)
             }
             Err(error) => Err(error),
         }
@@ -84,20 +82,21 @@ impl Provisioner {
         made_for: Option<&str>,
         priority: Priority,
     ) -> Result<(), CloudError> {
-        let (job, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, priority).await;
-        job.delete(made_for.map(|pv| (naming::PV_TAG, pv))).await
+        let (disk_operation, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, priority).await;
+        disk_operation.delete(made_for.map(|pv| (naming::PV_TAG, pv))).await
     }
 
     /// The disk, if it exists and bears the mark of PersistentVolume `pv`.
     pub(crate) async fn made_for(&self, disk: &DiskId, pv: &str) -> Result<Vec<DiskId>, CloudError> {
-        let (job, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, Priority::Upkeep).await;
-        let is_marked = job.read().await?.is_some_and(|found| found.tag(naming::PV_TAG) == Some(pv));
+        let (disk_operation, _turn) =
+            self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, Priority::Background).await;
+        let is_marked = disk_operation.read().await?.is_some_and(|found| found.tag(naming::PV_TAG) == Some(pv));
         Ok(Vec::from_iter(is_marked.then(|| disk.clone())))
     }
 
     pub(crate) async fn grow(&self, disk: &DiskId, resize: &Resize, priority: Priority) -> Result<Resized, CloudError> {
-        let (job, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Grown, priority).await;
-        job.grow(resize).await
+        let (disk_operation, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Grown, priority).await;
+        disk_operation.grow(resize).await
     }
 
     pub(crate) async fn modify(
@@ -106,33 +105,34 @@ impl Provisioner {
         parameters: &Attributes,
         priority: Priority,
     ) -> Result<(), CloudError> {
-        let (job, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Modified, priority).await;
-        job.modify(parameters).await
+        let (disk_operation, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Modified, priority).await;
+        disk_operation.modify(parameters).await
     }
 
     pub(crate) async fn take_snapshot(
         &self,
-        order: &SnapshotOrder,
+        wanted: &SnapshotRequest,
         priority: Priority,
     ) -> Result<Snapshot, CloudError> {
-        let request = Request::new(order, self.home.dialect)?;
-        let (job, _turn) = self.begin(request.target.clone(), Goal::Provisioned, priority).await;
-        job.take(&request).await
+        let request = Request::new(wanted, self.home.dialect)?;
+        let (disk_operation, _turn) = self.begin(request.target.clone(), Goal::Provisioned, priority).await;
+        disk_operation.take(&request).await
     }
 
     pub(crate) async fn snapshot(&self, handle: &str, priority: Priority) -> Result<Option<Snapshot>, CloudError> {
         let disk = DiskRef::parse_as(Kind::Snapshot, handle)?;
-        Job { provisioner: self, disk, goal: Goal::AtRest, priority }.look_up(handle).await
+        DiskOperation { provisioner: self, disk, goal: Goal::AtRest, priority }.look_up(handle).await
     }
 
     pub(crate) async fn delete_snapshot(&self, handle: &str, priority: Priority) -> Result<(), CloudError> {
-        let (job, _turn) = self.begin(DiskRef::parse_as(Kind::Snapshot, handle)?, Goal::Gone, priority).await;
-        job.discard().await
+        let (disk_operation, _turn) =
+            self.begin(DiskRef::parse_as(Kind::Snapshot, handle)?, Goal::Gone, priority).await;
+        disk_operation.discard().await
     }
 
-    async fn begin(&self, disk: DiskRef, goal: Goal, priority: Priority) -> (Job<'_>, OwnedMutexGuard<()>) {
+    async fn begin(&self, disk: DiskRef, goal: Goal, priority: Priority) -> (DiskOperation<'_>, OwnedMutexGuard<()>) {
         let turn = self.turn(&disk.id()).await;
-        (Job { provisioner: self, disk, goal, priority }, turn)
+        (DiskOperation { provisioner: self, disk, goal, priority }, turn)
     }
 
     async fn turn(&self, disk: &DiskId) -> OwnedMutexGuard<()> {

@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    ids::{DiskId, VmId},
-};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, VmId};
 
 /// Whether `text` can be one segment of a resource id. Resource groups allow the widest set of characters.
 pub(crate) fn is_name(text: &str) -> bool {
@@ -50,7 +47,8 @@ fn malformed(text: &str, what: &str, form: &str) -> CloudError {
     CloudError::new(ErrorKind::Final, Code::InvalidArgument, format!("{shown:?} is not {what}; the form is {form}"))
 }
 
-/// To Azure a snapshot is a kind of disk, with the same fields and the same calls.
+/// Whether a resource is a disk or a snapshot. To Azure a snapshot is a kind of disk, with the same fields and the same
+/// calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Disk,
@@ -123,7 +121,7 @@ impl Collection {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct VmRef {
     pub(crate) collection: Collection,
-    /// For a uniform instance, its number.
+    /// The VM's name, which for a uniform instance is its number.
     pub(crate) name: String,
 }
 

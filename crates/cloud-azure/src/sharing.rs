@@ -1,6 +1,6 @@
 //! Which of a volume's settings rule out replicas.
 
-use diskmoor_core::view::Attributes;
+use diskmoor_types::Attributes;
 
 pub(crate) fn obstacle(attributes: &Attributes) -> Option<String> {
     let values = |key: &'static str| {

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use diskmoor_core::cloud::Priority;
+use diskmoor_types::Priority;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::{

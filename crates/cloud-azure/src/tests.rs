@@ -12,32 +12,31 @@ mod reads;
 mod role;
 mod scripted;
 mod snapshots;
+mod specification;
 mod updates;
 
 use std::{ops::Deref, time::Duration};
 
 use diskmoor_cloud::{Authority, Cloud};
-use diskmoor_core::{
-    cloud::{Attach, Blame, CloudError, Code, Detach, ErrorKind, Priority::Primary, Update, Vm},
-    ids::{DiskId, Lun, VmId},
-};
 use diskmoor_emulator::{
     self as emulator, ArmError, CallKind, DiskSpec, Emulator, Fault, Options, Post, Switches, VmSpec,
 };
+use diskmoor_types::Priority::Primary;
+use diskmoor_types::{Attach, CloudError, Code, Detach, DiskId, ErrorKind, FailedDisk, Lun, Update, Vm, VmId};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{AzureCloud, Config, ConfigError, Environment};
 
 /// An emulator, and the configuration that points at it.
-struct Site {
+struct TestCloud {
     azure: Emulator,
     folder: TempDir,
     config: Value,
     env: Environment,
 }
 
-impl Site {
+impl TestCloud {
     async fn new(options: Options) -> Self {
         let (azure, folder) = (Emulator::start(options).await.unwrap(), TempDir::new().unwrap());
         let files = azure.write_config(folder.path()).unwrap();
@@ -78,7 +77,7 @@ impl Site {
     }
 }
 
-impl Deref for Site {
+impl Deref for TestCloud {
     type Target = Emulator;
 
     fn deref(&self) -> &Emulator {
@@ -86,34 +85,35 @@ impl Deref for Site {
     }
 }
 
-/// A client on a site that has one VM and one disk.
-struct Rig {
-    site: Site,
+/// A client on an emulated cloud that has one VM and one disk.
+struct AttachFixture {
+    test_cloud: TestCloud,
     cloud: AzureCloud,
     authority: Authority,
     vm: emulator::Vm,
     disk: String,
 }
 
-impl Rig {
+impl AttachFixture {
     async fn new() -> Self {
         Self::with(Switches::default()).await
     }
 
-    /// On a cloud where only list updates work.
+    /// The same fixture on a cloud where only list updates work.
     async fn without_post() -> Self {
         Self::with(Switches { post: Post::Unsupported, ..Switches::default() }).await
     }
 
     async fn with(switches: Switches) -> Self {
-        Self::on(Site::new(Options { switches, ..Options::default() }).await, json!({})).await
+        Self::on(TestCloud::new(Options { switches, ..Options::default() }).await, json!({})).await
     }
 
-    async fn on(site: Site, changes: Value) -> Self {
+    async fn on(test_cloud: TestCloud, changes: Value) -> Self {
         let authority = Authority::unlimited();
-        let cloud = AzureCloud::connect(site.config(changes), &site.env, authority.clone()).await.unwrap();
-        let (vm, disk) = (site.add_vm(VmSpec::standalone("Node-A")), site.add_disk(DiskSpec::new("Data-1")));
-        Self { site, cloud, authority, vm, disk }
+        let cloud = AzureCloud::connect(test_cloud.config(changes), &test_cloud.env, authority.clone()).await.unwrap();
+        let (vm, disk) =
+            (test_cloud.add_vm(VmSpec::standalone("Node-A")), test_cloud.add_disk(DiskSpec::new("Data-1")));
+        Self { test_cloud, cloud, authority, vm, disk }
     }
 
     async fn read(&self, vm: &emulator::Vm) -> Vm {
@@ -140,11 +140,11 @@ impl Rig {
     }
 }
 
-impl Deref for Rig {
-    type Target = Site;
+impl Deref for AttachFixture {
+    type Target = TestCloud;
 
-    fn deref(&self) -> &Site {
-        &self.site
+    fn deref(&self) -> &TestCloud {
+        &self.test_cloud
     }
 }
 
@@ -152,8 +152,8 @@ fn detaching(disk: &str, force: bool) -> Update {
     Update { attach: Vec::new(), detach: vec![Detach { disk: DiskId::new(disk), force }], deleted: Vec::new() }
 }
 
-fn blaming(disk: &str) -> Blame {
-    Blame::Disk(DiskId::new(disk))
+fn blaming(disk: &str) -> FailedDisk {
+    FailedDisk::Named(DiskId::new(disk))
 }
 
 fn kind<T>(outcome: Result<T, CloudError>) -> Option<ErrorKind> {

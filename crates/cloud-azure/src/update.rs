@@ -10,7 +10,7 @@ mod outcome;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind, Priority, Update, Vm};
+use diskmoor_types::{CloudError, Code, ErrorKind, Priority, Update, Vm};
 use parking_lot::Mutex;
 use reqwest::{Method, header::HeaderValue};
 use serde_json::Value;
@@ -76,17 +76,17 @@ impl Updater {
         Call { method, bounds: Bounds::WRITE, ..Call::get(url, cost, priority, change.purpose()) }
     }
 
-    /// `None` if this cloud, or our role, does not have the call.
+    /// Sends the change as an attach and detach call. Gives `None` if this cloud, or our role, does not have that call.
     async fn post(&self, change: &Change<'_>, priority: Priority) -> Result<Option<Reply>, CloudError> {
         let call = Call { body: Some(change.post_body()?), ..self.call(change, Method::POST, priority) };
         let asked = Instant::now();
-        let pass = self.arm.admit(&call).await.map_err(|failure| change.error(failure))?;
+        let admission = self.arm.admit(&call).await.map_err(|failure| change.error(failure))?;
         // The call takes no If-Match, and by now the name could belong to another VM.
         if asked.elapsed() > FRESH {
             let (fresh, _) = self.reread(change, priority).await?;
             change.check(&fresh)?;
         }
-        let fault = match self.arm.send(&call, pass).await {
+        let fault = match self.arm.send(&call, admission).await {
             Ok(reply) => return Ok(Some(reply)),
             Err(Failure::Refused(fault)) if is_unavailable(&fault) => fault,
             Err(failure) => return Err(self.explain(change, failure, priority).await),
@@ -102,13 +102,13 @@ impl Updater {
         let mut call = self.call(change, method, priority);
         // Wait first and read second: a stale list detaches other writers' disks, and If-Match is not known to
         // guard a uniform instance.
-        let pass = self.arm.admit(&call).await.map_err(|failure| change.error(failure))?;
+        let admission = self.arm.admit(&call).await.map_err(|failure| change.error(failure))?;
         let (fresh, reply) = self.reread(change, priority).await?;
         change.check(&fresh)?;
         let raw: Value = serde_json::from_slice(&reply.body).map_err(|_| call.unreadable())?;
         call.if_match = reply.header("etag").or(raw["etag"].as_str()).and_then(|etag| HeaderValue::from_str(etag).ok());
         call.body = Some(list::body(change, &fresh, &raw, self.arm.dialect).to_string());
-        match self.arm.send(&call, pass).await {
+        match self.arm.send(&call, admission).await {
             Ok(reply) => Ok(reply),
             Err(failure) => Err(self.explain(change, failure, priority).await),
         }
@@ -152,11 +152,11 @@ fn is_unavailable(fault: &Fault) -> bool {
         "InvalidResourceType",
         "UnsupportedApiVersion",
     ];
-    let disowned = || ["not supported", "not enabled", "not available"].iter().any(|phrase| fault.says(phrase));
+    let is_unsupported = || ["not supported", "not enabled", "not available"].iter().any(|phrase| fault.says(phrase));
     match fault.status {
         Some(405 | 501) => true,
         Some(404) => !fault.is_absence() && !fault.has_code(&["SubscriptionNotFound"]),
-        Some(400 | 403 | 409) => fault.has_code(CODES) || (fault.says("attachdetach") && disowned()),
+        Some(400 | 403 | 409) => fault.has_code(CODES) || (fault.says("attachdetach") && is_unsupported()),
         _ => false,
     }
 }

@@ -13,7 +13,7 @@ use diskmoor_cloud::{
     http::{Bounds, Http, Reply},
     traffic::Traffic,
 };
-use diskmoor_core::cloud::{CloudError, ErrorKind, Priority};
+use diskmoor_types::{CloudError, ErrorKind, Priority};
 use parking_lot::Mutex;
 use reqwest::{
     Method, Request, StatusCode,
@@ -24,11 +24,12 @@ use serde_json::Value;
 use tokio::{sync::Semaphore, time::Instant};
 use url::Url;
 
-pub(crate) use self::fault::Fault;
 use crate::{
     config::{Config, ConfigError},
     identity::{Keystone, Session},
 };
+
+pub(crate) use self::fault::Fault;
 
 /// OpenStack publishes no limits, but its services have few workers. A fence does not wait for a place.
 const MOST_AT_ONCE: usize = 16;
@@ -42,7 +43,8 @@ pub(crate) enum Service {
 }
 
 impl Service {
-    /// The first versions that can attach a multiattach volume and extend one in use. Later ones change the replies.
+    /// The service's microversion. These are the first that can attach a multiattach volume and extend one in use.
+    /// Later ones change the replies.
     pub(crate) fn version(self) -> &'static str {
         match self {
             Self::Nova => "compute 2.60",
@@ -57,7 +59,8 @@ pub(crate) struct Api {
     authority: Authority,
     places: Semaphore,
     paused_until: Mutex<Instant>,
-    /// Of attachments. Their list has no link to a next page, so only a page shorter than another is surely the last.
+    /// The longest page of attachments so far. Their list has no link to a next page, so only a page shorter than
+    /// another is surely the last.
     longest_page: AtomicUsize,
     unanswered: creation::Unanswered,
 }
@@ -68,7 +71,7 @@ pub(crate) struct Calls<'a> {
     pub(crate) api: &'a Api,
     pub(crate) priority: Priority,
     /// How long to wait for an operation that is someone else's.
-    pub(crate) patience: Duration,
+    pub(crate) wait_timeout: Duration,
 }
 
 struct Call<'a> {
@@ -108,7 +111,9 @@ impl Api {
         for (service, path) in [(Service::Nova, "servers"), (Service::Cinder, "volumes/detail")] {
             let query = &[("limit", "1")];
             let call = Call { service, method: Method::GET, path, query, body: None, bounds: Bounds::READ };
-            self.send(&call, Priority::Upkeep).await.map_err(|fault| fault.advise("check the catalog's endpoint"))?;
+            self.send(&call, Priority::Background)
+                .await
+                .map_err(|fault| fault.advise("check the catalog's endpoint"))?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! Nova lists a volume from the request until the hypervisor has let go of it. Cinder names the server only in
 //! between. An operation that fails is rolled back without a word.
 
-use diskmoor_core::cloud::{Blame, CloudError, Code, ErrorKind, Update};
+use diskmoor_types::{CloudError, Code, ErrorKind, FailedDisk, Update};
 use reqwest::StatusCode;
 use serde_json::json;
 
@@ -16,23 +16,23 @@ use crate::{
 
 /// One server and one volume.
 #[derive(Clone, Copy)]
-struct Pair<'a> {
+struct ServerVolume<'a> {
     calls: Calls<'a>,
     server: Id,
     volume: Id,
 }
 
 /// What the two services say of a pair.
-struct Seen {
+struct AttachmentState {
     server_exists: bool,
-    /// By Nova.
+    /// Nova lists the volume for the server.
     listed: bool,
-    /// By Cinder.
+    /// Cinder has an attachment of the volume to the server.
     held: bool,
     volume: Option<Volume>,
 }
 
-impl Seen {
+impl AttachmentState {
     fn is_attached(&self) -> bool {
         self.listed && self.held && self.volume.as_ref().is_some_and(|it| !it.status.is_changing_hands())
     }
@@ -51,23 +51,23 @@ pub(crate) async fn update(calls: Calls<'_>, server: Id, update: &Update) -> Res
     let detaches = update.detach.iter().map(|it| (&it.disk, false));
     let steps: Vec<_> = detaches.chain(update.attach.iter().map(|it| (&it.disk.id, true))).collect();
     for (index, (disk, attach)) in steps.into_iter().enumerate() {
-        let pair = Pair { calls, server, volume: Id::volume(disk.as_str())? };
+        let pair = ServerVolume { calls, server, volume: Id::volume(disk.as_str())? };
         let result = if attach { pair.attach().await } else { pair.detach().await };
-        let blamed = |error: CloudError| error.blaming(Blame::Disk(disk.clone()));
+        let blamed = |error: CloudError| error.with_failed_disk(FailedDisk::Named(disk.clone()));
         result.map_err(|error| blamed(if index == 0 { error } else { uncertain(error) }))?;
     }
     Ok(())
 }
 
 pub(crate) async fn release(calls: Calls<'_>, server: Id, volume: Id) -> Result<(), CloudError> {
-    Pair { calls, server, volume }.clear_leftovers().await
+    ServerVolume { calls, server, volume }.clear_leftovers().await
 }
 
-impl Pair<'_> {
-    async fn look(self) -> Result<Seen, CloudError> {
+impl ServerVolume<'_> {
+    async fn look(self) -> Result<AttachmentState, CloudError> {
         let volume = self.calls.volume(self.volume).await?;
         let mappings = self.calls.mappings(self.server).await?;
-        Ok(Seen {
+        Ok(AttachmentState {
             server_exists: mappings.is_some(),
             listed: mappings.iter().flatten().any(|mapping| mapping.volume == self.volume),
             held: volume.as_ref().is_some_and(|volume| volume.is_held_by(self.server)),
@@ -77,8 +77,9 @@ impl Pair<'_> {
 
     async fn attach(self) -> Result<(), CloudError> {
         self.clear_leftovers().await?;
-        let at_rest = |it: &Seen| it.is_attached() || it.is_beyond_hope() || !(it.listed || it.held || it.is_busy());
-        let seen = watch(self.calls.patience, || self.look(), at_rest).await?;
+        let at_rest =
+            |it: &AttachmentState| it.is_attached() || it.is_beyond_hope() || !(it.listed || it.held || it.is_busy());
+        let seen = watch(self.calls.wait_timeout, || self.look(), at_rest).await?;
         if seen.is_attached() {
             return Ok(());
         } else if let Some(obstacle) = self.obstacle(&seen).await {
@@ -104,8 +105,8 @@ impl Pair<'_> {
     }
 
     async fn detach(self) -> Result<(), CloudError> {
-        let at_rest = |it: &Seen| !it.listed || (it.held && !it.is_busy());
-        let seen = watch(self.calls.patience, || self.look(), at_rest).await?;
+        let at_rest = |it: &AttachmentState| !it.listed || (it.held && !it.is_busy());
+        let seen = watch(self.calls.wait_timeout, || self.look(), at_rest).await?;
         if seen.listed {
             self.request_detach(&seen).await?;
             // Nova answers for a volume that does not exist as it does for one that is detached already.
@@ -117,7 +118,7 @@ impl Pair<'_> {
             }
         }
         self.clear_leftovers().await.map_err(uncertain)?;
-        let seen = watch(self.calls.patience, || self.look(), |it| !it.held).await.map_err(uncertain)?;
+        let seen = watch(self.calls.wait_timeout, || self.look(), |it| !it.held).await.map_err(uncertain)?;
         match seen.volume.filter(|_| seen.held) {
             Some(volume) => Err(uncertain(volume.status_error(Code::FailedPrecondition))),
             None => Ok(()),
@@ -125,7 +126,7 @@ impl Pair<'_> {
     }
 
     /// Passes once a detach is under way or over.
-    async fn request_detach(self, seen: &Seen) -> Result<(), CloudError> {
+    async fn request_detach(self, seen: &AttachmentState) -> Result<(), CloudError> {
         let unsettled = seen.volume.as_ref().filter(|it| !it.status.is_settled());
         // A shelved server's volumes are `reserved`, and Nova detaches those. It refuses any other in that status.
         if let Some(volume) = unsettled.filter(|it| !it.status.is("reserved")) {
@@ -133,7 +134,7 @@ impl Pair<'_> {
         }
         let path = format!("{}/{}", self.path(), self.volume);
         let Err(fault) = self.calls.delete(Service::Nova, &path).await else { return Ok(()) };
-        let is_detaching = |it: &Seen| it.volume.as_ref().is_some_and(|it| it.status.is("detaching"));
+        let is_detaching = |it: &AttachmentState| it.volume.as_ref().is_some_and(|it| it.status.is("detaching"));
         if self.look().await.is_ok_and(|now| !now.listed || is_detaching(&now) || (seen.held && !now.held)) {
             return Ok(());
         }
@@ -173,7 +174,7 @@ impl Pair<'_> {
     }
 
     /// Why Nova would refuse to attach.
-    async fn obstacle(self, seen: &Seen) -> Option<CloudError> {
+    async fn obstacle(self, seen: &AttachmentState) -> Option<CloudError> {
         if !seen.server_exists {
             let message = format!("server {} no longer exists; use another node", self.server);
             return Some(CloudError::new(ErrorKind::VmGone, Code::NotFound, message));

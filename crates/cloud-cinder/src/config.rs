@@ -36,11 +36,11 @@ pub struct ConfigError(String);
 /// The variables that say where the configuration is. None of them holds a credential.
 #[derive(Clone, Debug, Default)]
 pub struct Environment {
-    /// `CLOUD_CONFIG`
+    /// The value of `CLOUD_CONFIG`.
     pub cloud_config: Option<PathBuf>,
     /// `OS_CLIENT_CONFIG_FILE`
     pub clouds_file: Option<PathBuf>,
-    /// `OS_CLOUD`
+    /// The value of `OS_CLOUD`.
     pub cloud: Option<String>,
 }
 
@@ -63,12 +63,12 @@ impl Environment {
 
 #[derive(Debug)]
 pub struct Config {
-    /// Ends in `v3`.
+    /// Keystone's URL, which ends in `v3`.
     pub(crate) auth_url: Url,
     pub(crate) credential: Credential,
     pub(crate) region: Option<String>,
     pub(crate) interface: &'static str,
-    /// With the words that lead to its key.
+    /// The file of root certificates, with the words by which a message names its key.
     ca_file: Option<(PathBuf, String)>,
     pub(crate) attach_limit: Option<u32>,
     pub(crate) ignore_volume_zone: bool,
@@ -76,23 +76,23 @@ pub struct Config {
 
 #[derive(Debug)]
 pub(crate) enum Credential {
-    Password { user: Who, password: Secret, scope: Scope },
-    Application { credential: Who, secret: Secret },
+    Password { user: NameScope, password: Secret, scope: Scope },
+    Application { credential: NameScope, secret: Secret },
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Scope {
-    Project(Who),
+    Project(NameScope),
     Trust(String),
 }
 
 /// Keystone's names are unique only within something else.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Who {
+pub(crate) enum NameScope {
     Id(String),
     Domain(String),
-    InDomain(String, Box<Who>),
-    OfUser(String, Box<Who>),
+    InDomain(String, Box<NameScope>),
+    OfUser(String, Box<NameScope>),
 }
 
 impl Config {
@@ -159,7 +159,8 @@ fn read_text(path: &Path) -> Result<String, ConfigError> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(fail("is larger than 1 MiB; check that this is the right file"));
     }
-    let text = decode(&bytes).ok_or_else(|| fail("is not text in UTF-8 or UTF-16; save it as UTF-8"))?;
+    let text = decode(&bytes)
+        .ok_or_else(|| fail("is not text in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8"))?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
@@ -185,11 +186,11 @@ fn auth_url(settings: &Settings) -> Result<Url, ConfigError> {
     }
 }
 
-/// As upstream, a password wins over an application credential, unless `auth_type` says which.
+/// Chooses the credential. As upstream, a password wins over an application credential, unless `auth_type` says which.
 fn credential(settings: &Settings) -> Result<Credential, ConfigError> {
     let trustee = settings.text("trustee-id").zip(settings.secret("trustee-password"));
     if let Some(((id, password), trust)) = trustee.zip(settings.text("trust-id")) {
-        return Ok(Credential::Password { user: Who::Id(id), password, scope: Scope::Trust(trust) });
+        return Ok(Credential::Password { user: NameScope::Id(id), password, scope: Scope::Trust(trust) });
     }
     let by_password = match settings.text("auth-type").map(|text| text.to_lowercase()).as_deref() {
         None => settings.secret("password").is_some() || !settings.has_any("application-credential-"),
@@ -206,8 +207,8 @@ fn credential(settings: &Settings) -> Result<Credential, ConfigError> {
         return Ok(Credential::Password { user: user()?, password, scope: scope? });
     }
     let credential = match (settings.text("application-credential-id"), settings.text("application-credential-name")) {
-        (Some(id), _) => Who::Id(id),
-        (None, Some(name)) => Who::OfUser(name, user()?.into()),
+        (Some(id), _) => NameScope::Id(id),
+        (None, Some(name)) => NameScope::OfUser(name, user()?.into()),
         (None, None) => return Err(settings.missing("application-credential-id", "set it")),
     };
     let key = "application-credential-secret";
@@ -217,17 +218,17 @@ fn credential(settings: &Settings) -> Result<Credential, ConfigError> {
     })
 }
 
-/// By id, or by name in the first of `domains` that is set.
-fn named(settings: &Settings, id: &str, name: &str, domains: &[&str]) -> Result<Who, ConfigError> {
+/// The user or project that the settings name: by id, or by name in the first of `domains` that is set.
+fn named(settings: &Settings, id: &str, name: &str, domains: &[&str]) -> Result<NameScope, ConfigError> {
     if let Some(id) = settings.text(id) {
-        return Ok(Who::Id(id));
+        return Ok(NameScope::Id(id));
     }
     let own = settings.text(name).ok_or_else(|| settings.missing(name, "set it, or the id in its place"))?;
     let domain = domains.iter().find_map(|domain| {
-        let by_id = settings.text(&format!("{domain}-id")).map(Who::Id);
-        by_id.or_else(|| settings.text(&format!("{domain}-name")).map(Who::Domain))
+        let by_id = settings.text(&format!("{domain}-id")).map(NameScope::Id);
+        by_id.or_else(|| settings.text(&format!("{domain}-name")).map(NameScope::Domain))
     });
-    let domain = domain.or(settings.text("default-domain").map(Who::Id));
+    let domain = domain.or(settings.text("default-domain").map(NameScope::Id));
     let domain = domain.ok_or_else(|| settings.missing(&format!("{}-name", domains[0]), "most clouds have Default"))?;
-    Ok(Who::InDomain(own, domain.into()))
+    Ok(NameScope::InDomain(own, domain.into()))
 }

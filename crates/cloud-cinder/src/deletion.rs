@@ -4,7 +4,7 @@
 //! while a host that is merely cut off goes on running the guest. The server's actions can still be read, and each
 //! has an event only if the host carried it out.
 
-use diskmoor_core::cloud::{CloudError, Code, Health, Vm};
+use diskmoor_types::{CloudError, Code, ProvisioningState, Vm};
 use serde::Deserialize;
 
 use crate::{
@@ -28,7 +28,7 @@ const MOST_ACTIONS: usize = 8;
 struct Action {
     action: String,
     request_id: String,
-    /// Only in a read of the one action.
+    /// The action's events, which only a read of that one action gives.
     #[serde(default)]
     events: Vec<Event>,
 }
@@ -49,8 +49,8 @@ pub(crate) async fn remains(calls: Calls<'_>, id: Id) -> Result<Option<Vm>, Clou
     Ok((!stopped).then(|| Vm {
         id: id.vm(),
         unique_id: id.to_string(),
-        health: Health::Deleting,
-        entries: Vec::new(),
+        provisioning_state: ProvisioningState::Deleting,
+        data_disks: Vec::new(),
         size: None,
         deletion_unconfirmed: true,
     }))

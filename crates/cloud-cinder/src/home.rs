@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use parking_lot::Mutex;
 
 use crate::{
@@ -31,11 +31,11 @@ impl Home {
         if found.is_some() {
             *self.0.lock() = None;
         }
-        self.vouch(calls, found).await
+        self.confirm_absence(calls, found).await
     }
 
     /// Passes on a read, unless it found nothing and that proves nothing.
-    pub(crate) async fn vouch<T>(&self, calls: Calls<'_>, found: Option<T>) -> Result<Option<T>, CloudError> {
+    pub(crate) async fn confirm_absence<T>(&self, calls: Calls<'_>, found: Option<T>) -> Result<Option<T>, CloudError> {
         if found.is_some() || self.0.lock().as_ref().is_none_or(BTreeSet::is_empty) {
             return Ok(found);
         }

@@ -6,7 +6,7 @@ use diskmoor_cloud::{
     Authority,
     http::{Bounds, Http, Reply},
 };
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use jiff::Timestamp;
 use reqwest::{Method, header::HeaderValue};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ use url::Url;
 
 use crate::{
     api::{Service, below, json_request},
-    config::{Config, Credential, Scope, Who},
+    config::{Config, Credential, NameScope, Scope},
 };
 
 /// Keystone can lock an account after a few wrong passwords, so waiting calls share one failure.
@@ -62,8 +62,8 @@ impl Keystone {
         Self { config, http, authority, state: Mutex::default() }
     }
 
-    /// Any but `refused`. Renewal begins at half the lifetime, because Nova goes on using the token for its own calls
-    /// to Cinder. Until it succeeds, the old token serves.
+    /// A session other than `refused`. Renewal begins at half the lifetime, because Nova goes on using the token for
+    /// its own calls to Cinder. Until it succeeds, the old token serves.
     pub(crate) async fn session(&self, refused: Option<&Arc<Session>>) -> Result<Arc<Session>, CloudError> {
         let mut state = self.state.lock().await;
         state.session.take_if(|it| refused.is_some_and(|refused| Arc::ptr_eq(it, refused)));
@@ -178,11 +178,11 @@ fn proof(credential: &Credential) -> Value {
     }
 }
 
-fn name(who: &Who) -> Value {
+fn name(who: &NameScope) -> Value {
     match who {
-        Who::Id(id) => json!({"id": id}),
-        Who::Domain(name) => json!({"name": name}),
-        Who::InDomain(own, domain) => json!({"name": own, "domain": name(domain)}),
-        Who::OfUser(own, user) => json!({"name": own, "user": name(user)}),
+        NameScope::Id(id) => json!({"id": id}),
+        NameScope::Domain(name) => json!({"name": name}),
+        NameScope::InDomain(own, domain) => json!({"name": own, "domain": name(domain)}),
+        NameScope::OfUser(own, user) => json!({"name": own, "user": name(user)}),
     }
 }

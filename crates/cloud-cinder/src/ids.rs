@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    ids::{DiskId, VmId},
-};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, VmId};
 use serde::{Deserialize, Deserializer, de::Error as _};
 use uuid::{Uuid, fmt::Hyphenated};
 
@@ -68,7 +65,7 @@ impl<'de> Deserialize<'de> for Id {
 
 #[cfg(test)]
 mod tests {
-    use diskmoor_cloud::contract::garble;
+    use diskmoor_cloud::contract::corrupt;
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
@@ -78,7 +75,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_garbled_id_is_refused_or_is_the_uuid_that_it_spells(edits in vec(any::<(usize, u8)>(), 0..3)) {
-            let (handle, provider) = (garble(ID, &edits), garble(&format!("openstack://One/{ID}"), &edits));
+            let (handle, provider) = (corrupt(ID, &edits), corrupt(&format!("openstack://One/{ID}"), &edits));
             for (text, parsed) in [(&handle, Id::volume(&handle)), (&provider, Id::provider(&provider, Some("One")))] {
                 match parsed {
                     Ok(id) => prop_assert!(text.to_lowercase().trim_end().ends_with(id.disk().as_str())),

@@ -5,10 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use diskmoor_core::{
-    cloud::{CloudError, Disk, Entry, Health, Vm},
-    ids::{DiskId, VmId},
-};
+use diskmoor_types::{CloudError, DataDisk, Disk, DiskId, ProvisioningState, Vm, VmId};
 use parking_lot::Mutex;
 
 use crate::{
@@ -44,13 +41,13 @@ impl RootVolumes {
     }
 }
 
-/// Cinder's side.
-struct Ledger {
+/// What Cinder says of the attachments.
+struct CinderAttachments {
     records: Vec<Record>,
     detaching: BTreeSet<Id>,
 }
 
-impl Ledger {
+impl CinderAttachments {
     async fn read(calls: Calls<'_>, filter: &[(&str, &str)]) -> Result<Self, CloudError> {
         let detaching = calls.list::<Named>(Service::Cinder, "volumes", &[("status", "detaching")]);
         let (records, detaching) = tokio::try_join!(calls.records(filter), detaching)?;
@@ -64,16 +61,18 @@ impl Ledger {
         let data = leaving.into_iter().filter(|(volume, _)| Some(*volume) != root);
         // Nova refuses to attach or detach during any task. One volume's own operation holds up no other.
         let health = match server.task_state.as_deref() {
-            Some("deleting") => Health::Deleting,
-            Some(_) => Health::Busy,
-            None if is_building(server) => Health::Busy,
-            None => Health::Settled,
+            Some("deleting") => ProvisioningState::Deleting,
+            Some(_) => ProvisioningState::Updating,
+            None if is_building(server) => ProvisioningState::Updating,
+            None => ProvisioningState::Succeeded,
         };
         Vm {
             id: server.id.vm(),
             unique_id: server.id.to_string(),
-            health,
-            entries: data.map(|(volume, leaving)| Entry { disk: Some(volume.disk()), lun: None, leaving }).collect(),
+            provisioning_state: health,
+            data_disks: data
+                .map(|(volume, leaving)| DataDisk { disk: Some(volume.disk()), lun: None, leaving })
+                .collect(),
             size: None,
             deletion_unconfirmed: false,
         }
@@ -86,7 +85,7 @@ fn is_building(server: &Server) -> bool {
 
 pub(crate) async fn vm(calls: Calls<'_>, roots: &RootVolumes, id: Id) -> Result<Option<Vm>, CloudError> {
     let Some(server) = calls.server(id).await? else { return Ok(None) };
-    let ledger = Ledger::read(calls, &[("instance_id", &id.to_string())]).await?;
+    let ledger = CinderAttachments::read(calls, &[("instance_id", &id.to_string())]).await?;
     Ok(Some(ledger.describe(&server, roots.of(calls, &server).await?)))
 }
 
@@ -99,7 +98,7 @@ pub(crate) async fn list_disks(calls: Calls<'_>, disks: &[DiskId]) -> Result<Vec
     Ok(volumes.iter().map(Volume::disk).filter(|disk| wanted.contains(&disk.id)).collect())
 }
 
-pub(crate) async fn survey(
+pub(crate) async fn list_vms(
     calls: Calls<'_>,
     roots: &RootVolumes,
     home: &Home,
@@ -108,14 +107,17 @@ pub(crate) async fn survey(
     if vms.is_empty() {
         return Vec::new();
     }
-    let lists = tokio::try_join!(calls.list::<Server>(Service::Nova, "servers/detail", &[]), Ledger::read(calls, &[]));
+    let lists = tokio::try_join!(
+        calls.list::<Server>(Service::Nova, "servers/detail", &[]),
+        CinderAttachments::read(calls, &[])
+    );
     let (servers, ledger) = match lists {
         Ok(lists) => lists,
         Err(error) => return vms.iter().map(|vm| (vm.clone(), Err(error.clone()))).collect(),
     };
     let servers: BTreeMap<Id, Server> = servers.into_iter().map(|server| (server.id, server)).collect();
     roots.0.lock().retain(|server, _| servers.contains_key(server));
-    let mut survey = Vec::new();
+    let mut list_vms = Vec::new();
     for address in vms {
         let read = async {
             let id = Id::server(address)?;
@@ -127,7 +129,7 @@ pub(crate) async fn survey(
                 None => vm(calls, roots, id).await,
             }
         };
-        survey.push((address.clone(), read.await));
+        list_vms.push((address.clone(), read.await));
     }
-    survey
+    list_vms
 }

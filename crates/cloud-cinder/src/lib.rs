@@ -27,17 +27,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use diskmoor_cloud::{Authority, Cloud, Secrets, traffic::Traffic};
-use diskmoor_core::{
-    capabilities::{Capabilities, Growth},
-    cloud::{CloudError, Disk, Power, Priority, Update, Vm},
-    ids::{DiskId, VmId},
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    view::Attributes,
-    wait,
+use diskmoor_types::{
+    Attributes, Capabilities, CloudError, Disk, DiskId, Expansion, Power, Priority, Resize, Resized, Snapshot,
+    SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
 };
 
-pub use crate::config::{Config, ConfigError, Environment};
 use crate::{
     api::{Api, Calls},
     home::Home,
@@ -45,8 +39,10 @@ use crate::{
     inventory::RootVolumes,
 };
 
+pub use crate::config::{Config, ConfigError, Environment};
+
 /// How long a call waits for an operation that it did not start. The server's other volumes wait meanwhile.
-const PATIENCE: Duration = Duration::from_secs(8);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub struct CinderCloud {
     api: Api,
@@ -55,7 +51,7 @@ pub struct CinderCloud {
     region: Option<String>,
     attach_limit: Option<u32>,
     ignore_volume_zone: bool,
-    patience: Duration,
+    wait_timeout: Duration,
 }
 
 impl CinderCloud {
@@ -68,12 +64,12 @@ impl CinderCloud {
             api: Api::new(config, authority)?,
             home: Home::new(),
             roots: RootVolumes::default(),
-            patience: PATIENCE,
+            wait_timeout: WAIT_TIMEOUT,
         })
     }
 
     fn calls(&self, priority: Priority) -> Calls<'_> {
-        Calls { api: &self.api, priority, patience: self.patience }
+        Calls { api: &self.api, priority, wait_timeout: self.wait_timeout }
     }
 }
 
@@ -85,7 +81,7 @@ impl Cloud for CinderCloud {
             more_shares: "use a volume whose type is multiattach",
             clone: true,
             snapshot: true,
-            growth: Growth::Online,
+            expansion: Expansion::Online,
             ..Capabilities::BASIC
         }
     }
@@ -103,7 +99,9 @@ impl Cloud for CinderCloud {
     }
 
     fn vm_id(&self, provider_id: &str) -> Result<VmId, CloudError> {
-        Id::provider(provider_id, self.region.as_deref()).inspect(|id| self.home.expect(*id)).map(Id::vm)
+        let id = Id::provider(provider_id, self.region.as_deref())?;
+        self.home.expect(id);
+        Ok(id.vm())
     }
 
     /// The node id is the server's. A name finds nothing, since any number of servers can have it.
@@ -115,7 +113,9 @@ impl Cloud for CinderCloud {
 
     async fn disk(&self, disk: &DiskId, priority: Priority) -> Result<Option<Disk>, CloudError> {
         let calls = self.calls(priority);
-        self.home.vouch(calls, calls.volume(Id::volume(disk.as_str())?).await?.map(|volume| volume.disk())).await
+        self.home
+            .confirm_absence(calls, calls.volume(Id::volume(disk.as_str())?).await?.map(|volume| volume.disk()))
+            .await
     }
 
     async fn vm(&self, vm: &VmId, priority: Priority) -> Result<Option<Vm>, CloudError> {
@@ -126,12 +126,12 @@ impl Cloud for CinderCloud {
         }
     }
 
-    async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
-        inventory::survey(self.calls(Priority::Upkeep), &self.roots, &self.home, vms).await
+    async fn list_vms(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
+        inventory::list_vms(self.calls(Priority::Background), &self.roots, &self.home, vms).await
     }
 
     async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
-        inventory::list_disks(self.calls(Priority::Upkeep), disks).await
+        inventory::list_disks(self.calls(Priority::Background), disks).await
     }
 
     async fn slots(&self, _: &Vm) -> Option<u32> {
@@ -153,7 +153,7 @@ impl Cloud for CinderCloud {
     async fn power(&self, vm: &VmId, priority: Priority) -> Result<Option<Power>, CloudError> {
         let (calls, id) = (self.calls(priority), Id::server(vm)?);
         match self.home.server(calls, power::read(calls, id).await?).await? {
-            None if deletion::remains(calls, id).await?.is_some() => Err(wait::deletion_unconfirmed_error(vm)),
+            None if deletion::remains(calls, id).await?.is_some() => Err(CloudError::deletion_unconfirmed(vm)),
             found => Ok(found),
         }
     }
@@ -166,27 +166,27 @@ impl Cloud for CinderCloud {
         power::stop(self.calls(priority), server).await
     }
 
-    /// Only the volume itself says whether it is multiattach.
+    /// Gives no obstacle, since only the volume itself says whether it is multiattach.
     fn sharing_obstacle(&self, _: &Attributes) -> Option<String> {
         None
     }
 
-    fn design(&self, order: &Order) -> Result<Blueprint, CloudError> {
-        Ok(provision::Design::of(order, self.ignore_volume_zone)?.blueprint(None))
+    fn resolve_volume(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        Ok(provision::DiskSpec::of(request, self.ignore_volume_zone)?.volume_spec(None))
     }
 
     async fn create_disk(
         &self,
-        order: &Order,
+        request: &VolumeRequest,
         _: &str,
         _: &Secrets,
         priority: Priority,
-    ) -> Result<Blueprint, CloudError> {
-        provision::create(self.calls(priority), &provision::Design::of(order, self.ignore_volume_zone)?).await
+    ) -> Result<VolumeSpec, CloudError> {
+        provision::create(self.calls(priority), &provision::DiskSpec::of(request, self.ignore_volume_zone)?).await
     }
 
     async fn disks_made_for(&self, pv: &str, _: &str) -> Result<Vec<DiskId>, CloudError> {
-        provision::made_for(self.calls(Priority::Upkeep), pv).await
+        provision::made_for(self.calls(Priority::Background), pv).await
     }
 
     async fn delete_disk(
@@ -214,11 +214,11 @@ impl Cloud for CinderCloud {
 
     async fn create_snapshot(
         &self,
-        order: &SnapshotOrder,
+        request: &SnapshotRequest,
         _: &Secrets,
         priority: Priority,
     ) -> Result<Snapshot, CloudError> {
-        snapshots::create(self.calls(priority), order).await
+        snapshots::create(self.calls(priority), request).await
     }
 
     fn is_snapshot_handle(&self, handle: &str) -> bool {
@@ -227,12 +227,12 @@ impl Cloud for CinderCloud {
 
     async fn snapshot(&self, handle: &str, _: &Secrets, priority: Priority) -> Result<Option<Snapshot>, CloudError> {
         let calls = self.calls(priority);
-        self.home.vouch(calls, snapshots::read(calls, Id::snapshot(handle)?).await?).await
+        self.home.confirm_absence(calls, snapshots::read(calls, Id::snapshot(handle)?).await?).await
     }
 
     async fn delete_snapshot(&self, handle: &str, _: &Secrets, priority: Priority) -> Result<(), CloudError> {
         let (calls, id) = (self.calls(priority), Id::snapshot(handle)?);
-        self.home.vouch(calls, calls.snapshot(id).await?).await?;
+        self.home.confirm_absence(calls, calls.snapshot(id).await?).await?;
         snapshots::delete(calls, id).await
     }
 }

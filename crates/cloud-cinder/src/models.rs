@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use diskmoor_core::cloud::{CloudError, Code, Disk, ErrorKind};
+use diskmoor_types::{CloudError, Code, Disk, ErrorKind};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ pub(crate) struct Server {
     pub(crate) task_state: Option<String>,
     #[serde(rename = "OS-EXT-STS:power_state")]
     pub(crate) power_state: Option<u8>,
-    /// Empty for a server that boots from a volume.
+    /// The server's image, which is empty if it boots from a volume.
     #[serde(default)]
     pub(crate) image: Value,
     #[serde(rename = "os-extended-volumes:volumes_attached")]
@@ -37,7 +37,7 @@ pub(crate) struct Named {
     pub(crate) id: Id,
 }
 
-/// Nova's word that a server has a volume. It is there from the request on.
+/// Nova's record that a server has a volume. It is there from the request on.
 #[derive(Debug, Deserialize)]
 pub(crate) struct Mapping {
     #[serde(rename = "volumeId")]
@@ -50,7 +50,7 @@ pub(crate) struct Volume {
     pub(crate) id: Id,
     pub(crate) name: Option<String>,
     pub(crate) status: Status,
-    /// In GiB.
+    /// The volume's size in GiB.
     pub(crate) size: u32,
     #[serde(default)]
     pub(crate) multiattach: bool,
@@ -60,7 +60,7 @@ pub(crate) struct Volume {
     pub(crate) source_volid: Option<Id>,
     #[serde(default)]
     pub(crate) metadata: BTreeMap<String, Value>,
-    /// Only those that are complete.
+    /// The volume's attachments that are complete.
     attachments: Vec<Holder>,
 }
 
@@ -70,7 +70,7 @@ struct Holder {
     server_id: Option<String>,
 }
 
-/// Cinder's word that a server has a volume, or is about to.
+/// Cinder's record that a server has a volume, or is about to.
 #[derive(Debug, Deserialize)]
 pub(crate) struct Record {
     pub(crate) id: Id,
@@ -106,16 +106,16 @@ impl Volume {
 
     pub(crate) fn disk(&self) -> Disk {
         let holders = self.attachments.iter().map(|it| it.server_id.as_deref().unwrap_or("(a host, not a server)"));
-        let mut holders: Vec<_> = holders.map(diskmoor_core::ids::VmId::new).collect();
+        let mut holders: Vec<_> = holders.map(diskmoor_types::VmId::new).collect();
         // A server that is being migrated has two attachments.
         holders.sort();
         holders.dedup();
         Disk {
             id: self.id.disk(),
-            holders,
+            attached_to: holders,
             max_shares: if self.multiattach { MULTIATTACH_SHARES } else { 1 },
             publish_context: BTreeMap::new(),
-            traits: BTreeMap::new(),
+            backend_properties: BTreeMap::new(),
             copying: false,
         }
     }
@@ -125,12 +125,12 @@ impl Volume {
     }
 
     pub(crate) fn held_error(&self) -> CloudError {
-        let holders: Vec<String> = self.disk().holders.iter().map(ToString::to_string).collect();
+        let holders: Vec<String> = self.disk().attached_to.iter().map(ToString::to_string).collect();
         let message = format!("volume {} is attached to server {}; detach it there", self.id, holders.join(", "));
         CloudError::new(ErrorKind::Held, Code::FailedPrecondition, message)
     }
 
-    /// For a volume whose status rules out what was asked.
+    /// The error for a volume whose status rules out what was asked.
     pub(crate) fn status_error(&self, code: Code) -> CloudError {
         let message = format!("volume {} is {}; {}", self.id, self.status, self.status.remedy());
         CloudError::new(ErrorKind::Final, code, message)
@@ -147,7 +147,7 @@ impl Calls<'_> {
         self.get(Service::Nova, &format!("servers/{id}"), "server").await
     }
 
-    /// `None` if the server does not exist.
+    /// The server's volumes, or `None` if the server does not exist.
     pub(crate) async fn mappings(self, server: Id) -> Result<Option<Vec<Mapping>>, CloudError> {
         self.get(Service::Nova, &format!("servers/{server}/os-volume_attachments"), "volumeAttachments").await
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use diskmoor_core::cloud::{CloudError, ErrorKind};
+use diskmoor_types::{CloudError, ErrorKind};
 use tokio::time::{Instant, sleep};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 200 });
@@ -36,7 +36,7 @@ pub(crate) async fn watch<T, F: Future<Output = Result<T, CloudError>>>(
     }
 }
 
-/// The same after a write was accepted, when only the caller's deadline ends it and no failure is certain.
+/// Polls after a write was accepted, when only the caller's deadline ends the wait and no failure is certain.
 pub(crate) async fn follow<T, F: Future<Output = Result<T, CloudError>>>(
     read: impl Fn() -> F,
     is_over: impl Fn(&T) -> bool,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind, Power};
+use diskmoor_types::{CloudError, Code, ErrorKind, Power};
 use serde_json::json;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 
 const SHUT_DOWN: u8 = 4;
 const NO_STATE: u8 = 0;
-/// By default Nova gives the guest 60 s to shut down before it cuts the power.
+/// How long a stop may take. By default Nova gives the guest 60 s to shut down before it cuts the power.
 const LONGEST_STOP: Duration = Duration::from_secs(90);
 
 /// The state is what Nova intends, and the power what the hypervisor last reported. A task may be starting it.

@@ -3,15 +3,10 @@
 //! Cinder picks a volume's id and lets any number share a name, so a create cannot simply be repeated. It looks first,
 //! and sends nothing while an earlier request may yet land. Should one land later still, all but one are deleted.
 
-mod design;
+mod spec;
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    ids::DiskId,
-    order::Blueprint,
-};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, VolumeSpec};
 
-pub(crate) use self::design::{Design, gibibytes};
 use crate::{
     api::{Calls, Service, creation::may_yet_land},
     ids::Id,
@@ -19,27 +14,29 @@ use crate::{
     pace::{follow, uncertain, watch},
 };
 
+pub(crate) use self::spec::{DiskSpec, gibibytes};
+
 /// The upstream driver marks each of its volumes with this, and names it after the PersistentVolume.
 const UPSTREAM_MARK: &str = "cinder.csi.openstack.org/cluster";
 
 fn was_made_for(volume: &Volume, pv: &str) -> bool {
-    match volume.metadata.get(design::PV_KEY) {
+    match volume.metadata.get(spec::PV_KEY) {
         Some(mark) => mark == pv,
         None => volume.metadata.contains_key(UPSTREAM_MARK) && volume.name.as_deref() == Some(pv),
     }
 }
 
-pub(crate) async fn create(calls: Calls<'_>, design: &Design<'_>) -> Result<Blueprint, CloudError> {
-    let mut ours = find(calls, &design.order.pv).await?;
+pub(crate) async fn create(calls: Calls<'_>, spec: &DiskSpec<'_>) -> Result<VolumeSpec, CloudError> {
+    let mut ours = find(calls, &spec.request.pv).await?;
     if ours.is_empty() {
-        let id = request(calls, design).await?;
+        let id = request(calls, spec).await?;
         await_made(calls, id).await?;
-        ours = find(calls, &design.order.pv).await.map_err(uncertain)?;
+        ours = find(calls, &spec.request.pv).await.map_err(uncertain)?;
         if !ours.contains(&id) {
             ours.push(id);
         }
     }
-    calls.answered("volume", &design.order.pv);
+    calls.answered("volume", &spec.request.pv);
     let mut made = Vec::new();
     for id in ours {
         made.extend(await_made(calls, id).await?);
@@ -61,13 +58,13 @@ pub(crate) async fn create(calls: Calls<'_>, design: &Design<'_>) -> Result<Blue
         (Code::ResourceExhausted, message)
     } else if volume.status.has_failed() {
         return Err(uncertain(volume.status_error(Code::Internal)));
-    } else if !design.fits(volume) {
+    } else if !spec.fits(volume) {
         let message = format!("volume {} has this name and another size or source; use another name", volume.id);
         return Err(CloudError::new(ErrorKind::Final, Code::AlreadyExists, message));
-    } else if design.multi_node && !volume.multiattach {
+    } else if spec.multi_node && !volume.multiattach {
         (Code::InvalidArgument, "several nodes can use only a multiattach volume; use a class whose `type` is such")
     } else {
-        return Ok(design.blueprint(Some(volume)));
+        return Ok(spec.volume_spec(Some(volume)));
     };
     delete(calls, volume.id, None).await.map_err(uncertain)?;
     Err(CloudError::new(ErrorKind::Final, code, message))
@@ -95,13 +92,13 @@ async fn find(calls: Calls<'_>, pv: &str) -> Result<Vec<Id>, CloudError> {
     }
 }
 
-async fn request(calls: Calls<'_>, design: &Design<'_>) -> Result<Id, CloudError> {
-    if design.order.unsettled {
+async fn request(calls: Calls<'_>, spec: &DiskSpec<'_>) -> Result<Id, CloudError> {
+    if spec.request.unsettled {
         return Err(may_yet_land("volume"));
     }
     let remedy =
         "check the data source, and the class's `type` and `availability`; Cinder's zones can differ from Nova's";
-    calls.create("volume", &design.order.pv, design.fields()).await.map_err(|fault| fault.advise(remedy))
+    calls.create("volume", &spec.request.pv, spec.fields()).await.map_err(|fault| fault.advise(remedy))
 }
 
 async fn await_made(calls: Calls<'_>, id: Id) -> Result<Option<Volume>, CloudError> {
@@ -110,7 +107,7 @@ async fn await_made(calls: Calls<'_>, id: Id) -> Result<Option<Volume>, CloudErr
 
 pub(crate) async fn delete(calls: Calls<'_>, id: Id, made_for: Option<&str>) -> Result<(), CloudError> {
     let at_rest = |it: &Volume| !it.status.is_busy() || it.status.is("deleting");
-    let volume = watch(calls.patience, || calls.volume(id), |it| it.as_ref().is_none_or(at_rest)).await?;
+    let volume = watch(calls.wait_timeout, || calls.volume(id), |it| it.as_ref().is_none_or(at_rest)).await?;
     let Some(volume) = volume.filter(|it| made_for.is_none_or(|pv| was_made_for(it, pv))) else { return Ok(()) };
     if volume.is_attached() {
         return Err(volume.held_error());

@@ -1,9 +1,6 @@
 //! Extends a volume, in use or not. Cinder tells Nova, which tells the guest.
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    order::{Resize, Resized},
-};
+use diskmoor_types::{CloudError, Code, ErrorKind, Resize, Resized};
 use serde_json::json;
 
 use crate::{
@@ -21,7 +18,7 @@ pub(crate) async fn extend(calls: Calls<'_>, id: Id, resize: &Resize) -> Result<
         (enough && !volume.status.is("extending")).then(|| Resized { bytes: volume.bytes(), node_expansion: true })
     };
     let at_rest = |it: &Option<Volume>| it.as_ref().is_none_or(|it| !it.status.is_busy());
-    let volume = watch(calls.patience, || calls.volume(id), at_rest).await?.ok_or_else(|| no_volume(id))?;
+    let volume = watch(calls.wait_timeout, || calls.volume(id), at_rest).await?.ok_or_else(|| no_volume(id))?;
     if let Some(resized) = grown(&volume) {
         return Ok(resized);
     } else if !volume.status.is_settled() {

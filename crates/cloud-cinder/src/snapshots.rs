@@ -1,9 +1,6 @@
 //! Cinder's snapshots. One is cut and ready at the same moment, when it becomes `available`.
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    snapshot::{Snapshot, SnapshotOrder},
-};
+use diskmoor_types::{CloudError, Code, ErrorKind, Snapshot, SnapshotRequest};
 use serde_json::{Map, json};
 
 use crate::{
@@ -14,23 +11,23 @@ use crate::{
 };
 
 /// Names are not unique, so it looks first. Of several that delayed requests have made, the oldest is kept.
-pub(crate) async fn create(calls: Calls<'_>, order: &SnapshotOrder) -> Result<Snapshot, CloudError> {
-    if let Some(known) = &order.known {
+pub(crate) async fn create(calls: Calls<'_>, wanted: &SnapshotRequest) -> Result<Snapshot, CloudError> {
+    if let Some(known) = &wanted.known {
         let gone = format!("snapshot {known:.40} was deleted; delete the VolumeSnapshot and take another");
         return read(calls, Id::snapshot(known)?).await?.ok_or(CloudError::new(ErrorKind::Final, Code::NotFound, gone));
     }
-    let force = force(order)?;
-    let volume = Id::volume(&order.source).map_err(|error| CloudError { code: Code::NotFound, ..error })?;
-    let mut ids = find(calls, order, volume).await?;
+    let force = force(wanted)?;
+    let volume = Id::volume(&wanted.source).map_err(|error| CloudError { code: Code::NotFound, ..error })?;
+    let mut ids = find(calls, wanted, volume).await?;
     if ids.is_empty() {
-        let id = request(calls, order, volume, force).await?;
+        let id = request(calls, wanted, volume, force).await?;
         await_cut(calls, id).await?;
-        ids = find(calls, order, volume).await.map_err(uncertain)?;
+        ids = find(calls, wanted, volume).await.map_err(uncertain)?;
         if !ids.contains(&id) {
             ids.push(id);
         }
     }
-    calls.answered("snapshot", &order.name);
+    calls.answered("snapshot", &wanted.name);
     let mut kept = None;
     for id in ids {
         match await_cut(calls, id).await? {
@@ -44,10 +41,10 @@ pub(crate) async fn create(calls: Calls<'_>, order: &SnapshotOrder) -> Result<Sn
 }
 
 /// The upstream driver's VolumeSnapshotClass parameters. Says whether a volume in use may be snapshotted.
-fn force(order: &SnapshotOrder) -> Result<bool, CloudError> {
+fn force(wanted: &SnapshotRequest) -> Result<bool, CloudError> {
     let mut force = false;
-    for (key, value) in &order.parameters {
-        let flaw = match (key.to_lowercase().as_str(), value.trim().to_lowercase().as_str()) {
+    for (key, value) in &wanted.parameters {
+        let defect = match (key.to_lowercase().as_str(), value.trim().to_lowercase().as_str()) {
             ("force-create", "true" | "t" | "1") => {
                 force = true;
                 continue;
@@ -57,40 +54,40 @@ fn force(order: &SnapshotOrder) -> Result<bool, CloudError> {
             ("type", _) => "has to be \"snapshot\", since Cinder's backups are not supported",
             _ => "is not supported on Cinder; use force-create or type",
         };
-        return Err(CloudError::new(ErrorKind::Final, Code::InvalidArgument, format!("parameter {key} {flaw}")));
+        return Err(CloudError::new(ErrorKind::Final, Code::InvalidArgument, format!("parameter {key} {defect}")));
     }
     Ok(force)
 }
 
-/// Oldest first.
-async fn find(calls: Calls<'_>, order: &SnapshotOrder, volume: Id) -> Result<Vec<Id>, CloudError> {
+/// The volume's snapshots that were made for this request, oldest first.
+async fn find(calls: Calls<'_>, wanted: &SnapshotRequest, volume: Id) -> Result<Vec<Id>, CloudError> {
     let mut named: Vec<VolumeSnapshot> =
-        calls.list(Service::Cinder, "snapshots/detail", &[("name", &order.name)]).await?;
-    named.retain(|snapshot| snapshot.name.as_ref() == Some(&order.name));
+        calls.list(Service::Cinder, "snapshots/detail", &[("name", &wanted.name)]).await?;
+    named.retain(|snapshot| snapshot.name.as_ref() == Some(&wanted.name));
     named.sort_by_key(|snapshot| (snapshot.created_at.clone(), snapshot.id));
     let ids: Vec<Id> = named.iter().filter(|it| it.volume_id == volume).map(|it| it.id).collect();
     match named.first().filter(|_| ids.is_empty()) {
         Some(other) => {
-            let message = format!("snapshot {} is named {} and is of another volume; rename it", other.id, order.name);
+            let message = format!("snapshot {} is named {} and is of another volume; rename it", other.id, wanted.name);
             Err(CloudError::new(ErrorKind::Final, Code::AlreadyExists, message))
         }
         None => Ok(ids),
     }
 }
 
-async fn request(calls: Calls<'_>, order: &SnapshotOrder, volume: Id, force: bool) -> Result<Id, CloudError> {
+async fn request(calls: Calls<'_>, wanted: &SnapshotRequest, volume: Id, force: bool) -> Result<Id, CloudError> {
     let marks = [
-        ("csi.storage.k8s.io/volumesnapshot/name", &order.snapshot_name),
-        ("csi.storage.k8s.io/volumesnapshot/namespace", &order.snapshot_namespace),
-        ("csi.storage.k8s.io/volumesnapshotcontent/name", &order.content_name),
+        ("csi.storage.k8s.io/volumesnapshot/name", &wanted.snapshot_name),
+        ("csi.storage.k8s.io/volumesnapshot/namespace", &wanted.snapshot_namespace),
+        ("csi.storage.k8s.io/volumesnapshotcontent/name", &wanted.content_name),
     ];
     let metadata: Map<_, _> = marks.iter().filter(|it| !it.1.is_empty()).map(|it| (it.0.into(), json!(it.1))).collect();
-    let fields = json!({"name": order.name, "volume_id": volume.to_string(), "force": force, "metadata": metadata});
+    let fields = json!({"name": wanted.name, "volume_id": volume.to_string(), "force": force, "metadata": metadata});
     let remedy = match force {
         true => "check that the volume exists and is not busy",
         false => "for a volume in use, set force-create: \"true\" in the VolumeSnapshotClass",
     };
-    calls.create("snapshot", &order.name, fields).await.map_err(|fault| fault.advise(remedy))
+    calls.create("snapshot", &wanted.name, fields).await.map_err(|fault| fault.advise(remedy))
 }
 
 async fn await_cut(calls: Calls<'_>, id: Id) -> Result<Option<VolumeSnapshot>, CloudError> {

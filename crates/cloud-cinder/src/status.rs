@@ -20,7 +20,7 @@ impl Status {
         self.0.starts_with("error")
     }
 
-    /// So is a status that we do not know.
+    /// Whether Cinder is working on the volume. A status that we do not know counts as busy.
     pub(crate) fn is_busy(&self) -> bool {
         !self.is_settled() && !self.has_failed()
     }
@@ -30,7 +30,7 @@ impl Status {
         self.is("reserved") || self.is("attaching") || self.is("detaching")
     }
 
-    /// Not yet made, or soon gone.
+    /// Whether the volume is not yet made, or soon gone.
     pub(crate) fn is_coming_or_going(&self) -> bool {
         self.is("creating") || self.is("downloading") || self.is("deleting")
     }

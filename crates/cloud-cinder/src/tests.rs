@@ -8,17 +8,15 @@ mod storage;
 use std::{ops::Deref, time::Duration};
 
 use diskmoor_cloud::{Authority, Cloud};
-use diskmoor_core::{
-    cloud::{Attach, CloudError, Code, Detach, ErrorKind, Priority::Primary, Update, Vm},
-    ids::{DiskId, Lun, VmId},
-};
 use diskmoor_emulator::openstack::{ConfigFiles, Op, OpenStack, Options, ServerSpec, VolumeSpec, World};
+use diskmoor_types::Priority::Primary;
+use diskmoor_types::{Attach, CloudError, Code, Detach, DiskId, ErrorKind, Lun, Update, Vm, VmId};
 use tempfile::TempDir;
 
 use crate::{CinderCloud, Config, Environment};
 
-/// An emulated cloud, whose levers it has, and a back end on it.
-struct Site {
+/// An emulated cloud, and a back end on it.
+struct TestCloud {
     stack: OpenStack,
     files: ConfigFiles,
     cloud: CinderCloud,
@@ -26,7 +24,7 @@ struct Site {
     _dir: TempDir,
 }
 
-impl Deref for Site {
+impl Deref for TestCloud {
     type Target = World;
 
     fn deref(&self) -> &World {
@@ -34,7 +32,7 @@ impl Deref for Site {
     }
 }
 
-impl Site {
+impl TestCloud {
     async fn new() -> Self {
         Self::with(Options::default()).await
     }
@@ -45,7 +43,7 @@ impl Site {
         let config = Config::read(&files.cloud_conf, &Environment::default()).unwrap();
         let cloud = CinderCloud::new(config, authority.clone()).unwrap();
         Self {
-            cloud: CinderCloud { patience: Duration::from_millis(200), ..cloud },
+            cloud: CinderCloud { wait_timeout: Duration::from_millis(200), ..cloud },
             stack,
             files,
             authority,
@@ -100,7 +98,7 @@ impl Site {
     }
 }
 
-/// Only the back end's clock moves, not the emulator's.
+/// Moves the back end's clock on. The emulator's does not move.
 async fn skip(time: Duration) {
     tokio::time::pause();
     tokio::time::advance(time).await;

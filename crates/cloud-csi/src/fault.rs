@@ -2,10 +2,10 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use diskmoor_cloud::{Secrets, traffic::Ending};
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use tonic::{Code as Grpc, Status};
 
-/// Of a driver's message. It goes into conditions and events.
+/// The most bytes that are kept of a driver's message, which goes into conditions and events.
 const LONGEST: usize = 700;
 const MASK: &str = "***";
 
@@ -97,7 +97,7 @@ fn redact(text: &str, hidden: &[&str]) -> String {
     shown
 }
 
-/// As a program might print it: plain, quoted, in a URL, in base64, or one line of a file.
+/// The secret as a program might print it: plain, quoted, in a URL, in base64, or one line of a file.
 fn spellings(secret: &str) -> impl Iterator<Item = String> {
     let lines = secret.lines().map(str::trim).filter(|line| line.len() >= 8);
     [secret, secret.trim()].into_iter().chain(lines).flat_map(|text| {

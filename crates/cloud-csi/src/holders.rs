@@ -2,11 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use diskmoor_core::{
-    cloud::{CloudError, Code},
-    ids::{DiskId, VmId},
-};
 use diskmoor_csi::v1 as csi;
+use diskmoor_types::{CloudError, Code, DiskId, VmId};
 use futures::{StreamExt, stream};
 use tokio::sync::Mutex;
 use tracing::warn;
@@ -22,7 +19,8 @@ pub(crate) type Holders = BTreeMap<DiskId, Vec<VmId>>;
 pub(crate) type LastList = Mutex<Option<(Instant, Result<Arc<Holders>, CloudError>)>>;
 
 impl CsiCloud {
-    /// `None` if the driver says that the volume does not exist. A list that leaves it out does not say that.
+    /// The nodes that have the volume. `None` if the driver says that the volume does not exist, which a list that
+    /// leaves it out does not say.
     pub(crate) async fn holders_of(&self, volume: &DiskId) -> Result<Option<Vec<VmId>>, CloudError> {
         if !self.profile.has(Rpc::GetVolume) {
             return Ok(Some(self.fresh_list().await?.get(volume).cloned().unwrap_or_default()));

@@ -5,6 +5,7 @@
 //!
 //! Internal to diskmoor: nothing here is stable between releases.
 
+mod connection;
 mod fault;
 mod holders;
 mod link;
@@ -12,31 +13,26 @@ mod pages;
 mod profile;
 mod snapshots;
 mod volumes;
-mod wire;
 
 use std::{path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
 use diskmoor_cloud::{Authority, Cloud, Secrets, traffic::Traffic, unsupported};
-use diskmoor_core::{
-    capabilities::Capabilities,
-    cloud::{CloudError, Code, Disk, ErrorKind, Power, Priority, Update, Vm},
-    ids::{DiskId, VmId},
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    usage::Usage,
-    view::Attributes,
-};
 use diskmoor_csi::v1::controller_client::ControllerClient;
+use diskmoor_types::{
+    Attributes, Capabilities, CloudError, Code, Disk, DiskId, ErrorKind, Power, Priority, Resize, Resized, Snapshot,
+    SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
+};
 
 use self::{
     holders::{Holders, LastList},
-    link::Link,
+    link::DriverClient,
     profile::Profile,
 };
-pub use self::{link::Lost, wire::MAX_REPLY_BYTES};
 
-type Client = ControllerClient<wire::Wire>;
+pub use self::{connection::MAX_REPLY_BYTES, link::DriverLost};
+
+type Client = ControllerClient<connection::Connection>;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -48,7 +44,7 @@ pub struct Config {
 }
 
 pub struct CsiCloud {
-    link: Link,
+    link: DriverClient,
     profile: Profile,
     capabilities: Capabilities,
     extra_create_metadata: bool,
@@ -61,9 +57,10 @@ impl CsiCloud {
         Config { socket, extra_create_metadata, strict_topology }: Config,
         authority: Authority,
     ) -> Self {
-        let (link, profile) = Link::establish(socket, authority).await;
-        let capabilities = Capabilities { other_places: !strict_topology, ..profile.capabilities() };
-        let Capabilities { attach, sight, provision, clone, snapshot, growth, modify, .. } = capabilities;
+        let (link, profile) = DriverClient::establish(socket, authority).await;
+        let capabilities = Capabilities { other_topologies: !strict_topology, ..profile.capabilities() };
+        let Capabilities { attach, attach_model: sight, provision, clone, snapshot, expansion: growth, modify, .. } =
+            capabilities;
         let name = &profile.name;
         tracing::info!(attach, ?sight, provision, clone, snapshot, ?growth, modify, "found CSI driver {name}");
         Self { link, profile, capabilities, extra_create_metadata, last_list: LastList::default() }
@@ -74,7 +71,7 @@ impl CsiCloud {
     }
 
     /// Completes when no call can be made any more. The process should then exit.
-    pub fn lost(&self) -> impl Future<Output = Lost> + use<> {
+    pub fn lost(&self) -> impl Future<Output = DriverLost> + use<> {
         self.link.lost()
     }
 }
@@ -111,14 +108,14 @@ impl Cloud for CsiCloud {
     }
 
     async fn disk(&self, disk: &DiskId, _: Priority) -> Result<Option<Disk>, CloudError> {
-        Ok(self.holders_of(disk).await?.map(|holders| Disk::held_by(disk.clone(), holders)))
+        Ok(self.holders_of(disk).await?.map(|holders| Disk::new(disk.clone(), holders)))
     }
 
     async fn vm(&self, _: &VmId, _: Priority) -> Result<Option<Vm>, CloudError> {
         no_vms()
     }
 
-    async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
+    async fn list_vms(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
         vms.iter().map(|vm| (vm.clone(), no_vms())).collect()
     }
 
@@ -138,7 +135,7 @@ impl Cloud for CsiCloud {
         &self,
         disk: &DiskId,
         node: &VmId,
-        usage: &Usage,
+        usage: &VolumeCapability,
         context: &Attributes,
         secrets: &Secrets,
     ) -> Result<Attributes, CloudError> {
@@ -166,22 +163,22 @@ impl Cloud for CsiCloud {
         None
     }
 
-    /// Only the driver can name the volume, or judge its parameters.
-    fn design(&self, order: &Order) -> Result<Blueprint, CloudError> {
-        Ok(Blueprint { bytes: order.required_bytes, ..Blueprint::default() })
+    /// Gives a spec without a handle, since only the driver can name the volume or judge its parameters.
+    fn resolve_volume(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        Ok(VolumeSpec { bytes: request.required_bytes, ..VolumeSpec::default() })
     }
 
     async fn create_disk(
         &self,
-        order: &Order,
+        request: &VolumeRequest,
         _: &str,
         secrets: &Secrets,
         _: Priority,
-    ) -> Result<Blueprint, CloudError> {
-        self.create_volume(order, secrets).await
+    ) -> Result<VolumeSpec, CloudError> {
+        self.create_volume(request, secrets).await
     }
 
-    /// An order's handle is the driver's answer to that order's name, so it needs no other mark.
+    /// Deletes the volume. Its handle is the driver's answer to the request's name, so it needs no other mark.
     async fn delete_disk(
         &self,
         disk: &DiskId,
@@ -214,11 +211,11 @@ impl Cloud for CsiCloud {
 
     async fn create_snapshot(
         &self,
-        order: &SnapshotOrder,
+        request: &SnapshotRequest,
         secrets: &Secrets,
         _: Priority,
     ) -> Result<Snapshot, CloudError> {
-        self.take_snapshot(order, secrets).await
+        self.take_snapshot(request, secrets).await
     }
 
     async fn snapshot(&self, handle: &str, secrets: &Secrets, _: Priority) -> Result<Option<Snapshot>, CloudError> {

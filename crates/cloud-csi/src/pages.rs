@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use diskmoor_core::cloud::CloudError;
+use diskmoor_types::CloudError;
 
 use crate::fault;
 

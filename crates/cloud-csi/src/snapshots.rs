@@ -1,11 +1,8 @@
 //! The calls about snapshots.
 
 use diskmoor_cloud::Secrets;
-use diskmoor_core::{
-    cloud::CloudError,
-    snapshot::{Snapshot, SnapshotOrder},
-};
 use diskmoor_csi::v1 as csi;
+use diskmoor_types::{CloudError, Snapshot, SnapshotRequest};
 use jiff::Timestamp;
 
 use crate::{
@@ -17,17 +14,21 @@ use crate::{
 };
 
 impl CsiCloud {
-    pub(crate) async fn take_snapshot(&self, order: &SnapshotOrder, secrets: &Secrets) -> Result<Snapshot, CloudError> {
+    pub(crate) async fn take_snapshot(
+        &self,
+        wanted: &SnapshotRequest,
+        secrets: &Secrets,
+    ) -> Result<Snapshot, CloudError> {
         let names = [
-            ("volumesnapshot/name", &order.snapshot_name),
-            ("volumesnapshot/namespace", &order.snapshot_namespace),
-            ("volumesnapshotcontent/name", &order.content_name),
+            ("volumesnapshot/name", &wanted.snapshot_name),
+            ("volumesnapshot/namespace", &wanted.snapshot_namespace),
+            ("volumesnapshotcontent/name", &wanted.content_name),
         ];
         let request = csi::CreateSnapshotRequest {
-            source_volume_id: order.source.clone(),
-            name: order.name.clone(),
+            source_volume_id: wanted.source.clone(),
+            name: wanted.name.clone(),
             secrets: map(secrets.expose()),
-            parameters: self.parameters(&order.parameters, names),
+            parameters: self.parameters(&wanted.parameters, names),
         };
         let send = |mut driver: Client| async move { driver.create_snapshot(request).await };
         let reply = self.link.call("CreateSnapshot", &hidden(secrets, &[]), send).await?;

@@ -3,17 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use diskmoor_cloud::{Secrets, unsupported};
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    order::{Blueprint, Order, Original, Resize, Resized},
-    quantity,
-    usage::Usage,
-    view::Attributes,
-};
 use diskmoor_csi::v1::{
     self as csi,
     volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume, access_mode::Mode},
     volume_content_source::{SnapshotSource, Type as Source, VolumeSource},
+};
+use diskmoor_types::{
+    Attributes, CloudError, Code, ContentSource, ErrorKind, Resize, Resized, VolumeCapability, VolumeRequest,
+    VolumeSpec, quantity,
 };
 
 use crate::{
@@ -27,14 +24,14 @@ pub(crate) fn map(entries: &BTreeMap<String, String>) -> HashMap<String, String>
 }
 
 impl CsiCloud {
-    fn capability(&self, usage: &Usage) -> csi::VolumeCapability {
-        let mode = match Mode::try_from(usage.access_mode) {
+    fn capability(&self, usage: &VolumeCapability) -> csi::VolumeCapability {
+        let mode = match Mode::try_from(usage.access_mode.number()) {
             Ok(Mode::SingleNodeSingleWriter | Mode::SingleNodeMultiWriter)
                 if !self.profile.has(Rpc::SingleNodeMultiWriter) =>
             {
                 Mode::SingleNodeWriter.into()
             }
-            _ => usage.access_mode,
+            _ => usage.access_mode.number(),
         };
         let mount =
             MountVolume { fs_type: usage.fs_type.clone().unwrap_or_default(), mount_flags: usage.mount_flags.clone() };
@@ -46,7 +43,7 @@ impl CsiCloud {
         &self,
         volume: &str,
         node: &str,
-        usage: &Usage,
+        usage: &VolumeCapability,
         context: &Attributes,
         secrets: &Secrets,
     ) -> Result<Attributes, CloudError> {
@@ -77,58 +74,62 @@ impl CsiCloud {
         self.link.call("ControllerUnpublishVolume", &hidden(secrets, &[]), send).await.map(drop)
     }
 
-    pub(crate) async fn create_volume(&self, order: &Order, secrets: &Secrets) -> Result<Blueprint, CloudError> {
-        let request = self.creation(order, secrets);
+    pub(crate) async fn create_volume(
+        &self,
+        wanted: &VolumeRequest,
+        secrets: &Secrets,
+    ) -> Result<VolumeSpec, CloudError> {
+        let request = self.creation(wanted, secrets);
         let send = |mut driver: Client| async move { driver.create_volume(request).await };
-        let reply = self.link.call("CreateVolume", &hidden(secrets, &order.mount_flags), send).await?;
+        let reply = self.link.call("CreateVolume", &hidden(secrets, &wanted.mount_flags), send).await?;
         let volume = reply.volume.filter(|volume| !volume.volume_id.is_empty());
         let volume = volume.ok_or_else(|| fault::malformed("CreateVolume", "volume id"))?;
-        if let Some(flaw) = flaw(order, &volume) {
+        if let Some(defect) = defect(wanted, &volume) {
             // No PersistentVolume names it yet, and asking again would only return it again.
             self.delete_volume(&volume.volume_id, secrets).await.map_err(|error| {
-                let message = format!("the driver made {flaw}, which has to be deleted, but {error}");
+                let message = format!("the driver made {defect}, which has to be deleted, but {error}");
                 CloudError::new(ErrorKind::Uncertain, error.code, message)
             })?;
-            let message = format!("the driver made {flaw}, which was deleted again; see its log");
+            let message = format!("the driver made {defect}, which was deleted again; see its log");
             return Err(CloudError::new(ErrorKind::Final, Code::Internal, message));
         }
         let places = volume.accessible_topology.into_iter().filter(|place| !place.segments.is_empty());
-        Ok(Blueprint {
+        Ok(VolumeSpec {
             handle: volume.volume_id,
-            bytes: volume.capacity_bytes.max(order.required_bytes),
+            bytes: volume.capacity_bytes.max(wanted.required_bytes),
             attributes: volume.volume_context.into_iter().collect(),
             fs_type: None,
             copying: false,
-            reach: places.map(|place| place.segments.into_iter().collect()).collect(),
+            accessible_topology: places.map(|place| place.segments.into_iter().collect()).collect(),
         })
     }
 
-    fn creation(&self, order: &Order, secrets: &Secrets) -> csi::CreateVolumeRequest {
-        let usage = |access_mode| Usage {
+    fn creation(&self, wanted: &VolumeRequest, secrets: &Secrets) -> csi::CreateVolumeRequest {
+        let usage = |access_mode| VolumeCapability {
             access_mode,
-            block: order.block,
-            fs_type: order.fs_type.clone(),
-            mount_flags: order.mount_flags.clone(),
+            block: wanted.block,
+            fs_type: wanted.fs_type.clone(),
+            mount_flags: wanted.mount_flags.clone(),
             read_only: false,
         };
-        let places = order.places.iter().filter(|place| !place.is_empty());
+        let places = wanted.topology_requirement.iter().filter(|place| !place.is_empty());
         let places: Vec<_> = places.map(|place| csi::Topology { segments: map(place) }).collect();
-        let source = order.source.clone().map(|source| match source {
-            Original::Disk(volume_id) => Source::Volume(VolumeSource { volume_id }),
-            Original::Snapshot(snapshot_id) => Source::Snapshot(SnapshotSource { snapshot_id }),
+        let source = wanted.source.clone().map(|source| match source {
+            ContentSource::Disk(volume_id) => Source::Volume(VolumeSource { volume_id }),
+            ContentSource::Snapshot(snapshot_id) => Source::Snapshot(SnapshotSource { snapshot_id }),
         });
         let names =
-            [("pv/name", &order.pv), ("pvc/name", &order.claim_name), ("pvc/namespace", &order.claim_namespace)];
+            [("pv/name", &wanted.pv), ("pvc/name", &wanted.claim_name), ("pvc/namespace", &wanted.claim_namespace)];
         csi::CreateVolumeRequest {
-            name: order.pv.clone(),
-            capacity_range: Some(range(order.required_bytes, order.limit_bytes)),
-            volume_capabilities: order.access_modes.iter().map(|mode| self.capability(&usage(*mode))).collect(),
-            parameters: self.parameters(&order.parameters, names),
+            name: wanted.pv.clone(),
+            capacity_range: Some(range(wanted.required_bytes, wanted.limit_bytes)),
+            volume_capabilities: wanted.access_modes.iter().map(|mode| self.capability(&usage(*mode))).collect(),
+            parameters: self.parameters(&wanted.parameters, names),
             secrets: map(secrets.expose()),
             volume_content_source: source.map(|source| csi::VolumeContentSource { r#type: Some(source) }),
             accessibility_requirements: (!places.is_empty())
                 .then(|| csi::TopologyRequirement { requisite: places.clone(), preferred: places }),
-            mutable_parameters: map(&order.mutable_parameters),
+            mutable_parameters: map(&wanted.mutable_parameters),
         }
     }
 
@@ -160,9 +161,9 @@ impl CsiCloud {
             volume_id: volume.into(),
             capacity_range: Some(range(resize.required_bytes, resize.limit_bytes)),
             secrets: map(secrets.expose()),
-            volume_capability: resize.usage.as_ref().map(|usage| self.capability(usage)),
+            volume_capability: resize.capability.as_ref().map(|usage| self.capability(usage)),
         };
-        let mount_flags = resize.usage.as_ref().map_or(&[][..], |usage| &usage.mount_flags);
+        let mount_flags = resize.capability.as_ref().map_or(&[][..], |usage| &usage.mount_flags);
         let send = |mut driver: Client| async move { driver.controller_expand_volume(request).await };
         let reply = self.link.call("ControllerExpandVolume", &hidden(secrets, mount_flags), send).await?;
         if is_short(reply.capacity_bytes, resize.required_bytes) {
@@ -203,9 +204,9 @@ fn is_short(bytes: i64, required: i64) -> bool {
 }
 
 /// Why a new volume is not what was ordered. One that ignored its source would hand a pod an empty disk.
-fn flaw(order: &Order, volume: &csi::Volume) -> Option<String> {
-    if is_short(volume.capacity_bytes, order.required_bytes) {
+fn defect(wanted: &VolumeRequest, volume: &csi::Volume) -> Option<String> {
+    if is_short(volume.capacity_bytes, wanted.required_bytes) {
         return Some(format!("a volume of only {}", quantity::text(volume.capacity_bytes)));
     }
-    (order.source.is_some() && volume.content_source.is_none()).then(|| "a volume without its data source".into())
+    (wanted.source.is_some() && volume.content_source.is_none()).then(|| "a volume without its data source".into())
 }

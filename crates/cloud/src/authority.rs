@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -21,7 +21,7 @@ enum Term {
 }
 
 impl Authority {
-    /// For a process that runs without leader election.
+    /// The authority of a process that runs without leader election.
     pub fn unlimited() -> Self {
         Self(Arc::new(Mutex::new(Term::Unlimited)))
     }

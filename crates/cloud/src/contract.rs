@@ -1,50 +1,51 @@
 //! What the controller relies on in every back end, as a test suite.
 //!
-//! A back end's tests implement [`Bench`] over an emulated cloud and call [`run`], and [`Storage`] for
+//! A back end's tests implement [`ContractCloud`] over an emulated cloud and call [`run`], and [`Storage`] for
 //! [`run_storage`]. Each check judges by what the bench says is really so, not by the back end's own reads.
 
 mod changes;
-mod garble;
+mod corrupt;
 mod power;
 mod provisioning;
 
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use diskmoor_core::{
-    cloud::{Attach, Blame, CloudError, Detach, Disk, ErrorKind, Health, Priority::Primary, Update, Vm},
-    ids::{DiskId, Lun, VmId},
+use diskmoor_types::Priority::Primary;
+use diskmoor_types::{
+    Attach, CloudError, Detach, Disk, DiskId, ErrorKind, FailedDisk, Lun, ProvisioningState, Update, Vm, VmId,
 };
+
+use crate::{Authority, Cloud};
 
 pub use self::{
     changes::{Storage, run_storage},
-    garble::garble,
+    corrupt::corrupt,
 };
-use crate::{Authority, Cloud};
 
 /// A VM, by the names that Kubernetes has for it.
 #[derive(Clone, Debug)]
-pub struct Machine {
+pub struct NodeIds {
     pub provider_id: String,
     pub node_id: String,
 }
 
-/// A back end, and the levers of the cloud behind it. Disks are named by handle.
+/// A back end, and the controls of the cloud behind it. Disks are named by handle.
 #[async_trait]
-pub trait Bench: Sync {
+pub trait ContractCloud: Sync {
     fn cloud(&self) -> &dyn Cloud;
     /// The one that [`Self::cloud`] was given.
     fn authority(&self) -> &Authority;
     /// A new VM with room for at least four disks.
-    async fn add_vm(&self) -> Machine;
+    async fn add_vm(&self) -> NodeIds;
     async fn add_disk(&self, max_shares: u32) -> String;
-    async fn delete_vm(&self, vm: &Machine);
+    async fn delete_vm(&self, vm: &NodeIds);
     async fn delete_disk(&self, disk: &str);
     /// Attaches as another client would, at the last LUN.
-    async fn attach_behind_our_back(&self, vm: &Machine, disk: &str);
+    async fn attach_behind_our_back(&self, vm: &NodeIds, disk: &str);
     /// Where the VM can really read and write the disk.
-    async fn real_lun(&self, vm: &Machine, disk: &str) -> Option<Lun>;
-    /// Without LUNs, [`Self::real_lun`] gives any for a disk that is attached.
+    async fn real_lun(&self, vm: &NodeIds, disk: &str) -> Option<Lun>;
+    /// Whether the back end has LUNs. Without them, [`Self::real_lun`] gives any for a disk that is attached.
     fn has_luns(&self) -> bool {
         true
     }
@@ -58,18 +59,18 @@ pub trait Bench: Sync {
     /// The next create or delete is accepted and then fails.
     async fn fail_next_disk_write(&self);
     /// Whether the VM's programs run, or could resume.
-    async fn has_memory(&self, vm: &Machine) -> bool;
+    async fn has_memory(&self, vm: &NodeIds) -> bool;
     /// Halts the VM in a way that keeps its memory.
-    async fn suspend(&self, vm: &Machine);
+    async fn suspend(&self, vm: &NodeIds);
     /// The next power-off is accepted and then fails.
     async fn fail_next_power_off(&self);
-    /// While `true`, every call is refused for lack of permission.
+    /// Has the cloud refuse every call for lack of permission, or stop doing so.
     async fn forbid(&self, forbidden: bool);
 }
 
 /// Panics at the first broken promise. The bench's authority is revoked when it returns.
-pub async fn run(bench: &dyn Bench) {
-    let suite = Suite { bench, cloud: bench.cloud() };
+pub async fn run(fixture: &dyn ContractCloud) {
+    let suite = Suite { fixture, cloud: fixture.cloud() };
     suite.text_that_is_no_id_is_refused_for_good();
     suite.an_attach_and_a_detach_have_really_happened_when_they_return().await;
     suite.disks_that_an_update_does_not_name_stay().await;
@@ -94,12 +95,12 @@ pub async fn run(bench: &dyn Bench) {
 }
 
 struct Suite<'a> {
-    bench: &'a dyn Bench,
+    fixture: &'a dyn ContractCloud,
     cloud: &'a dyn Cloud,
 }
 
 impl Suite<'_> {
-    fn vm_id(&self, vm: &Machine) -> VmId {
+    fn vm_id(&self, vm: &NodeIds) -> VmId {
         self.cloud.vm_id(&vm.provider_id).expect("a provider id is an id")
     }
 
@@ -107,7 +108,7 @@ impl Suite<'_> {
         self.cloud.disk_id(handle).expect("a handle is an id")
     }
 
-    async fn vm(&self, vm: &Machine) -> Vm {
+    async fn vm(&self, vm: &NodeIds) -> Vm {
         self.cloud.vm(&self.vm_id(vm), Primary).await.expect("the VM is readable").expect("the VM exists")
     }
 
@@ -124,20 +125,20 @@ impl Suite<'_> {
         Update { attach: Vec::new(), detach: vec![Detach { disk: self.disk_id(handle), force }], deleted: Vec::new() }
     }
 
-    async fn apply(&self, vm: &Machine, update: Update) -> Result<(), CloudError> {
+    async fn apply(&self, vm: &NodeIds, update: Update) -> Result<(), CloudError> {
         self.cloud.update(&self.vm(vm).await, &update, Primary).await
     }
 
-    async fn attach(&self, vm: &Machine, handle: &str, lun: u8) -> Result<(), CloudError> {
+    async fn attach(&self, vm: &NodeIds, handle: &str, lun: u8) -> Result<(), CloudError> {
         self.apply(vm, self.attaching(handle, lun).await).await
     }
 
-    async fn is_at(&self, vm: &Machine, handle: &str, lun: u8) -> bool {
-        self.bench.real_lun(vm, handle).await.is_some_and(|real| real == Lun::new(lun) || !self.bench.has_luns())
+    async fn is_at(&self, vm: &NodeIds, handle: &str, lun: u8) -> bool {
+        self.fixture.real_lun(vm, handle).await.is_some_and(|real| real == Lun::new(lun) || !self.fixture.has_luns())
     }
 
-    async fn vm_and_disk(&self) -> (Machine, String) {
-        (self.bench.add_vm().await, self.bench.add_disk(1).await)
+    async fn vm_and_disk(&self) -> (NodeIds, String) {
+        (self.fixture.add_vm().await, self.fixture.add_disk(1).await)
     }
 
     fn text_that_is_no_id_is_refused_for_good(&self) {
@@ -154,31 +155,31 @@ impl Suite<'_> {
             assert_eq!(self.attach(&vm, &disk, 2).await, Ok(()));
             assert!(self.is_at(&vm, &disk, 2).await);
             let read = self.vm(&vm).await;
-            let entry = read.entry(&self.disk_id(&disk)).map(|entry| (entry.lun, entry.leaving));
+            let entry = read.data_disk(&self.disk_id(&disk)).map(|entry| (entry.lun, entry.leaving));
             assert_eq!(
-                (read.health, entry),
-                (Health::Settled, Some((self.bench.has_luns().then_some(Lun::new(2)), false)))
+                (read.provisioning_state, entry),
+                (ProvisioningState::Succeeded, Some((self.fixture.has_luns().then_some(Lun::new(2)), false)))
             );
-            assert_eq!(self.disk(&disk).await.holders, [self.vm_id(&vm)]);
+            assert_eq!(self.disk(&disk).await.attached_to, [self.vm_id(&vm)]);
 
             assert_eq!(self.apply(&vm, self.detaching(&disk, force)).await, Ok(()));
-            assert_eq!(self.bench.real_lun(&vm, &disk).await, None);
-            assert_eq!((self.vm(&vm).await.entries, self.disk(&disk).await.holders), (vec![], vec![]));
+            assert_eq!(self.fixture.real_lun(&vm, &disk).await, None);
+            assert_eq!((self.vm(&vm).await.data_disks, self.disk(&disk).await.attached_to), (vec![], vec![]));
         }
     }
 
     async fn disks_that_an_update_does_not_name_stay(&self) {
         let (vm, old) = self.vm_and_disk().await;
-        let (new, foreign) = (self.bench.add_disk(1).await, self.bench.add_disk(1).await);
+        let (new, foreign) = (self.fixture.add_disk(1).await, self.fixture.add_disk(1).await);
         assert_eq!(self.attach(&vm, &old, 0).await, Ok(()));
         let stale = self.vm(&vm).await;
-        self.bench.attach_behind_our_back(&vm, &foreign).await;
+        self.fixture.attach_behind_our_back(&vm, &foreign).await;
         let swap = Update { detach: self.detaching(&old, false).detach, ..self.attaching(&new, 1).await };
         assert_eq!(self.cloud.update(&stale, &swap, Primary).await, Ok(()));
         assert_eq!(self.apply(&vm, Update::default()).await, Ok(()));
-        assert_eq!(self.bench.real_lun(&vm, &old).await, None);
+        assert_eq!(self.fixture.real_lun(&vm, &old).await, None);
         assert!(self.is_at(&vm, &new, 1).await);
-        assert!(self.bench.real_lun(&vm, &foreign).await.is_some(), "another client's disk was dropped");
+        assert!(self.fixture.real_lun(&vm, &foreign).await.is_some(), "another client's disk was dropped");
     }
 
     async fn repeating_an_update_changes_nothing(&self) {
@@ -189,62 +190,65 @@ impl Suite<'_> {
         }
         for _ in 0..2 {
             assert_eq!(self.apply(&vm, self.detaching(&disk, false)).await, Ok(()));
-            assert_eq!(self.bench.real_lun(&vm, &disk).await, None);
+            assert_eq!(self.fixture.real_lun(&vm, &disk).await, None);
         }
     }
 
     async fn a_disk_that_another_vm_holds_is_left_there_and_blamed(&self) {
         let ((vm, innocent), (other, held)) = (self.vm_and_disk().await, self.vm_and_disk().await);
-        self.bench.attach_behind_our_back(&other, &held).await;
+        self.fixture.attach_behind_our_back(&other, &held).await;
         let mut both = self.attaching(&innocent, 0).await;
         both.attach.extend(self.attaching(&held, 1).await.attach);
         let error = self.apply(&vm, both).await.expect_err("a held disk was attached");
-        assert_eq!(error.blame, Blame::Disk(self.disk_id(&held)), "{error}");
-        let untouched = self.bench.real_lun(&vm, &innocent).await.is_none();
+        assert_eq!(error.failed_disk, FailedDisk::Named(self.disk_id(&held)), "{error}");
+        let untouched = self.fixture.real_lun(&vm, &innocent).await.is_none();
         assert!(error.kind == ErrorKind::Uncertain || (error.kind == ErrorKind::Held && untouched), "{error:?}");
-        assert_eq!(self.bench.real_lun(&vm, &held).await, None);
-        assert_eq!(self.disk(&held).await.holders, [self.vm_id(&other)]);
+        assert_eq!(self.fixture.real_lun(&vm, &held).await, None);
+        assert_eq!(self.disk(&held).await.attached_to, [self.vm_id(&other)]);
     }
 
     async fn a_shared_disk_names_every_holder(&self) {
         let (first, second, disk) =
-            (self.bench.add_vm().await, self.bench.add_vm().await, self.bench.add_disk(2).await);
+            (self.fixture.add_vm().await, self.fixture.add_vm().await, self.fixture.add_disk(2).await);
         assert_eq!(self.attach(&first, &disk, 0).await, Ok(()));
         assert_eq!(self.attach(&second, &disk, 3).await, Ok(()));
         let read = self.disk(&disk).await;
-        assert!(read.max_shares >= 2 && read.holders.len() == 2, "{read:?}");
-        assert!([&first, &second].iter().all(|vm| read.holders.contains(&self.vm_id(vm))));
+        assert!(read.max_shares >= 2 && read.attached_to.len() == 2, "{read:?}");
+        assert!([&first, &second].iter().all(|vm| read.attached_to.contains(&self.vm_id(vm))));
         assert_eq!(self.apply(&first, self.detaching(&disk, false)).await, Ok(()));
-        assert_eq!(self.disk(&disk).await.holders, [self.vm_id(&second)]);
+        assert_eq!(self.disk(&disk).await.attached_to, [self.vm_id(&second)]);
     }
 
     async fn a_failure_after_acceptance_is_uncertain_and_can_be_redone(&self) {
         let (vm, disk) = self.vm_and_disk().await;
-        self.bench.fail_next_update().await;
+        self.fixture.fail_next_update().await;
         assert_eq!(self.attach(&vm, &disk, 0).await.map_err(|error| error.kind), Err(ErrorKind::Uncertain));
         let read = self.vm(&vm).await;
-        assert!(read.health != Health::Settled || read.entries.is_empty(), "a failed attach looks like a good one");
+        assert!(
+            read.provisioning_state != ProvisioningState::Succeeded || read.data_disks.is_empty(),
+            "a failed attach looks like a good one"
+        );
         assert_eq!(self.attach(&vm, &disk, 0).await, Ok(()));
         assert!(self.is_at(&vm, &disk, 0).await);
 
-        self.bench.fail_next_update().await;
+        self.fixture.fail_next_update().await;
         let failed = self.apply(&vm, self.detaching(&disk, false)).await;
         assert_eq!(failed.map_err(|error| error.kind), Err(ErrorKind::Uncertain));
         assert_eq!(self.apply(&vm, self.detaching(&disk, false)).await, Ok(()));
-        assert_eq!(self.bench.real_lun(&vm, &disk).await, None);
+        assert_eq!(self.fixture.real_lun(&vm, &disk).await, None);
     }
 
     async fn what_is_gone_reads_as_absent(&self) {
         let (vm, disk) = self.vm_and_disk().await;
         let (read, update) = (self.vm(&vm).await, self.attaching(&disk, 0).await);
-        self.bench.delete_disk(&disk).await;
+        self.fixture.delete_disk(&disk).await;
         assert_eq!(self.cloud.disk(&self.disk_id(&disk), Primary).await, Ok(None));
         let error = self.cloud.update(&read, &update, Primary).await.expect_err("a deleted disk was attached");
         assert!(matches!(error.kind, ErrorKind::Final | ErrorKind::Uncertain), "{error:?}");
-        assert_eq!(error.blame, Blame::Disk(self.disk_id(&disk)), "{error}");
+        assert_eq!(error.failed_disk, FailedDisk::Named(self.disk_id(&disk)), "{error}");
 
-        let update = self.attaching(&self.bench.add_disk(1).await, 0).await;
-        self.bench.delete_vm(&vm).await;
+        let update = self.attaching(&self.fixture.add_disk(1).await, 0).await;
+        self.fixture.delete_vm(&vm).await;
         assert_eq!(self.cloud.vm(&read.id, Primary).await, Ok(None));
         assert_eq!(self.cloud.power(&read.id, Primary).await, Ok(None));
         assert_eq!(self.power_off(&vm, None).await, Ok(()));
@@ -253,27 +257,27 @@ impl Suite<'_> {
     }
 
     async fn an_error_never_reads_as_absent(&self) {
-        let ((vm, disk), other) = (self.vm_and_disk().await, self.bench.add_vm().await);
-        self.bench.forbid(true).await;
+        let ((vm, disk), other) = (self.vm_and_disk().await, self.fixture.add_vm().await);
+        self.fixture.forbid(true).await;
         assert!(self.cloud.vm(&self.vm_id(&vm), Primary).await.is_err());
         assert!(self.cloud.disk(&self.disk_id(&disk), Primary).await.is_err());
         assert!(self.cloud.find_vm(&vm.node_id, Primary).await.is_err());
         assert!(self.delete(&disk, None).await.is_err());
         assert!(self.cloud.power(&self.vm_id(&vm), Primary).await.is_err());
         assert!(self.power_off(&vm, None).await.is_err());
-        let survey = self.cloud.survey(&[self.vm_id(&vm), self.vm_id(&other)]).await;
+        let survey = self.cloud.list_vms(&[self.vm_id(&vm), self.vm_id(&other)]).await;
         assert!(matches!(survey[..], [(_, Err(_)), (_, Err(_))]), "{survey:?}");
-        self.bench.forbid(false).await;
+        self.fixture.forbid(false).await;
     }
 
     async fn a_survey_agrees_with_single_reads(&self) {
         let ((busy, disk), idle, gone) =
-            (self.vm_and_disk().await, self.bench.add_vm().await, self.bench.add_vm().await);
-        self.bench.attach_behind_our_back(&busy, &disk).await;
-        self.bench.delete_vm(&gone).await;
+            (self.vm_and_disk().await, self.fixture.add_vm().await, self.fixture.add_vm().await);
+        self.fixture.attach_behind_our_back(&busy, &disk).await;
+        self.fixture.delete_vm(&gone).await;
         let nonsense = VmId::new("?");
         let ids = [self.vm_id(&busy), nonsense.clone(), self.vm_id(&gone), self.vm_id(&idle)];
-        let survey: BTreeMap<_, _> = self.cloud.survey(&ids).await.into_iter().collect();
+        let survey: BTreeMap<_, _> = self.cloud.list_vms(&ids).await.into_iter().collect();
         assert_eq!(survey[&self.vm_id(&busy)], Ok(Some(self.vm(&busy).await)));
         assert_eq!(survey[&self.vm_id(&idle)], Ok(Some(self.vm(&idle).await)));
         assert_eq!(survey[&self.vm_id(&gone)], Ok(None));
@@ -282,7 +286,7 @@ impl Suite<'_> {
 
     async fn a_list_of_many_disks_agrees_with_single_reads(&self) {
         let ((vm, held), (_, free)) = (self.vm_and_disk().await, self.vm_and_disk().await);
-        self.bench.attach_behind_our_back(&vm, &held).await;
+        self.fixture.attach_behind_our_back(&vm, &held).await;
         let mut asked = vec![self.disk_id(&held), self.disk_id(&free)];
         let mut expected = Vec::new();
         for disk in &asked {
@@ -295,7 +299,9 @@ impl Suite<'_> {
         let listed = self.cloud.list_disks(&asked).await.expect("disks can be listed");
         // A list may spell a disk's id in another case.
         let facts = |disks: Vec<Disk>| {
-            BTreeMap::from_iter(disks.into_iter().map(|it| (it.id, (it.holders, it.max_shares, it.publish_context))))
+            BTreeMap::from_iter(
+                disks.into_iter().map(|it| (it.id, (it.attached_to, it.max_shares, it.publish_context))),
+            )
         };
         assert_eq!((listed.len(), facts(listed)), (2, facts(expected)));
     }
@@ -303,14 +309,14 @@ impl Suite<'_> {
     async fn nothing_is_done_without_authority(&self) {
         let (vm, disk) = self.vm_and_disk().await;
         let (read, update) = (self.vm(&vm).await, self.attaching(&disk, 0).await);
-        let (order, new) = self.order("pv-unauthorised");
-        self.bench.authority().revoke();
-        assert_eq!(self.create(&order, &new).await, Err(ErrorKind::Retryable));
+        let (request, new) = self.volume_request("pv-unauthorised");
+        self.fixture.authority().revoke();
+        assert_eq!(self.create(&request, &new).await, Err(ErrorKind::Retryable));
         assert_eq!(self.delete(&disk, None).await, Err(ErrorKind::Retryable));
         assert_eq!(self.power_off(&vm, None).await, Err(ErrorKind::Retryable));
-        assert!(self.bench.has_memory(&vm).await);
-        assert!(self.bench.disk_exists(&disk).await && self.made(&order, &new).await.is_empty());
+        assert!(self.fixture.has_memory(&vm).await);
+        assert!(self.fixture.disk_exists(&disk).await && self.made(&request, &new).await.is_empty());
         assert_eq!(self.cloud.update(&read, &update, Primary).await.map_err(|it| it.kind), Err(ErrorKind::Retryable));
-        assert_eq!(self.bench.real_lun(&vm, &disk).await, None);
+        assert_eq!(self.fixture.real_lun(&vm, &disk).await, None);
     }
 }

@@ -31,7 +31,7 @@ impl Bounds {
     pub const LIST: Self = Self { time: Duration::from_secs(120), bytes: 64 << 20 };
 }
 
-/// Has no `Debug`: its body can hold a token, and its headers a signed URL.
+/// A server's reply. It has no `Debug`, since its body can hold a token, and its headers a signed URL.
 pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
@@ -89,7 +89,7 @@ impl HttpError {
 pub struct Http {
     /// Obeys `HTTPS_PROXY` and `NO_PROXY`.
     remote: Client,
-    /// For loopback and the instance metadata service, which no proxy can reach.
+    /// The client for loopback and the instance metadata service, which no proxy can reach.
     local: Client,
     setting: &'static str,
     confined: bool,

@@ -3,6 +3,7 @@
 //! Internal to diskmoor: nothing here is stable between releases.
 
 mod authority;
+pub mod budget;
 #[cfg(feature = "contract")]
 pub mod contract;
 pub mod http;
@@ -13,14 +14,9 @@ pub mod traffic;
 use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
-use diskmoor_core::{
-    capabilities::Capabilities,
-    cloud::{CloudError, Code, Disk, ErrorKind, Power, Priority, Update, Vm},
-    ids::{DiskId, VmId},
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    usage::Usage,
-    view::Attributes,
+use diskmoor_types::{
+    Attributes, Capabilities, CloudError, Code, Disk, DiskId, ErrorKind, Power, Priority, Resize, Resized, Snapshot,
+    SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
 };
 
 pub use self::{
@@ -48,7 +44,7 @@ pub trait Cloud: Send + Sync + 'static {
     }
 
     /// The cheapest call that shows whether the back end can be reached and accepts our identity. It needs no disk,
-    /// changes nothing, and counts as upkeep.
+    /// changes nothing, and counts as background work.
     async fn probe(&self) -> Result<(), CloudError> {
         Ok(())
     }
@@ -64,14 +60,14 @@ pub trait Cloud: Send + Sync + 'static {
 
     async fn disk(&self, disk: &DiskId, priority: Priority) -> Result<Option<Disk>, CloudError>;
 
-    /// `None` only for a VM that can no longer write: see [`Vm::deletion_unconfirmed`].
+    /// Reads a VM. Gives `None` only for a VM that can no longer write: see [`Vm::deletion_unconfirmed`].
     async fn vm(&self, vm: &VmId, priority: Priority) -> Result<Option<Vm>, CloudError>;
 
-    /// Reads many VMs in as few calls as the cloud allows, as upkeep. One that could not be read has an
-    /// error of its own and does not hide the others.
-    async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)>;
+    /// Reads many VMs in as few calls as the cloud allows, in the background. One that could not be read has an error
+    /// of its own and does not hide the others.
+    async fn list_vms(&self, vms: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)>;
 
-    /// Reads many disks by listing them, as upkeep. A disk that is left out may still exist: the back end skips
+    /// Reads many disks by listing them, in the background. A disk that is left out may still exist: the back end skips
     /// whatever is cheaper to read singly.
     async fn list_disks(&self, _: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
         Ok(Vec::new())
@@ -99,7 +95,7 @@ pub trait Cloud: Send + Sync + 'static {
         &self,
         _: &DiskId,
         _: &VmId,
-        _: &Usage,
+        _: &VolumeCapability,
         _context: &Attributes,
         _: &Secrets,
     ) -> Result<Attributes, CloudError> {
@@ -111,8 +107,8 @@ pub trait Cloud: Send + Sync + 'static {
         Err(unsupported("detach a disk in one call"))
     }
 
-    /// Where only holders are listed, this takes the place of [`Self::survey`]. A disk that could not be read is
-    /// left out.
+    /// The VMs that hold each disk. Where only holders are listed, this takes the place of [`Self::list_vms`]. A disk
+    /// that could not be read is left out.
     async fn holders(&self, _: &[DiskId]) -> Result<BTreeMap<DiskId, Vec<VmId>>, CloudError> {
         Err(unsupported("list the holders of disks"))
     }
@@ -129,24 +125,24 @@ pub trait Cloud: Send + Sync + 'static {
     /// and values may be in any case. Makes no call.
     fn sharing_obstacle(&self, attributes: &Attributes) -> Option<String>;
 
-    /// The disk that `order` yields. Makes no call, and gives the same answer under the same configuration. A
+    /// The disk that the request yields. Makes no call, and gives the same answer under the same configuration. A
     /// parameter that the back end does not support is refused by name.
-    fn design(&self, order: &Order) -> Result<Blueprint, CloudError>;
+    fn resolve_volume(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError>;
 
-    /// Makes the disk as `order` says, marked with the order's PV name, and succeeds only once it is provisioned
-    /// and all of its source's data can be read from it. It can be repeated. `handle` is that of an earlier design, and wins over
-    /// today's. A disk without that mark is never changed or adopted. `Final` means that no disk is left, and with
-    /// `ResourceExhausted` that this place has no room.
+    /// Makes the disk as the request says, marked with its PV name, and succeeds only once it is provisioned and all of
+    /// its source's data can be read from it. It can be repeated. `handle` is that of an earlier
+    /// [`Self::resolve_volume`], and wins over today's. A disk without that mark is never changed or adopted. `Final`
+    /// means that no disk is left, and with `ResourceExhausted` that this place has no room.
     async fn create_disk(
         &self,
-        order: &Order,
+        request: &VolumeRequest,
         handle: &str,
         secrets: &Secrets,
         priority: Priority,
-    ) -> Result<Blueprint, CloudError>;
+    ) -> Result<VolumeSpec, CloudError>;
 
-    /// The disks that requests to create PersistentVolume `pv` may have made, as upkeep. `handle` is that of the order's
-    /// design. A back end that answers for its earlier requests itself gives none.
+    /// The disks that requests to create PersistentVolume `pv` may have made, read in the background. `handle` is the
+    /// one that the request resolved to. A back end that answers for its earlier requests itself gives none.
     async fn disks_made_for(&self, _pv: &str, _handle: &str) -> Result<Vec<DiskId>, CloudError> {
         Ok(Vec::new())
     }
@@ -177,7 +173,7 @@ pub trait Cloud: Send + Sync + 'static {
     /// Returns once the snapshot is cut, which may be long before it is ready. It is repeated until then, and
     /// gives the same snapshot each time, even if the disk has gone since. `Final` means that none is left, unless
     /// the code is `PermissionDenied` or `Unauthenticated`.
-    async fn create_snapshot(&self, _: &SnapshotOrder, _: &Secrets, _: Priority) -> Result<Snapshot, CloudError> {
+    async fn create_snapshot(&self, _: &SnapshotRequest, _: &Secrets, _: Priority) -> Result<Snapshot, CloudError> {
         Err(unsupported("take a snapshot"))
     }
 
@@ -196,7 +192,7 @@ pub trait Cloud: Send + Sync + 'static {
     }
 }
 
-/// For an operation that the back end's capabilities leave out.
+/// The error for an operation that the back end's capabilities leave out.
 pub fn unsupported(what: &str) -> CloudError {
     let message = format!("this back end cannot {what}; use a volume of one that can");
     CloudError::new(ErrorKind::Final, Code::Unimplemented, message)

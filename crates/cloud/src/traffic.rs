@@ -15,7 +15,7 @@ pub enum Ending {
     Throttled,
     /// The caller's identity was not accepted, or lacks the right.
     Denied,
-    /// Any other fault of the request. "Not found" is one, and is often the answer that was hoped for.
+    /// The request had any other fault. "Not found" is one, and is often the answer that was hoped for.
     Refused,
     /// A fault of the server.
     Failed,
@@ -64,7 +64,8 @@ impl Requests {
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub requests: Requests,
-    /// For each kind of bucket, always the same few: the share that is left of the emptiest, from 0 to 1.
+    /// The budget by kind of bucket, of which there are always the same few: the share that is left of the emptiest,
+    /// from 0 to 1.
     pub budgets: Vec<(&'static str, f64)>,
     /// What remains of the longest pause that the cloud has asked for.
     pub pause: Duration,

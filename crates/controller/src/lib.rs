@@ -1,108 +1,81 @@
-//! The controller: everything around the planner that does I/O.
+//! The controller: everything round the planner that does I/O.
 //!
-//! Watches fill a [`cache`]. A change to it starts a pass over one disk in [`reconcile`], which carries out the
-//! planner's steps. Cloud work runs apart from the passes, in [`observe`], [`vm_queue`], [`publish`] and [`chores`], and
-//! reports back through the disk's [`desk`].
+//! The modules are layers, and each imports only those in earlier rows:
 //!
-//! Internal to diskmoor: nothing here is stable between releases.
+//! 1. `clock`, `leadership`, `queue` and `relist` are small parts that know nothing of disks.
+//! 2. `settings` is what a controller is started with, and `telemetry` measures it.
+//! 3. `api_server` makes calls to the API server, and `cache` keeps its objects in memory.
+//! 4. `states` has each key's state, and turns whatever happens into a reconcile.
+//! 5. `cluster` watches, reads and writes objects. It never calls the cloud.
+//! 6. `executor` calls the cloud. It never writes an object.
+//! 7. `reconciler` plans one key and carries the plan out. Beside it are the entry points, from which work comes that no
+//!    change to an object brings: `audit`, `csi`, `heartbeats`, `late_disks`, `leader`, `monitor` and `webhook`.
+//!
+//! This file builds the parts and runs them. Internal to diskmoor: nothing here is stable between releases.
 
-mod alter;
+mod api_server;
 mod audit;
 mod cache;
-mod calls;
-mod chores;
-mod client;
 mod clock;
-mod context;
-mod deleted_disks;
-mod desk;
-mod duplicate_nodes;
-mod errands;
-mod events;
-mod failover;
-mod handback;
+mod cluster;
+mod csi;
+mod executor;
+mod heartbeats;
 mod late_disks;
+#[cfg(test)]
+mod layers;
 mod leader;
-mod listings;
-mod observe;
-mod pass_queue;
-mod peers;
-mod pods;
-mod preflight;
-mod publish;
-mod reconcile;
-mod reread;
-mod resync;
-mod rewording;
-mod secrets;
-mod service;
+mod leadership;
+mod monitor;
+mod queue;
+mod reconciler;
+mod relist;
+mod settings;
+mod states;
 mod telemetry;
-mod vm_queue;
-mod vm_reads;
-mod watch;
 mod webhook;
-mod write;
 
-use std::{
-    net::SocketAddr,
-    path::PathBuf,
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{fmt::Debug, sync::Arc};
 
 use diskmoor_cloud::{Authority, Cloud};
-use diskmoor_core::vigil::FailoverPolicy;
+use diskmoor_core::config::{BackendRules, Config};
+use diskmoor_types::{Attributes, CloudError, DiskId, Sidecars, VmId, VolumeRequest, VolumeSpec};
 use futures::future::BoxFuture;
+use parking_lot::RwLock;
 use tokio::task::JoinSet;
 use tracing::info;
 
-pub use crate::{
-    client::{connect, is_outage},
-    clock::Clock,
-    telemetry::{Monitor, ROOT_MARK},
+use crate::{
+    api_server::{Events, preflight},
+    audit::Audit,
+    cache::{Cache, IdParser},
+    cluster::{Cluster, resync, watch},
+    executor::Executor,
+    late_disks::LateDisks,
+    leader::{Election, LatestStatus},
+    leadership::Leadership,
+    monitor::{Sources, leader_status},
+    reconciler::Reconciler,
+    relist::Relist,
+    states::States,
+    telemetry::Telemetry,
 };
-use crate::{context::Context, leader::Election};
 
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub driver: String,
-    /// Where the AzVolumes and AzVolumeAttachments are.
-    pub namespace: String,
-    /// `None` runs without leader election.
-    pub election: Option<ElectionSettings>,
-    /// Where to serve the webhook that steers pods, if anywhere.
-    pub webhook: Option<SocketAddr>,
-    /// Where to serve the CSI Controller service. With one, the sidecars' jobs are left to them.
-    pub csi_endpoint: Option<PathBuf>,
-    pub cloud_timeout: Duration,
-    pub audit_interval: Duration,
-    pub failover: FailoverPolicy,
-    pub allow_inline_volumes: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct ElectionSettings {
-    pub namespace: String,
-    pub lease_duration: Duration,
-}
-
-/// All that the controller takes from its surroundings.
-pub struct Wiring {
-    pub client: kube::Client,
-    pub cloud: Arc<dyn Cloud>,
-    /// The one that `cloud` checks.
-    pub authority: Authority,
-    /// This process's name in Leases and events.
-    pub identity: String,
-    pub clock: Clock,
-}
+pub use crate::{
+    api_server::{ApiError, connect, is_outage},
+    clock::Clock,
+    leader::LeadershipError,
+    monitor::{Monitor, ProbeFailure},
+    settings::{Dependencies, ElectionSettings, Settings},
+    telemetry::ROOT_MARK,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot make a Kubernetes client: {0}; check the kubeconfig")]
     Client(#[from] kube::Error),
     #[error("stopped leading because {0}; another replica takes over, and this one should be restarted")]
-    LostLeadership(String),
+    LostLeadership(LeadershipError),
     #[error("{0}; check --csi-endpoint")]
     Socket(#[from] diskmoor_csi::socket::Error),
     #[error("a background task ended unexpectedly; restart the controller")]
@@ -120,89 +93,177 @@ pub async fn run(
     shutdown: impl Future<Output = ()> + Send,
 ) -> Result<(), Error> {
     let (client, identity) = (connect(config.clone())?, leader::identity());
-    let context = Context::new(Wiring { client, cloud, authority, identity, clock: Clock::default() }, settings);
-    monitor.observe(&context);
-    let report = telemetry::report::start(&context, &monitor);
+    let dependencies = Dependencies { client, cloud, authority, identity, clock: Clock::default() };
+    let controller = Controller::new(&dependencies, settings, monitor);
+    let status = controller.start_monitoring();
     // The client's own retries would outlast a renewal's deadline.
     let mut config = config;
     config.default_retry = false;
-    let election = Election::new(&context, &connect(config)?, Some(report));
-    start(context, election, monitor, Box::pin(shutdown)).await
+    let election = controller.election(&Dependencies { client: connect(config)?, ..dependencies }, Some(status));
+    controller.run_boxed(election, Box::pin(shutdown)).await
 }
 
-/// The same in surroundings of the caller's making. Its course depends on nothing else: it has no
-/// randomness, and no order that a hash decides.
-pub async fn run_wired(
-    wiring: Wiring,
+/// Runs a controller on dependencies of the caller's making. Its course depends on nothing else: it has no randomness, and
+/// no order that a hash decides.
+pub async fn run_with(
+    dependencies: Dependencies,
     settings: Settings,
     shutdown: impl Future<Output = ()> + Send,
 ) -> Result<(), Error> {
-    let context = Context::new(wiring, settings);
-    let election = Election::new(&context, &context.client, None);
-    start(context, election, Monitor::default(), Box::pin(shutdown)).await
+    let controller = Controller::new(&dependencies, settings, Monitor::default());
+    let election = controller.election(&dependencies, None);
+    controller.run_boxed(election, Box::pin(shutdown)).await
 }
 
-/// An async function is compiled into each crate that awaits it, with all that it calls. Behind a box, it is compiled once.
-#[inline(never)]
-fn start<'a>(
-    context: Arc<Context>,
-    election: Option<Election>,
+/// The parts of one controller.
+struct Controller {
+    settings: Settings,
+    config: Config,
+    identity: String,
+    clock: Clock,
     monitor: Monitor,
-    shutdown: BoxFuture<'a, ()>,
-) -> BoxFuture<'a, Result<(), Error>> {
-    Box::pin(control(context, election, monitor, shutdown))
+    cluster: Arc<Cluster>,
+    executor: Arc<Executor>,
 }
 
-async fn control(
-    context: Arc<Context>,
-    mut election: Option<Election>,
-    monitor: Monitor,
-    shutdown: BoxFuture<'_, ()>,
-) -> Result<(), Error> {
-    let authority = &context.authority;
-    let work = async {
-        preflight::await_crds(&context.client).await;
+impl Controller {
+    fn new(dependencies: &Dependencies, settings: Settings, monitor: Monitor) -> Self {
+        let (clock, identity) = (dependencies.clock, dependencies.identity.clone());
+        let telemetry = Arc::new(Telemetry::new(monitor.is_traced(), clock));
+        let cloud = telemetry.measure(dependencies.cloud.clone());
+        let (backend, capabilities) = (Arc::new(Backend(cloud.clone())), cloud.capabilities());
+        let config = Config {
+            driver: settings.driver.clone(),
+            cloud_timeout: settings.cloud_timeout,
+            capabilities,
+            sidecars: if settings.csi_endpoint.is_some() { Sidecars::default() } else { capabilities.sidecars() },
+            backend: backend.clone(),
+            failover: settings.failover.clone(),
+            allow_inline_volumes: settings.allow_inline_volumes,
+        };
+        let cache = Arc::new(RwLock::new(Cache::new(backend, &config)));
+        let (leadership, relist) =
+            (Arc::new(Leadership::new(dependencies.authority.clone())), Arc::new(Relist::default()));
+        let cluster = Arc::new(Cluster {
+            client: dependencies.client.clone(),
+            namespace: settings.namespace.clone(),
+            states: States::new(cache.clone(), leadership.clone(), relist.clone()).into(),
+            events: Events::new(dependencies, telemetry.clone()),
+            cache,
+            leadership,
+            relist,
+            telemetry,
+        });
+        let executor = Executor::new(cloud, settings.cloud_timeout, cluster.clone(), clock).into();
+        Self { settings, config, identity, clock, monitor, cluster, executor }
+    }
+
+    /// Lets the monitor see this controller, and gives the status for the leader's Lease.
+    fn start_monitoring(&self) -> LatestStatus {
+        let sources = Sources {
+            driver: self.settings.driver.clone(),
+            cache: self.cluster.cache.clone(),
+            cloud: self.executor.cloud.clone(),
+            telemetry: self.cluster.telemetry.clone(),
+            leadership: self.cluster.leadership.clone(),
+            clock: self.clock,
+        };
+        self.monitor.observe(sources.clone());
+        leader_status::start(
+            sources,
+            leader_status::of(&self.settings, &self.config, &*self.executor.cloud, self.monitor.backend()),
+        )
+    }
+
+    fn election(&self, dependencies: &Dependencies, status: Option<LatestStatus>) -> Option<Election> {
+        Election::new(dependencies, &self.settings, self.config.sidecars, self.cluster.relist.clone(), status)
+    }
+
+    /// An async function is compiled into each crate that awaits it, with all that it calls. Behind a box, it is compiled once.
+    #[inline(never)]
+    fn run_boxed<'a>(
+        self,
+        mut election: Option<Election>,
+        shutdown: BoxFuture<'a, ()>,
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async move {
+            let (cluster, executor) = (&self.cluster, &self.executor);
+            let _reconciler = Reconciler::start(cluster.clone(), executor.clone(), self.config.clone(), self.clock);
+            let result = tokio::select! {
+                biased;
+                error = csi::serve(self.settings.csi_endpoint.clone(), cluster.clone(), executor.clone()) => Err(error.into()),
+                end = self.work(election.as_mut()) => end,
+                () = shutdown => Ok(()),
+            };
+            cluster.leadership.authority.revoke();
+            if let Some(election) = &mut election {
+                election.resign().await;
+            }
+            result
+        })
+    }
+
+    /// Fills the caches, wins the election, and leads.
+    async fn work(&self, mut election: Option<&mut Election>) -> Result<(), Error> {
+        let (cluster, executor, interval) = (&self.cluster, &self.executor, self.settings.audit_interval);
+        let Cluster { states, leadership, .. } = &**cluster;
+        preflight::await_crds(&cluster.client).await;
         let mut tasks = JoinSet::new();
         // The first lists can hang in an outage too.
-        tasks.spawn(resync::run(context.clone()));
+        tasks.spawn(resync::run(cluster.clone()));
         // A standby keeps its caches filled, so that it can work the moment that it leads.
-        watch::start(&context, &mut tasks).await;
-        let _webhook = webhook::start(&context);
-        if context.policy.can.roles {
-            tasks.spawn(failover::keep_watch(context.clone()));
+        watch::start(cluster, &self.config, &self.identity, &mut tasks).await;
+        let _webhook = webhook::start(cluster, self.settings.webhook);
+        if self.config.capabilities.roles {
+            tasks.spawn(heartbeats::monitor(cluster.clone()));
         }
-        monitor.set_ready();
+        self.monitor.set_ready();
+
         if let Some(election) = &mut election {
-            election.win(authority, |stage| context.handing_back.store(stage.is_some(), Ordering::SeqCst)).await;
+            election.win(&leadership.authority, |stage| leadership.set_handing_back(stage.is_some())).await;
         }
         info!("leading");
         if election.is_none() {
-            handback::begin_work(&context);
+            leadership.set_started(true);
+            states.enqueue_all();
         }
-        tasks.spawn(audit::run(context.clone()));
-        tasks.spawn(late_disks::run(context.clone()));
+        tasks.spawn(Audit::new(cluster.clone(), executor.clone()).run(interval));
+        tasks
+            .spawn(LateDisks { cluster: cluster.clone(), executor: executor.clone(), clock: self.clock }.run(interval));
         let lead = async {
-            match &mut election {
-                Some(election) => handback::lead(&context, election).await,
+            match election {
+                Some(election) => leader::lead(states, leadership, election).await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
             biased;
             end = lead => end.map_err(Error::LostLeadership),
-            () = context.hand_over.notified() => Err(Error::LostLeadership("its own node has to be fenced".into())),
+            () = leadership.asked_to_step_down() => Err(Error::LostLeadership(LeadershipError::OwnNodeFenced)),
             _ = tasks.join_next() => Err(Error::TaskEnded),
         }
-    };
-    let result = tokio::select! {
-        biased;
-        error = service::serve(&context) => Err(error.into()),
-        end = work => end,
-        () = shutdown => Ok(()),
-    };
-    authority.revoke();
-    if let Some(election) = &mut election {
-        election.resign().await;
     }
-    result
+}
+
+/// What the planner and the cache may ask of a back end, none of which makes a call.
+struct Backend(Arc<dyn Cloud>);
+
+impl BackendRules for Backend {
+    fn resolve_volume(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        self.0.resolve_volume(request)
+    }
+
+    fn sharing_obstacle(&self, attributes: &Attributes) -> Option<String> {
+        self.0.sharing_obstacle(attributes)
+    }
+}
+
+impl IdParser for Backend {
+    fn disk_id(&self, handle: &str) -> Result<DiskId, CloudError> {
+        self.0.disk_id(handle)
+    }
+
+    fn vm_id(&self, provider_id: &str) -> Result<VmId, CloudError> {
+        self.0.vm_id(provider_id)
+    }
 }

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use diskmoor_types::{CloudError, ErrorKind};
 use sha2::{Digest, Sha256};
-
-use crate::cloud::{CloudError, ErrorKind};
 
 const FIRST: Duration = Duration::from_secs(1);
 pub const LONGEST: Duration = Duration::from_secs(300);
@@ -17,7 +16,7 @@ pub fn after_failures(failures: u32, cap: Duration, seed: &str) -> Duration {
     full - full / 4 * u32::from(digest[0]) / 255
 }
 
-/// The same, and never less than the cloud asked for.
+/// The delay of [`after_failures`], and never less than the cloud asked for.
 pub fn after_error(error: &CloudError, failures: u32, cap: Duration, seed: &str) -> Duration {
     let asked = if let ErrorKind::Throttled { retry_after } = error.kind { retry_after } else { Duration::ZERO };
     after_failures(failures, cap, seed).max(asked)

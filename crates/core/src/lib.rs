@@ -1,50 +1,36 @@
 //! Every decision that diskmoor makes, as pure functions of a view and a time.
 //!
-//! Data flows one way. [`trim`] reduces Kubernetes objects to the parts of a [`view::View`], [`plan::plan`] turns
-//! a view into [`step::Step`]s, and [`batch`] turns the cloud jobs among them into VM updates.
+//! The modules are layers, and each imports only those before it in this list:
+//!
+//! 1. [`names`], [`reason`], [`backoff`], [`selector`], [`safeguard`] and [`config`] are the vocabulary.
+//! 2. [`objects`] reduces Kubernetes objects to the fields that decisions use.
+//! 3. [`ops`] describes cloud operations, cloud reads and CSI calls, with their results.
+//! 4. [`view`] gathers all that is known about one [`view::Key`], such as a disk.
+//! 5. [`plan`] is what the planner asks for: writes, reads and events.
+//! 6. [`state`] is what a controller remembers about a key between two plans.
+//! 7. [`planner`] turns a view into a plan. Beside it, [`vm_batch`] merges operations into VM updates, [`audit`] compares
+//!    the cloud with the records, [`steering`] ranks nodes for a new pod, and [`urgency`] orders the work.
 //!
 //! Internal to diskmoor: nothing here is stable between releases.
 
-pub mod alteration;
-mod as_json;
 pub mod audit;
 pub mod backoff;
-pub mod batch;
-pub mod bound;
-pub mod budget;
-pub mod call;
-pub mod capabilities;
-pub mod claim;
-pub mod cloud;
-pub mod copy;
-pub mod foreign;
-pub mod handback;
-pub mod heartbeats;
-pub mod ids;
-mod in_tree;
+pub mod config;
 pub mod names;
-pub mod offer;
-pub mod order;
-pub mod placement;
+pub mod objects;
+pub mod ops;
 pub mod plan;
-pub mod pod;
-pub mod quantity;
-pub mod report;
-pub mod reserved;
+pub mod planner;
+pub mod reason;
 pub mod safeguard;
 pub mod selector;
-pub mod sighting;
-pub mod site;
-pub mod snapshot;
-pub mod steer;
-pub mod step;
-pub mod trim;
+pub mod state;
+pub mod steering;
+#[cfg(test)]
+mod testing;
 pub mod urgency;
-pub mod usage;
 pub mod view;
-pub mod vigil;
-pub mod wait;
-pub mod wishes;
+pub mod vm_batch;
 
 // The feature exists to show that the failover tests can fail.
 #[cfg(all(feature = "no-fence", not(debug_assertions)))]

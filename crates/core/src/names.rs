@@ -1,30 +1,32 @@
 //! Names and labels of the objects that we make or look for.
 
+use std::fmt::Debug;
+
 use diskmoor_api::{Role, keys};
+use diskmoor_types::{Attributes, DiskId, NAME_LIMIT, Sidecars, is_object_name};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use sha2::{Digest, Sha256};
 
-use crate::{capabilities::Jobs, ids::DiskId, report, view::Attributes};
-
-const NAME_LIMIT: usize = 253;
 const LABEL_LIMIT: usize = 63;
 
 pub const NODE_ID_ANNOTATION: &str = "csi.alpha.kubernetes.io/node-id";
 /// Values of the attach and detach requests that we make, by which we know our own records.
-pub const BRIDGE_REQUESTER: &str = "diskmoor-volumeattachment";
+pub const VOLUME_ATTACHMENT_REQUESTER: &str = "diskmoor-volumeattachment";
+pub const CSI_REQUESTER: &str = "diskmoor-csi";
 pub const REPLICA_REQUESTER: &str = "diskmoor-replica";
 pub const CLEANUP_REQUESTER: &str = "diskmoor-dangling";
 /// The value of the attach request that we add to a record which is wanted and lacks one.
 pub const CONTROLLER_REQUESTER: &str = "diskmoor";
 /// In a record's `status.annotation`: the uids of the VolumeAttachments on its node.
 pub const USERS_NOTE: &str = "diskmoor.io/volumeattachment-uids";
-/// In the same place, from an attach that finds the disk off the VM until the record is Attached.
+/// In a record's `status.annotation`, from an attach that finds the disk off the VM until the record is Attached.
 pub const UNUSED_NOTE: &str = "diskmoor.io/not-yet-used";
-/// In the same place: until when a ControllerPublishVolume call that got no answer may still take effect.
+/// In a record's `status.annotation`: until when a ControllerPublishVolume call that got no answer may still take
+/// effect.
 pub const LATE_PUBLISH_NOTE: &str = "diskmoor.io/publish-may-land-until";
 /// In a record's `status.annotation`: until when a request to detach its disk that got no answer may still land.
 pub const LATE_DETACH_NOTE: &str = "diskmoor.io/detach-may-land-until";
-/// In the same place: the Secret that the attach was made with, as `namespace/name`, for the detach.
+/// In a record's `status.annotation`: the Secret that the attach was made with, as `namespace/name`, for the detach.
 pub const PUBLISH_SECRET_NOTE: &str = "diskmoor.io/publish-secret";
 /// On the controller's own pods: the driver's name.
 pub const CONTROLLER_LABEL: &str = "diskmoor.io/controller";
@@ -37,13 +39,12 @@ pub const LAYOUT: &str = "v1beta2";
 pub const V2_LEASE: &str = "csi-azuredisk-controller";
 
 /// On an AzVolume whose disk is being made for a claim, until a PersistentVolume stands for it.
-pub const ORDER_FINALIZER: &str = "diskmoor.io/provisioning";
+pub const PROVISIONING_FINALIZER: &str = "diskmoor.io/provisioning";
 /// On an AzVolume that was made for a claim: the claim, as `namespace/name`.
 pub const CLAIM_ANNOTATION: &str = "diskmoor.io/claim";
 pub const PROVISIONER_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 pub const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
-pub const CINDER_ZONE_KEY: &str = "topology.cinder.csi.openstack.org/zone";
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
 pub const DELETION_SECRET_NAME: &str = "volume.kubernetes.io/provisioner-deletion-secret-name";
@@ -57,13 +58,13 @@ pub const PRE_RESIZE_CAPACITY: &str = "volume.alpha.kubernetes.io/pre-resize-cap
 pub const NO_NODE_EXPANSION: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 pub const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
-/// Beside that one: the resourceVersion on which the latest request to create the snapshot was decided.
+/// On a VolumeSnapshotContent: the resourceVersion on which the latest request to create the snapshot was decided.
 pub const LAST_REQUEST: &str = "diskmoor.io/last-request";
 /// On a VolumeSnapshotContent: the class's parameters with which its snapshot was asked for, as JSON.
 pub const SNAPSHOT_PARAMETERS: &str = "diskmoor.io/snapshot-parameters";
 pub const CONTENT_FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
 
-/// The upstream name, and a spare that no other disk can have.
+/// An object's two possible names: the upstream driver's, and a spare that no other disk can have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     pub plain: String,
@@ -74,8 +75,8 @@ pub fn volume(driver: &str, disk: &DiskId) -> Names {
     names(disk.name(), "", &[driver, disk.as_str()])
 }
 
-/// For the AzVolume that holds the order for this PersistentVolume.
-pub fn order(driver: &str, pv: &str) -> Names {
+/// The names of the AzVolume that holds the request for this PersistentVolume.
+pub fn provisioning(driver: &str, pv: &str) -> Names {
     names(pv, "", &[driver, pv])
 }
 
@@ -89,7 +90,7 @@ pub fn generation_in(version: &str, uid: &str) -> Option<i64> {
     version.strip_prefix(uid)?.strip_prefix('/')?.parse().ok()
 }
 
-/// Tells a claim or a pod from those of the same name in other namespaces.
+/// The `namespace/name` of a claim or a pod.
 pub fn key(object: &ObjectMeta) -> String {
     format!("{}/{}", object.namespace.as_deref().unwrap_or_default(), object.name.as_deref().unwrap_or_default())
 }
@@ -109,19 +110,24 @@ pub fn sanitized_driver(driver: &str) -> String {
     if name.ends_with('-') { name + "X" } else { name }
 }
 
-/// The Leases that a leader holds. Our own comes first, so that two diskmoors exclude each other whichever jobs each
-/// of them does. Records are served in any case, and that is the V2 controller's job.
-pub fn leases(driver: &str, jobs: Jobs) -> Vec<String> {
+/// The Leases that a leader holds. Our own comes first, so that two diskmoors exclude each other whichever sidecars'
+/// work each does. Records are served in any case, so the V2 controller's Lease is always taken.
+pub fn leases(driver: &str, sidecars: Sidecars) -> Vec<String> {
     let prefixes = [
-        (jobs.attacher, "external-attacher-leader-"),
-        (jobs.provisioner, ""),
-        (jobs.resizer, "external-resizer-"),
-        (jobs.snapshotter, "external-snapshotter-leader-"),
+        (sidecars.attacher, "external-attacher-leader-"),
+        (sidecars.provisioner, ""),
+        (sidecars.resizer, "external-resizer-"),
+        (sidecars.snapshotter, "external-snapshotter-leader-"),
     ];
     let sanitized = sanitized_driver(driver).to_lowercase();
     let taken = prefixes.into_iter().filter(|(taken, _)| *taken).map(|(_, prefix)| format!("{prefix}{sanitized}"));
     let v2 = (driver == keys::AZURE_DRIVER).then(|| V2_LEASE.into());
-    [report::lease_name(driver)].into_iter().chain(taken).chain(v2).collect()
+    [own_lease(driver)].into_iter().chain(taken).chain(v2).collect()
+}
+
+/// The name of diskmoor's own Lease, which is in the namespace of `--leader-election-namespace`.
+pub fn own_lease(driver: &str) -> String {
+    format!("diskmoor-{}", sanitized_driver(driver).to_lowercase())
 }
 
 /// Where [`records_lease`] is. No flag moves it, and unlike the records' namespace it cannot be deleted.
@@ -160,12 +166,6 @@ pub fn label_value(text: &str) -> String {
         return text.into();
     }
     with_digest(text, "", &[text], LABEL_LIMIT)
-}
-
-/// Whether `text` is a DNS subdomain, as the names of most kinds have to be.
-pub fn is_object_name(text: &str) -> bool {
-    let inner = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    text.len() <= NAME_LIMIT && text.split('.').all(|part| part.chars().all(inner) && is_bounded(part))
 }
 
 fn names(stem: &str, suffix: &str, identity: &[&str]) -> Names {

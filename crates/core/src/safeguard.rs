@@ -1,5 +1,7 @@
 //! Safeguards that a test can take out, to show that the checks would notice. A release build has no way to.
 
+use std::fmt::Debug;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Safeguard {
     /// A failover waits until the cloud confirms that the node cannot write.
@@ -22,8 +24,8 @@ pub enum Safeguard {
     ReservedLun,
     /// A disk is let go only after its objects were read from the API server.
     FreshRead,
-    /// A claim holds a detach or a demotion back.
-    Claim,
+    /// A node's need for the disk holds a detach or a demotion back.
+    RequiredOnNode,
     /// The right to write is given only while nothing shows another writer.
     SoleWriter,
     /// The watches list again after an outage of the API server or a restore of etcd.
@@ -32,7 +34,7 @@ pub enum Safeguard {
     FewRewordings,
     /// A disk that a VM lists is not taken for attached.
     ProofOfAttach,
-    /// Nor is one that it was told to drop taken for detached.
+    /// A disk that a VM was told to drop is not taken for detached.
     ProofOfDetach,
     /// A disk that nothing in the cluster names is left alone.
     Ownership,
@@ -40,7 +42,7 @@ pub enum Safeguard {
     CopyHasData,
     /// A deletion outwaits an unanswered request to create the disk.
     LateCreate,
-    /// For a day after such a request, a disk that it makes late is looked for.
+    /// For a day after an unanswered request to create a disk, a disk that it makes late is looked for.
     LateDiskSearch,
     /// A disk returns to a VM only once an unanswered request to detach it from there can no longer land.
     LateDetach,
@@ -64,7 +66,7 @@ impl Safeguard {
         REMOVED.get() != Some(self) && !(cfg!(feature = "no-fence") && self == Self::Fence)
     }
 
-    /// Runs `work` without it, on this thread alone.
+    /// Runs `work` without this safeguard, on this thread alone.
     #[cfg(debug_assertions)]
     pub fn removed_for<T>(self, work: impl FnOnce() -> T) -> T {
         let before = REMOVED.replace(Some(self));

@@ -1,26 +1,31 @@
 //! Label selectors and node selector terms.
 
+use std::fmt::Debug;
+
+use diskmoor_types::Attributes;
 use k8s_openapi::{api::core::v1::NodeSelector, apimachinery::pkg::apis::meta::v1::LabelSelector};
 use serde::{Deserialize, Serialize};
-
-use crate::view::Attributes;
 
 /// The one field that a node selector term can match. No label has such a key.
 const NAME_FIELD: &str = " metadata.name";
 
-/// Matches what meets all of its requirements.
+/// The part of a selector's text that cannot be read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct InvalidSelector(pub String);
+
+/// A label selector, which matches the labels that meet all of its requirements.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Selector(Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Requirement {
     key: String,
-    /// As Kubernetes names it. One that we do not know matches nothing.
+    /// The operator as Kubernetes names it. One that we do not know matches nothing.
     operator: String,
     values: Vec<String>,
 }
 
-/// Matches the nodes that meet any of its terms.
+/// A node affinity, which matches the nodes that meet any of its terms.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeTerms(Vec<Selector>);
 
@@ -76,8 +81,8 @@ impl Selector {
         all
     }
 
-    /// Reads kubectl's syntax into lower case, for [`Self::matches_in_any_case`]. The error is the part at fault.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    /// Reads kubectl's syntax into lower case, for [`Self::matches_in_any_case`].
+    pub fn parse(text: &str) -> Result<Self, InvalidSelector> {
         let mut depth = 0;
         let text = text.to_lowercase();
         let parts = text.split(|c| {
@@ -94,7 +99,7 @@ impl Selector {
                 }
                 tight.push_str(word);
             }
-            Requirement::parse(&tight).ok_or_else(|| part.trim().to_owned())
+            Requirement::parse(&tight).ok_or_else(|| InvalidSelector(part.trim().into()))
         };
         parts.filter(|part| !part.trim().is_empty()).map(parse).collect::<Result<_, _>>().map(Self)
     }
@@ -149,7 +154,7 @@ mod tests {
             assert!(!matches(text), "{text}");
         }
         for text in ["pool db", "=db", "pool in (a", "pool=d b", "a=b=c", "pool: db"] {
-            assert_eq!(Selector::parse(text), Err(text.into()));
+            assert_eq!(Selector::parse(text), Err(InvalidSelector(text.into())));
         }
     }
 

@@ -1,36 +1,39 @@
-//! Which disk's pass goes first when many are due. It decides only the order, never what a pass does.
+//! Which key is reconciled first when many are due. This decides only the order, never what a reconcile does.
 
-use std::sync::Arc;
+use std::{fmt::Debug, sync::Arc};
 
 use diskmoor_api::{Role, State};
 
-use crate::view::{Attachment, Record};
+use crate::objects::{AzAttachment, VolumeAttachment};
 
-/// The most urgent sorts first.
+/// How soon a key's reconcile should run. The most urgent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     Fence,
     /// A pod or a caller waits for the disk, or may be about to.
     Pod,
     /// Replicas, and whatever else no pod waits for.
-    Upkeep,
+    Background,
     /// The driver before us attached the disk, and nothing is asked but to take that over.
     Adoption,
 }
 
 impl Urgency {
-    pub fn of_disk(records: &[Arc<Record>], attachments: &[Arc<Attachment>]) -> Self {
-        let is_confirmed = |record: &Record| record.state() == Some(State::Attached) && record.status.vm.is_some();
+    pub fn of_disk(records: &[Arc<AzAttachment>], attachments: &[Arc<VolumeAttachment>]) -> Self {
+        let is_confirmed =
+            |record: &AzAttachment| record.state() == Some(State::Attached) && record.status.vm.is_some();
         let is_reported = |node: &str| attachments.iter().any(|va| va.node == node && va.attached);
-        let awaits_role = |record: &Arc<Record>| {
-            let is_writer = record.acting() == Some(Role::Primary);
+        let awaits_role = |record: &Arc<AzAttachment>| {
+            let is_writer = record.effective_role() == Some(Role::Primary);
             match record.is_staying() && record.role == Role::Primary {
                 true => !is_writer && !is_reported(&record.node),
                 false => is_writer,
             }
         };
-        let is_inherited = |record: &Arc<Record>| record.state() == Some(State::Attached) && !is_confirmed(record);
-        let lacks_record = |va: &Arc<Attachment>| !records.iter().any(|it| it.node == va.node && is_confirmed(it));
+        let is_inherited =
+            |record: &Arc<AzAttachment>| record.state() == Some(State::Attached) && !is_confirmed(record);
+        let lacks_record =
+            |va: &Arc<VolumeAttachment>| !records.iter().any(|it| it.node == va.node && is_confirmed(it));
         if records.iter().any(|record| record.status.fence.is_some()) {
             Self::Fence
         } else if attachments.iter().any(|va| !va.attached || va.meta.deleting) || records.iter().any(awaits_role) {
@@ -40,7 +43,7 @@ impl Urgency {
         {
             Self::Adoption
         } else {
-            Self::Upkeep
+            Self::Background
         }
     }
 }

@@ -72,7 +72,7 @@ async fn azure(file: Option<PathBuf>, kube: &kube::Config, authority: Authority)
     Ok(Arc::new(AzureCloud::connect(config, &Environment::of_process(), authority).await?))
 }
 
-/// The upstream driver's order: the Secret, then the file.
+/// Finds the cloud's configuration in the upstream driver's order: the Secret, then the file.
 async fn look_up(kube: &kube::Config) -> anyhow::Result<(String, Vec<u8>)> {
     let origin = format!("Secret {SECRET_NAMESPACE}/{SECRET_NAME}");
     let api = Api::<Secret>::namespaced(flags::kube_client(kube.clone())?, SECRET_NAMESPACE);

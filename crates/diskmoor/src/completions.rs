@@ -27,7 +27,7 @@ pub fn print(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// `None` unless this program was started as the helper.
+/// The answer to kubectl's request for completions, or `None` unless this program was started as its helper.
 pub fn answer_kubectl() -> Option<String> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
     words.first().filter(|program| Path::new(program).ends_with(HELPER))?;

@@ -6,7 +6,7 @@ use clap::{ArgAction, ValueEnum};
 use diskmoor_api::keys;
 use diskmoor_cloud::Authority;
 use diskmoor_controller::{ElectionSettings, Monitor, Settings};
-use diskmoor_core::vigil::{DEFAULT_FENCE_AFTER, FailoverPolicy, FenceMethod};
+use diskmoor_core::config::{DEFAULT_FENCE_AFTER, FailoverConfig, FenceMethod};
 
 use crate::{
     cloud, csi_driver,
@@ -122,7 +122,7 @@ async fn control(args: Args, monitor: Monitor) -> anyhow::Result<()> {
         cloud_timeout: args.cloud_timeout,
         audit_interval: args.audit_interval,
         allow_inline_volumes: args.allow_inline_volumes,
-        failover: FailoverPolicy {
+        failover: FailoverConfig {
             fence_after: args.fence_after,
             method: match args.fence_method {
                 Method::Detach => FenceMethod::Detach,

@@ -30,7 +30,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     if sensible.contains(&duration) { Ok(duration) } else { Err("it must be between 1s and 24h".into()) }
 }
 
-/// Also takes the sidecars' form, which leaves the host out.
+/// Reads an address to listen on. It takes the sidecars' form too, which leaves the host out.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let full = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.replace("localhost:", "127.0.0.1:") };
     full.parse().map_err(|_| "write it like :8080 or 127.0.0.1:8080".into())
@@ -44,11 +44,11 @@ pub fn unix_socket(text: &str) -> Result<PathBuf, String> {
 }
 
 pub fn driver_name(text: &str) -> Result<String, String> {
-    let valid = text.len() <= 63 && diskmoor_core::names::is_object_name(text);
+    let valid = text.len() <= 63 && diskmoor_types::is_object_name(text);
     valid.then(|| text.into()).ok_or_else(|| "use up to 63 lower-case letters, digits, dots and hyphens".into())
 }
 
 pub fn namespace(text: &str) -> Result<String, String> {
-    let valid = text.len() <= 63 && !text.contains('.') && diskmoor_core::names::is_object_name(text);
+    let valid = text.len() <= 63 && !text.contains('.') && diskmoor_types::is_object_name(text);
     valid.then(|| text.into()).ok_or_else(|| "use up to 63 lower-case letters, digits and hyphens".into())
 }

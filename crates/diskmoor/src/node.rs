@@ -7,7 +7,7 @@ use std::{
 };
 
 use diskmoor_api::keys;
-use diskmoor_node::{Azure, Health, Host, METADATA_ENDPOINT, OpenStack, Platform, Settings};
+use diskmoor_node::{Azure, Health, HostPaths, METADATA_ENDPOINT, OpenStack, Platform, Settings};
 use url::Url;
 
 use crate::{cloud, flags, health, signals, telemetry};
@@ -65,7 +65,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         health::serve(address, health::probes(move || live.live(), move || ready.ready())).await?;
     }
     let client = flags::kube_client(flags::kube_config(args.kubeconfig).await?)?;
-    let host = Host { dev: absolute(args.dev_root)?, sys: absolute(args.sys_root)? };
+    let host = HostPaths { dev: absolute(args.dev_root)?, sys: absolute(args.sys_root)? };
     let (platform, usual_name): (Arc<dyn Platform>, _) = match args.cloud {
         cloud::Kind::Azure => (Arc::new(Azure::new(host.clone(), &args.metadata_endpoint)?), keys::AZURE_DRIVER),
         cloud::Kind::Cinder => (Arc::new(OpenStack::new(host.clone(), &args.metadata_endpoint)?), keys::CINDER_DRIVER),
@@ -83,7 +83,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
 }
 
 fn node_name(text: &str) -> Result<String, String> {
-    let valid = diskmoor_core::names::is_object_name(text);
+    let valid = diskmoor_types::is_object_name(text);
     valid.then(|| text.into()).ok_or_else(|| "use the name that `kubectl get nodes` shows".into())
 }
 

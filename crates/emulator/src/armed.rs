@@ -7,19 +7,20 @@ use tokio::sync::watch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FaultId(u64);
 
-/// Oldest first. One that is used up stays until it is cleared, as it may still hold something.
-pub(crate) struct Armed<F> {
+/// The faults that are set, oldest first. One that is used up stays until it is cleared, as it may still hold
+/// something.
+pub(crate) struct ArmedFaults<F> {
     faults: Vec<(FaultId, F, watch::Sender<usize>)>,
     issued: u64,
 }
 
-impl<F> Default for Armed<F> {
+impl<F> Default for ArmedFaults<F> {
     fn default() -> Self {
         Self { faults: Vec::new(), issued: 0 }
     }
 }
 
-impl<F> Armed<F> {
+impl<F> ArmedFaults<F> {
     pub fn add(&mut self, fault: F, release: impl Fn(FaultId) + Send + Sync + 'static) -> Injected {
         self.issued += 1;
         let (id, (counter, hits)) = (FaultId(self.issued), watch::channel(0));

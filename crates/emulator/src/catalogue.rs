@@ -16,7 +16,7 @@ pub struct ArmError {
     pub message: String,
     /// The parameter at fault or, for a 429 from Compute, the bucket.
     pub target: Option<String>,
-    /// In seconds.
+    /// The `Retry-After` header, in seconds.
     pub retry_after: Option<u64>,
 }
 
@@ -147,7 +147,7 @@ impl ArmError {
         Self::new(404, "ResourceNotFound", message)
     }
 
-    /// For an update of a VM that lists a disk which has been deleted.
+    /// The error for an update of a VM that lists a disk which has been deleted.
     pub fn listed_disk_not_found(disk: &str) -> Self {
         Self::new(404, "NotFound", format!("Disk {} is not found.", Id::new(disk).name())).target(disk)
     }
@@ -173,7 +173,7 @@ impl ArmError {
         Self::not_allowed(format!("Cannot {change} disk {} while it is attached to running VM {holder}.", name.name()))
     }
 
-    /// In GiB.
+    /// The error for a quota that would be exceeded. The sizes are in GiB.
     pub fn quota_exceeded(limit: u64, used: u64, more: u64) -> Self {
         Self::not_allowed(format!(
             "Operation could not be completed as it results in exceeding approved TotalDiskSizeInGB quota. \

@@ -1,7 +1,7 @@
 //! Faults that a test injects: which calls they hit, and what they do to them.
 
 pub(crate) use crate::armed::FaultId;
-use crate::{ArmError, Call, CallKind, armed::Armed};
+use crate::{ArmError, Call, CallKind, armed::ArmedFaults};
 
 /// An [`Effect`] and the calls that it applies to. Unless narrowed, it hits every VM update until it is cleared.
 ///
@@ -130,22 +130,22 @@ impl Fault {
         Self { vm: Some(vm.as_ref().into()), ..self }
     }
 
-    /// Only calls that attach, detach, read, write or take a snapshot of this disk.
+    /// Limits the fault to calls that attach, detach, read, write or take a snapshot of this disk.
     pub fn disk(self, disk: impl AsRef<str>) -> Self {
         Self { disk: Some(disk.as_ref().into()), ..self }
     }
 
-    /// Only calls about a snapshot.
+    /// Limits the fault to calls about a snapshot.
     pub fn snapshots(self) -> Self {
         Self { snapshots: true, ..self }
     }
 
-    /// Only updates that attach something.
+    /// Limits the fault to updates that attach something.
     pub fn attaches(self) -> Self {
         Self { direction: Some(Direction::Attach), ..self }
     }
 
-    /// Only updates that detach something.
+    /// Limits the fault to updates that detach something.
     pub fn detaches(self) -> Self {
         Self { direction: Some(Direction::Detach), ..self }
     }
@@ -158,7 +158,7 @@ impl Fault {
         self.detaches().disk(disk)
     }
 
-    /// Only updates that force a detach, or only those that do not.
+    /// Limits the fault to updates that force a detach, or to those that do not.
     pub fn forced(self, forced: bool) -> Self {
         Self { forced: Some(forced), ..self }
     }
@@ -218,7 +218,7 @@ pub(crate) struct Hit {
     pub disk: Option<String>,
 }
 
-pub(crate) type Faults = Armed<Fault>;
+pub(crate) type Faults = ArmedFaults<Fault>;
 
 impl Faults {
     /// Uses the oldest fault of this stage that matches.

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::{ArmError, CLIENT_ID, assertion::Certificate};
 
-pub(crate) enum Proof {
+pub(crate) enum Credential {
     Secret(String),
     Federated(String),
     Certificate(Certificate),
@@ -19,12 +19,12 @@ pub(crate) enum Proof {
 
 pub(crate) struct Identity {
     pub first_secret: String,
-    /// By client id, in lower case. A client has at most one proof of each kind.
-    clients: BTreeMap<String, Vec<Proof>>,
+    /// Each client's credentials, by its id in lower case. A client has at most one of each kind.
+    clients: BTreeMap<String, Vec<Credential>>,
     expiries: BTreeMap<String, Instant>,
 }
 
-/// For this long, an expired token is told apart from one that was never issued.
+/// How long an expired token is told apart from one that was never issued.
 const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
 
 fn random_text() -> String {
@@ -34,17 +34,17 @@ fn random_text() -> String {
 impl Identity {
     pub fn new() -> Self {
         let first_secret = random_text();
-        let clients = BTreeMap::from([(CLIENT_ID.to_owned(), vec![Proof::Secret(first_secret.clone())])]);
+        let clients = BTreeMap::from([(CLIENT_ID.to_owned(), vec![Credential::Secret(first_secret.clone())])]);
         Self { first_secret, clients, expiries: BTreeMap::new() }
     }
 
-    pub fn register(&mut self, client_id: &str, proof: Proof) {
+    pub fn register(&mut self, client_id: &str, proof: Credential) {
         let proofs = self.clients.entry(client_id.to_ascii_lowercase()).or_default();
         proofs.retain(|old| discriminant(old) != discriminant(&proof));
         proofs.push(proof);
     }
 
-    pub fn proofs(&self, client_id: &str) -> Option<&[Proof]> {
+    pub fn proofs(&self, client_id: &str) -> Option<&[Credential]> {
         self.clients.get(&client_id.to_ascii_lowercase()).map(Vec::as_slice)
     }
 
@@ -52,7 +52,7 @@ impl Identity {
     pub fn managed(&self) -> impl Iterator<Item = (&str, &str)> {
         self.clients.iter().flat_map(|(client, proofs)| {
             proofs.iter().filter_map(move |proof| match proof {
-                Proof::Managed { resource_id } => Some((client.as_str(), resource_id.as_str())),
+                Credential::Managed { resource_id } => Some((client.as_str(), resource_id.as_str())),
                 _ => None,
             })
         })

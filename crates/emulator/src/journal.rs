@@ -7,7 +7,7 @@ use std::{collections::VecDeque, time::Instant};
 pub struct Call {
     pub at: Instant,
     pub method: String,
-    /// Without the query.
+    /// The URL's path, without the query.
     pub path: String,
     pub api_version: Option<String>,
     pub kind: CallKind,
@@ -22,12 +22,20 @@ pub struct Call {
     pub attached: Vec<String>,
     /// The disks that an update asks to detach. In a list: those flagged or left out.
     pub detached: Vec<String>,
-    /// Those of `detached` that are forced.
+    /// The disks in `detached` whose detach is forced.
     pub forced: Vec<String>,
     /// The HTTP status, or 0 where a fault dropped the connection.
     pub status: u16,
     /// The code of a refusal, or of the failure that a poll reported.
     pub error_code: Option<String>,
+    /// The JSON that was exchanged, if [`Options::keep_bodies`](crate::Options::keep_bodies) is set.
+    pub bodies: Option<Box<Bodies>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bodies {
+    pub request: Option<serde_json::Value>,
+    pub reply: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

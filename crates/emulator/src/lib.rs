@@ -43,7 +43,7 @@ pub use armed::Injected;
 pub use catalogue::ArmError;
 pub use config::ConfigFiles;
 pub use fault::{Effect, Fault};
-pub use journal::{Call, CallKind};
+pub use journal::{Bodies, Call, CallKind};
 pub use options::{
     BadDisk, Concurrent, FirstReply, Latencies, ManagedBy, Options, Post, Profile, Repeat, Switches, UniformEtag,
 };

@@ -23,11 +23,13 @@ pub struct Options {
     pub disk_quota_gib: Option<u64>,
     /// New snapshots stay at a `completionPercent` of 0 until [`World::set_completion`](crate::World::set_completion).
     pub hold_snapshots: bool,
-    /// So do new disks that have a source.
+    /// New disks that have a source go on copying until they are released.
     pub hold_copies: bool,
     /// Items in one page of a list.
     pub page_size: usize,
     pub token_lifetime: Duration,
+    /// The journal keeps the body of each request to ARM, and of its reply.
+    pub keep_bodies: bool,
     /// Seeds the jitter, so that a run can be repeated. Read only at start.
     pub seed: u64,
     /// Where ARM is served, on a free port, and whom its certificate names. Read only at start.
@@ -49,6 +51,7 @@ impl Default for Options {
             hold_copies: false,
             page_size: 50,
             token_lifetime: Duration::from_secs(3600),
+            keep_bodies: false,
             seed: 1,
             address: Ipv4Addr::LOCALHOST.into(),
             metadata_address: None,
@@ -75,7 +78,7 @@ pub enum Profile {
 /// The timings behind a [`Profile`]. The default is all zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Latencies {
-    /// From accepting a write to answering it.
+    /// The time from accepting a write to answering it.
     pub first_reply: Duration,
     pub attach: Duration,
     pub detach: Duration,
@@ -83,7 +86,7 @@ pub struct Latencies {
     pub power_off: Duration,
     /// Creating, changing or deleting a disk or a snapshot.
     pub disk_write: Duration,
-    /// Until a snapshot of a Premium v2 or Ultra disk, or a copy in another region, is complete.
+    /// The time until a snapshot of a Premium v2 or Ultra disk, or a copy in another region, is complete.
     pub background_copy: Duration,
     /// Up to this much is added to each attach and unforced detach.
     pub jitter: Duration,
@@ -236,7 +239,7 @@ pub enum FirstReply {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum UniformEtag {
-    /// Always `"1"`, so `If-Match` guards nothing.
+    /// The ETag is always `"1"`, so `If-Match` guards nothing.
     #[default]
     Stuck,
     Counts,

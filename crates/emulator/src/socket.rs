@@ -95,7 +95,9 @@ impl Sockets {
                     drop(report.send(Ok(())));
                     let _ = runtime.block_on(stopped);
                 }
-                Err(error) => drop(report.send(Err(error))),
+                Err(error) => {
+                    let _ = report.send(Err(error));
+                }
             }
         })?;
         started.await.map_err(io::Error::other)??;
@@ -160,7 +162,7 @@ pub(crate) fn respond(reply: Reply) -> Response {
     response.unwrap_or_else(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response())
 }
 
-/// Set to cut a connection: its next write fails, so the client gets no byte of the answer.
+/// A flag that cuts a connection: its next write fails, so the client gets no byte of the answer.
 #[derive(Clone, Default)]
 pub(crate) struct Line(Arc<AtomicBool>);
 
@@ -187,7 +189,7 @@ impl Connected<IncomingStream<'_, TlsListener>> for Line {
 struct TlsListener {
     tcp: TcpListener,
     tls: TlsAcceptor,
-    /// These run side by side, so that one silent client cannot keep the others out.
+    /// The TLS handshakes. They run side by side, so that one silent client cannot keep the others out.
     handshakes: JoinSet<Option<TlsStream<TcpStream>>>,
 }
 

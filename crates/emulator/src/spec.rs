@@ -88,7 +88,7 @@ impl VmSpec {
 /// The names of a VM. Pass a reference to it wherever a VM's id is asked for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vm {
-    /// The resource id.
+    /// The VM's resource id.
     pub id: String,
     /// A Node's `spec.providerID`.
     pub provider_id: String,
@@ -114,10 +114,10 @@ pub struct DiskSpec {
     pub sku: DiskSku,
     pub size_gib: u32,
     pub max_shares: u32,
-    /// Unless the SKU is zone-redundant, the disk attaches only to VMs with the same value.
+    /// The disk's zone. Unless the SKU is zone-redundant, the disk attaches only to VMs with the same value.
     pub zone: Option<String>,
     pub resource_group: String,
-    /// These two are for Premium v2 and Ultra disks.
+    /// The IOPS of a Premium v2 or Ultra disk.
     pub iops: Option<u32>,
     pub mbps: Option<u32>,
     /// The performance tier of a Premium SSD, such as `P30`.

@@ -47,9 +47,9 @@ pub enum Bucket {
     ArmReads,
     ArmWrites,
     ArmDeletes,
-    /// One for each VM, scale set or operation.
+    /// A bucket for each VM, scale set or operation.
     Resource(Policy),
-    /// One for the subscription. For disk calls, this is the 3-minute window.
+    /// A bucket for the subscription. For disk calls, this is the 3-minute window.
     Subscription(Policy),
     /// The 30-minute window of disk calls.
     HalfHour(Policy),
@@ -59,9 +59,9 @@ pub enum Bucket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Policy {
     UpdateVm,
-    /// Any write to the disks of a uniform instance.
+    /// A write of any kind to the disks of a uniform instance.
     UpdateInstance,
-    /// Also `powerOff` of one.
+    /// A deletion or a `powerOff` of a uniform instance.
     DeleteInstance,
     /// The POST on a plain VM.
     AttachDetach,
@@ -95,7 +95,7 @@ impl Policy {
 }
 
 impl Bucket {
-    /// `None` for a bucket that Azure does not have.
+    /// The bucket's size in Azure's documents, or `None` for one that Azure does not have.
     pub fn documented_size(self) -> Option<BucketSize> {
         use Policy::*;
         let (capacity, refill, seconds) = match self {

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     Attachment, Call, DiskSpec, Error, Fault, Injected, LOCATION, Moment, Options, Power, Profile, Result, Snapshot,
-    Vm, VmModel, VmSpec, id::Id, identity::Proof, model::ImageSpec, rest::Service,
+    Vm, VmModel, VmSpec, id::Id, identity::Credential, model::ImageSpec, rest::Service,
 };
 
 /// A cheap handle on the emulated cloud. [`Emulator`](crate::Emulator) dereferences to it.
@@ -104,7 +104,7 @@ impl World {
         Ok(self.now().model.set_power(&id(vm), power)?)
     }
 
-    /// `None` if the VM is gone. One that is still stopping is running.
+    /// The VM's power state, or `None` if it is gone. One that is still stopping is running.
     pub fn power(&self, vm: impl AsRef<str>) -> Option<Power> {
         self.now().model.vms.get(&id(vm)).map(|vm| vm.power)
     }
@@ -168,7 +168,7 @@ impl World {
         Ok(self.now().model.attach_out_of_band(&id(vm), &id(disk), None)?)
     }
 
-    /// Like [`Self::attach`], at a given LUN.
+    /// Attaches as [`Self::attach`] does, at a given LUN.
     pub fn attach_at(&self, vm: impl AsRef<str>, disk: impl AsRef<str>, lun: u32) -> Result<()> {
         self.now().model.attach_out_of_band(&id(vm), &id(disk), Some(lun))?;
         Ok(())
@@ -260,24 +260,24 @@ impl World {
     }
 
     pub fn register_secret(&self, client_id: &str, secret: &str) {
-        self.now().identity.register(client_id, Proof::Secret(secret.into()));
+        self.now().identity.register(client_id, Credential::Secret(secret.into()));
     }
 
     /// Accepts this text as the client's assertion, in place of the one registered before.
     pub fn register_federated_token(&self, client_id: &str, token: &str) {
-        self.now().identity.register(client_id, Proof::Federated(token.into()));
+        self.now().identity.register(client_id, Credential::Federated(token.into()));
     }
 
     /// Accepts PS256 assertions signed with the key of this certificate, given as PEM or DER.
     pub fn register_certificate(&self, client_id: &str, certificate: &[u8]) -> Result<()> {
         let certificate = crate::assertion::Certificate::parse(certificate).ok_or(Error::BadCertificate)?;
-        self.now().identity.register(client_id, Proof::Certificate(certificate));
+        self.now().identity.register(client_id, Credential::Certificate(certificate));
         Ok(())
     }
 
     /// Adds a user-assigned identity to the IMDS-style endpoint. The system-assigned one is always there.
     pub fn register_managed_identity(&self, client_id: &str, resource_id: &str) {
-        self.now().identity.register(client_id, Proof::Managed { resource_id: resource_id.into() });
+        self.now().identity.register(client_id, Credential::Managed { resource_id: resource_id.into() });
     }
 
     /// The access tokens that have been issued, with those that expired in the last day.

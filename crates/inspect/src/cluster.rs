@@ -17,7 +17,7 @@ use serde_json::{Value, value::RawValue};
 
 use crate::page::clean;
 
-/// The same as kubectl's.
+/// How many objects are listed at once, as by kubectl.
 const PAGE: u32 = 500;
 
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +94,7 @@ fn and(selector: &mut Option<String>, term: String) {
 pub struct Cluster {
     client: Client,
     server: String,
-    patience: Duration,
+    wait_timeout: Duration,
     notes: Mutex<BTreeSet<String>>,
 }
 
@@ -106,7 +106,7 @@ struct Chunk {
 }
 
 impl Cluster {
-    pub(crate) fn new(config: kube::Config, patience: Duration) -> anyhow::Result<Self> {
+    pub(crate) fn new(config: kube::Config, wait_timeout: Duration) -> anyhow::Result<Self> {
         // Without the URL's user and password.
         let authority = config.cluster_url.authority().map_or("", |authority| authority.as_str());
         let server = clean(authority.rsplit('@').next().unwrap_or_default());
@@ -115,15 +115,15 @@ impl Cluster {
             kube::Error::Auth(_) => anyhow!("cannot get the kubeconfig's credentials; `kubectl version` shows why"),
             error => anyhow!("cannot use the kubeconfig: {}", clean(&error.to_string())),
         })?;
-        Ok(Self { client, server, patience, notes: Mutex::default() })
+        Ok(Self { client, server, wait_timeout, notes: Mutex::default() })
     }
 
-    /// For requests that this type does not make. Pass each through [`Self::call`].
+    /// The client, for requests that this type does not make. Pass each through [`Self::call`].
     pub fn client(&self) -> Client {
         self.client.clone()
     }
 
-    /// That of the kubeconfig's context.
+    /// The namespace of the kubeconfig's context.
     pub fn default_namespace(&self) -> &str {
         self.client.default_namespace()
     }
@@ -142,9 +142,9 @@ impl Cluster {
     /// Gives `request` its deadline. `action` completes "cannot ...".
     pub async fn call<T>(&self, action: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
         let unreachable = |cause: String| Failure::Unreachable { server: self.server.clone(), cause };
-        let answer = tokio::time::timeout(self.patience, request).await;
+        let answer = tokio::time::timeout(self.wait_timeout, request).await;
         let answer =
-            answer.map_err(|_| unreachable(format!("waited {}", humantime::format_duration(self.patience))))?;
+            answer.map_err(|_| unreachable(format!("waited {}", humantime::format_duration(self.wait_timeout))))?;
         let action = clean(action);
         answer.map_err(|error| match error {
             kube::Error::Api(status) if status.code == 403 => Failure::Forbidden(action),
@@ -252,7 +252,7 @@ fn fits_a_path(name: &str) -> bool {
 fn decode<K: Kind>(text: &str) -> Result<K, Failure> {
     serde_json::from_str(text).or_else(|_| {
         let mut object: Value = serde_json::from_str(text).unwrap_or_default();
-        rein_in_times(&mut object);
+        clamp_times(&mut object);
         K::deserialize(&object).map_err(|cause| {
             let parts = ["namespace", "name"].map(|key| object["metadata"][key].as_str());
             let name = parts.into_iter().flatten().collect::<Vec<_>>().join("/");
@@ -262,13 +262,13 @@ fn decode<K: Kind>(text: &str) -> Result<K, Failure> {
 }
 
 /// Kubernetes takes times up to the end of the year 9999, which is how some programs write "never". Ours end a day sooner.
-fn rein_in_times(value: &mut Value) {
+fn clamp_times(value: &mut Value) {
     match value {
         Value::String(text) if text.starts_with("9999-12-3") && text.get(10..11) == Some("T") => {
             text.replace_range(..10, "9999-12-28");
         }
-        Value::Array(items) => items.iter_mut().for_each(rein_in_times),
-        Value::Object(fields) => fields.values_mut().for_each(rein_in_times),
+        Value::Array(items) => items.iter_mut().for_each(clamp_times),
+        Value::Object(fields) => fields.values_mut().for_each(clamp_times),
         _ => {}
     }
 }

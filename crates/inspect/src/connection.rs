@@ -21,12 +21,12 @@ pub struct Connection {
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
     /// How long to wait for each answer of the API server
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = patience)]
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = wait_timeout)]
     request_timeout: Duration,
 }
 
 impl Connection {
-    /// Sends no request.
+    /// Makes the client, without sending a request.
     pub async fn open(&self) -> anyhow::Result<Cluster> {
         let config = match self.merged()? {
             Some(file) => self.choose(file).await?,
@@ -44,7 +44,8 @@ impl Connection {
         file.chain(self.context.iter().map(|name| format!("--context={name}"))).collect()
     }
 
-    /// The first file to set a value wins, and a listed file that does not exist is passed over.
+    /// The kubeconfig files as one. The first file to set a value wins, and a listed file that does not exist is passed
+    /// over.
     fn merged(&self) -> anyhow::Result<Option<Kubeconfig>> {
         if let Some(path) = &self.kubeconfig {
             return read(path).map(Some);
@@ -86,8 +87,8 @@ fn read(path: &Path) -> anyhow::Result<Kubeconfig> {
     })
 }
 
-/// As for kubectl, a bare number is seconds, and zero is no limit to speak of.
-fn patience(text: &str) -> Result<Duration, String> {
+/// Reads `--request-timeout`. As for kubectl, a bare number is seconds, and zero is no limit to speak of.
+fn wait_timeout(text: &str) -> Result<Duration, String> {
     let day = Duration::from_secs(86_400);
     let given = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
     let given = given.map_err(|error| format!("{error}; write it like 30s or 2m"))?;

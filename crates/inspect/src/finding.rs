@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::page::{Mark, Page, age};
 
-/// From the least pressing to the most.
+/// How an object stands, from the least pressing to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Verdict {
     /// The volume is another driver's.
@@ -15,7 +15,7 @@ pub enum Verdict {
     Healthy,
     /// No pod is held up, but something is not as it was asked to be.
     Degraded,
-    /// It should end by itself.
+    /// The wait should end by itself.
     Waiting,
     /// The caller may not read enough to tell.
     Unknown,
@@ -28,7 +28,7 @@ impl Verdict {
         self >= Self::Waiting
     }
 
-    /// Completes "It ...".
+    /// The verdict as words that complete "It ...".
     pub fn phrase(self) -> &'static str {
         match self {
             Self::NotManaged => "is not diskmoor's",
@@ -67,7 +67,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// As kubectl takes it.
+    /// The kind's name as kubectl takes it.
     pub fn short(self) -> &'static str {
         match self {
             Self::Lease => "lease",
@@ -126,9 +126,9 @@ impl fmt::Display for Object {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub verdict: Verdict,
-    /// One word for programs. The controller's reasons keep their names.
+    /// The finding's reason, as one word for programs. The controller's reasons keep their names.
     pub reason: String,
-    /// Where the cause is.
+    /// The object in which the cause lies.
     pub object: Object,
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -148,7 +148,7 @@ impl Finding {
         Self { verdict, reason: reason.into(), object, message: message.into(), since: None, next: Vec::new() }
     }
 
-    /// Its reason, and for how long it has been so.
+    /// The finding's reason, and for how long it has been so.
     pub fn title(&self, now: Timestamp) -> String {
         self.since.map_or(self.reason.clone(), |since| format!("{}, for {}", self.reason, age(since, now)))
     }

@@ -1,8 +1,8 @@
 //! Which drivers diskmoor serves and whether a controller runs for each, as its Leases show.
 
 use diskmoor_core::{
-    handback::Stage,
-    report::{self, Report},
+    names,
+    objects::{HandbackStage, LeaderStatus},
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -11,35 +11,35 @@ use crate::cluster::{Cluster, Failure, Query};
 
 const OWN_PREFIX: &str = "diskmoor-";
 const ATTACHER_PREFIX: &str = "external-attacher-leader-";
-/// For the difference between the controller's clock and the API server's.
+/// The allowance for the difference between the controller's clock and the API server's.
 const LEEWAY: SignedDuration = SignedDuration::from_secs(2);
 
 /// diskmoor's own Lease for one driver. A controller that runs without election has none.
 pub struct Leader {
     pub lease: String,
     pub namespace: String,
-    /// Set only while the Lease is being renewed.
+    /// The Lease's holder, which is set only while the Lease is being renewed.
     pub holder: Option<String>,
     pub renewed: Option<Timestamp>,
     /// What the last leader said. Without a holder, only the parts that describe its set-up still mean anything.
-    pub report: Option<Report>,
+    pub report: Option<LeaderStatus>,
     /// Who renews the attacher's Lease in diskmoor's place. A controller that waits for it still holds our own.
     pub successor: Option<String>,
-    pub handback: Option<Stage>,
+    pub handback: Option<HandbackStage>,
 }
 
 impl Leader {
     pub fn serves(&self, driver: &str) -> bool {
-        self.lease == report::lease_name(driver)
+        self.lease == names::own_lease(driver)
     }
 
-    /// Without a report, as the Lease's name spells it.
+    /// The driver's name. Without a status from the leader, it is as the Lease's name spells it.
     pub fn driver(&self) -> &str {
         let reported = self.report.as_ref().map(|report| report.driver.as_str()).filter(|driver| self.serves(driver));
         reported.unwrap_or(self.lease.strip_prefix(OWN_PREFIX).unwrap_or_default())
     }
 
-    pub fn current_report(&self) -> Option<&Report> {
+    pub fn current_report(&self) -> Option<&LeaderStatus> {
         self.report.as_ref().filter(|_| self.holder.is_some())
     }
 }
@@ -70,7 +70,7 @@ fn leader(lease: &Lease, all: &[Lease], now: Timestamp) -> Option<Leader> {
     });
     let last_holder = lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_ref());
     let holder = live_holder(lease, now);
-    let report = Report::of(lease);
+    let report = LeaderStatus::of(lease);
     let left_to_sidecar = report.as_ref().is_some_and(|report| report.jobs.iter().all(|job| job != "attacher"));
     // A new leader takes ours first, and then finds the other in the name of the leader before it.
     let acquired = lease.spec.as_ref().and_then(|spec| Some(spec.acquire_time.as_ref()?.0));
@@ -81,7 +81,7 @@ fn leader(lease: &Lease, all: &[Lease], now: Timestamp) -> Option<Leader> {
         namespace: lease.metadata.namespace.clone()?,
         renewed: renewed(lease),
         report,
-        handback: Stage::of(lease),
+        handback: HandbackStage::of(lease),
         successor: successor.filter(|other| Some(other) != last_holder),
         holder,
     })

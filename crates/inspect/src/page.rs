@@ -87,7 +87,7 @@ pub struct Page {
 }
 
 impl Page {
-    /// In colour only on a terminal, and not under `NO_COLOR`.
+    /// A page for standard output. It is in colour only on a terminal, and not under `NO_COLOR`.
     pub fn for_stdout() -> Self {
         let refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
         let columns = Term::stdout().size_checked().map_or(WIDTH, |(_, columns)| columns.into());
@@ -108,7 +108,7 @@ impl Page {
         }
     }
 
-    /// After a blank line.
+    /// Adds a heading, after a blank line.
     pub fn heading(&mut self, text: &str) {
         self.blank();
         self.flow("", text, &Style::new().bold());
@@ -221,7 +221,7 @@ pub fn age(then: Timestamp, now: Timestamp) -> String {
     }
 }
 
-/// "1 disk", "2 disks".
+/// A number with its noun, such as "1 disk" or "2 disks".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -11,19 +11,19 @@ use kube::{Api, api::PostParams};
 
 use crate::cluster::{Cluster, Failure};
 
-/// That of our CRDs.
+/// The API group of our CRDs.
 pub(crate) const GROUP: &str = "disk.csi.azure.com";
 const AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Right {
     group: String,
-    /// With its subresource, as in a Role.
+    /// The resource with its subresource, as in a Role.
     resource: String,
     verb: String,
-    /// `None` is every namespace.
+    /// The namespace, or `None` for every one.
     namespace: Option<String>,
-    /// `None` is every object.
+    /// The object's name, or `None` for every object.
     name: Option<String>,
 }
 
@@ -41,7 +41,7 @@ impl Right {
         pairs.map(right).collect()
     }
 
-    /// Only for the object of this name.
+    /// Limits the right to the object of this name.
     pub(crate) fn on(self, name: &str) -> Self {
         Self { name: Some(name.into()), ..self }
     }
@@ -69,27 +69,27 @@ impl fmt::Display for Right {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Who<'a> {
+pub(crate) enum Principal<'a> {
     Caller,
     Account { namespace: &'a str, name: &'a str },
 }
 
-/// Those of `rights` that `who` does not have.
-pub(crate) async fn lacking(cluster: &Cluster, who: Who<'_>, rights: Vec<Right>) -> Result<Vec<Right>, Failure> {
+/// The `rights` that `who` does not have.
+pub(crate) async fn lacking(cluster: &Cluster, who: Principal<'_>, rights: Vec<Right>) -> Result<Vec<Right>, Failure> {
     let review = async |right: Right| Ok((!allows(cluster, who, &right).await?).then_some(right));
     let answers: Result<Vec<_>, Failure> = stream::iter(rights).map(review).buffered(AT_ONCE).try_collect().await;
     Ok(answers?.into_iter().flatten().collect())
 }
 
-async fn allows(cluster: &Cluster, who: Who<'_>, right: &Right) -> Result<bool, Failure> {
+async fn allows(cluster: &Cluster, who: Principal<'_>, right: &Right) -> Result<bool, Failure> {
     let (resource_attributes, params) = (Some(right.attributes()), PostParams::default());
     let status = match who {
-        Who::Caller => {
+        Principal::Caller => {
             let spec = SelfSubjectAccessReviewSpec { resource_attributes, ..Default::default() };
             let (api, review) = (Api::all(cluster.client()), SelfSubjectAccessReview { spec, ..Default::default() });
             cluster.call("create selfsubjectaccessreviews", api.create(&params, &review)).await?.status
         }
-        Who::Account { namespace, name } => {
+        Principal::Account { namespace, name } => {
             let groups =
                 ["system:authenticated", "system:serviceaccounts", &format!("system:serviceaccounts:{namespace}")]
                     .map(String::from);

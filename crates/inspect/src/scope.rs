@@ -1,6 +1,6 @@
 //! kubectl's `-n` and `-A`.
 
-use diskmoor_core::names;
+use diskmoor_types::is_object_name;
 
 #[derive(clap::Args)]
 pub struct Scope {
@@ -13,13 +13,13 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// As for kubectl, `-A` overrides `-n`.
+    /// The namespace to look in, or `None` for all. As for kubectl, `-A` overrides `-n`.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref().filter(|_| !self.all_namespaces)
     }
 }
 
 fn namespace(text: &str) -> Result<String, String> {
-    let valid = text.len() <= 63 && !text.contains('.') && names::is_object_name(text);
+    let valid = text.len() <= 63 && !text.contains('.') && is_object_name(text);
     valid.then(|| text.into()).ok_or_else(|| "a namespace has up to 63 lower-case letters, digits and hyphens".into())
 }

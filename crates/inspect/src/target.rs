@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::bail;
 use diskmoor_api::keys;
-use diskmoor_core::names;
+use diskmoor_types::is_object_name;
 
 use crate::{leaders::Leader, page::clean};
 
@@ -32,5 +32,5 @@ impl Target {
 }
 
 fn driver_name(text: &str) -> Result<String, String> {
-    names::is_object_name(text).then(|| text.into()).ok_or("use lower-case letters, digits, dots and hyphens".into())
+    is_object_name(text).then(|| text.into()).ok_or("use lower-case letters, digits, dots and hyphens".into())
 }

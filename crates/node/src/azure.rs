@@ -9,7 +9,7 @@ mod tests;
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use diskmoor_api::keys;
-use diskmoor_core::ids::{DiskId, Lun};
+use diskmoor_types::{DiskId, Lun};
 use tokio::time::{Instant, sleep};
 use url::Url;
 
@@ -18,7 +18,7 @@ use crate::{
     StartError,
     device::Device,
     error::{Error, Result},
-    platform::{Host, Machine, PATIENCE, POLL, Platform, RESCAN_INTERVAL},
+    platform::{HostPaths, NodeInfo, POLL, Platform, RESCAN_INTERVAL, WAIT_TIMEOUT},
     sysfs,
     tool::blocking,
 };
@@ -27,14 +27,14 @@ const DRIVER_ZONE_KEY: &str = "topology.disk.csi.azure.com/zone";
 const WELL_KNOWN_ZONE_KEY: &str = "topology.kubernetes.io/zone";
 
 pub struct Azure {
-    host: Host,
+    host: HostPaths,
     metadata: Metadata,
-    patience: Duration,
+    wait_timeout: Duration,
 }
 
 impl Azure {
-    pub fn new(host: Host, metadata_endpoint: &Url) -> Result<Self, StartError> {
-        Ok(Self { host, metadata: Metadata::new(metadata_endpoint)?, patience: PATIENCE })
+    pub fn new(host: HostPaths, metadata_endpoint: &Url) -> Result<Self, StartError> {
+        Ok(Self { host, metadata: Metadata::new(metadata_endpoint)?, wait_timeout: WAIT_TIMEOUT })
     }
 
     /// The metadata is asked first: until it lists the disk, a device at the LUN may be the one before it.
@@ -62,8 +62,8 @@ impl Platform for Azure {
         DiskId::new(&format!("/{}", handle.trim().trim_matches('/')))
     }
 
-    async fn machine(&self) -> Result<Machine> {
-        let deadline = Instant::now() + self.patience / 4;
+    async fn node_info(&self) -> Result<NodeInfo> {
+        let deadline = Instant::now() + self.wait_timeout / 4;
         let compute = loop {
             match self.metadata.read().await {
                 Err(_) if Instant::now() < deadline => sleep(POLL).await,
@@ -75,7 +75,7 @@ impl Platform for Azure {
             let zone = format!("{}-{}", compute.location.to_lowercase(), compute.zone);
             topology.extend([DRIVER_ZONE_KEY, WELL_KNOWN_ZONE_KEY].map(|key| (key.to_owned(), zone.clone())));
         }
-        Ok(Machine { id: None, topology, slots: slots::of_size(&compute.vm_size) })
+        Ok(NodeInfo { id: None, topology, slots: slots::of_size(&compute.vm_size) })
     }
 
     async fn leftovers(&self, disk: &DiskId, lun: Lun) -> Result<Vec<Device>> {
@@ -106,8 +106,9 @@ impl Platform for Azure {
                 Err(error) => error,
             };
             // Another disk at the LUN may be lag too, but if it is not, someone should hear of it soon.
-            let patience = if matches!(error, Error::OtherDisk { .. }) { self.patience / 8 } else { self.patience };
-            if start.elapsed() >= patience {
+            let wait_timeout =
+                if matches!(error, Error::OtherDisk { .. }) { self.wait_timeout / 8 } else { self.wait_timeout };
+            if start.elapsed() >= wait_timeout {
                 return Err(error);
             }
             if matches!(error, Error::NoDevice(_)) && Instant::now() >= next_rescan {

@@ -18,7 +18,7 @@ use tracing::{debug, warn};
 use crate::{
     error::{Error, Result},
     mounts::Table,
-    platform::Host,
+    platform::HostPaths,
     sysfs,
     tool::{Tool, blocking},
 };
@@ -76,13 +76,13 @@ impl Device {
     }
 
     /// Whether this is `whole` or one of its partitions.
-    pub fn is_on(&self, whole: &Self, host: &Host) -> bool {
+    pub fn is_on(&self, whole: &Self, host: &HostPaths) -> bool {
         let parent = fs::read_to_string(self.in_sysfs(host).join("../dev"));
         self.number == whole.number || parent.is_ok_and(|number| number.trim() == whole.number.to_string())
     }
 
     /// Has the kernel drop a SCSI device. What still has it open can then reach no disk.
-    pub async fn remove(&self, host: &Host) -> Result<()> {
+    pub async fn remove(&self, host: &HostPaths) -> Result<()> {
         let file = self.in_sysfs(host).join("device/delete");
         blocking(move || fs::write(&file, "1").map_err(Error::io("write to", &file))).await
     }
@@ -114,12 +114,13 @@ impl Device {
     }
 
     /// Has the kernel ask the disk for its size again.
-    pub async fn refresh_size(&self, host: &Host) {
+    pub async fn refresh_size(&self, host: &HostPaths) {
         let folder = self.in_sysfs(host).join("device");
-        blocking(move || ["rescan", "rescan_controller"].iter().for_each(|name| poke(&folder.join(name), "1"))).await;
+        blocking(move || ["rescan", "rescan_controller"].iter().for_each(|name| write_sysfs(&folder.join(name), "1")))
+            .await;
     }
 
-    pub fn is_partition(&self, host: &Host) -> bool {
+    pub fn is_partition(&self, host: &HostPaths) -> bool {
         self.in_sysfs(host).join("partition").exists()
     }
 
@@ -156,12 +157,12 @@ impl Device {
         })
     }
 
-    /// Like the device's number this is the running kernel's, wherever the buses are looked for.
+    /// The device's folder in sysfs. Like its number, that is the running kernel's, wherever the buses are looked for.
     fn in_kernel(&self) -> PathBuf {
         format!("/sys/dev/block/{}", self.number).into()
     }
 
-    fn in_sysfs(&self, host: &Host) -> PathBuf {
+    fn in_sysfs(&self, host: &HostPaths) -> PathBuf {
         host.sys.join(format!("dev/block/{}", self.number))
     }
 
@@ -171,7 +172,7 @@ impl Device {
 }
 
 /// Writes to a sysfs file, if the device has it.
-pub fn poke(file: &Path, text: &str) {
+pub fn write_sysfs(file: &Path, text: &str) {
     match File::options().write(true).open(file).and_then(|mut file| file.write_all(text.as_bytes())) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             warn!("cannot write to {}: {error}; the plugin needs a writable /sys", file.display());

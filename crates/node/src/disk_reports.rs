@@ -1,4 +1,4 @@
-//! Makes the AzDriverNode's `status.disks` from the ledger, the released epochs and what calls have to say.
+//! Makes the AzDriverNode's `status.disks` from the staged volumes, the released epochs and what calls have to say.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,10 +7,10 @@ use std::{
 };
 
 use diskmoor_api::{DiskReport, ReleaseReply};
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tokio::sync::Notify;
 
-use crate::{holding::Holding, released::ReleasedEpochs};
+use crate::{released::ReleasedEpochs, staged_volume::StagedVolume};
 
 /// How long a release is listed for its own sake. The controller asks about one that it has missed.
 const LISTED_FOR: Duration = Duration::from_secs(10 * 60);
@@ -18,7 +18,7 @@ const MOST_RELEASES_LISTED: usize = 128;
 
 /// The reasons to list a disk that is not staged.
 #[derive(Default)]
-struct Notes {
+struct UnstagedReports {
     /// Until when each release is listed.
     releases: BTreeMap<DiskId, Instant>,
     needs_epoch: BTreeSet<DiskId>,
@@ -27,7 +27,7 @@ struct Notes {
 
 pub struct DiskReports {
     released: ReleasedEpochs,
-    notes: Mutex<Notes>,
+    notes: Mutex<UnstagedReports>,
     /// Notified when the list may have changed.
     pub changed: Notify,
 }
@@ -71,12 +71,12 @@ impl DiskReports {
     }
 
     /// The list to store in place of `stored`. A release that is old but true is by itself no reason to write.
-    pub fn list(&self, holdings: &[Holding], stored: &[DiskReport], now: Instant) -> Vec<DiskReport> {
+    pub fn list(&self, holdings: &[StagedVolume], stored: &[DiskReport], now: Instant) -> Vec<DiskReport> {
         let notes = self.notes();
         let staged: BTreeMap<_, _> = holdings.iter().map(|it| (DiskId::new(&it.disk), it.epoch())).collect();
         let report = |disk: &DiskId| {
             let staged_epoch = staged.get(disk).copied();
-            // An epoch is stored a moment before its holding leaves the ledger.
+            // An epoch is stored a moment before its volume stops being listed as staged.
             let is_past = |released: &i64| staged_epoch.is_none_or(|staged| staged > *released);
             DiskReport {
                 volume_id: disk.as_str().into(),
@@ -97,7 +97,7 @@ impl DiskReports {
         }
     }
 
-    fn notes(&self) -> MutexGuard<'_, Notes> {
+    fn notes(&self) -> MutexGuard<'_, UnstagedReports> {
         self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

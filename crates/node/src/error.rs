@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use diskmoor_core::ids::{DiskId, Lun};
+use diskmoor_types::{DiskId, Lun};
 use tonic::Code;
 
 use crate::format::Refusal;
@@ -121,7 +121,8 @@ pub enum Error {
     Tool { program: String, output: String },
     #[error("cannot {action} {path}: {cause}; check the node's kernel log, and the plugin's mounts and privileges")]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
-    /// After a final code the kubelet takes it that nothing is mounted, and never asks for the unmount.
+    /// The call failed with something still mounted. After a final code the kubelet takes it that nothing is mounted,
+    /// and never asks for the unmount.
     #[error("{0} (an earlier mount is still in place)")]
     StillMounted(Box<Error>),
 }

@@ -5,7 +5,7 @@ mod reader;
 use std::{collections::HashMap, time::Duration};
 
 use diskmoor_api::IoFault;
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -13,7 +13,7 @@ use self::reader::{Reading, Verdict};
 use crate::{
     device::Number,
     error::{Error, Result},
-    holding::Holding,
+    staged_volume::StagedVolume,
     volumes::Volumes,
 };
 
@@ -29,47 +29,48 @@ pub async fn follow(volumes: &Volumes) {
     loop {
         let holdings = start(volumes, &mut readings);
         sleep(INTERVAL).await;
-        let outcome = match holdings.and_then(|holdings| unwell(volumes, holdings, &readings)) {
-            Ok(unwell) if unwell.is_empty() && none_listed() => continue,
-            Ok(unwell) => report(volumes, &unwell).await,
+        let outcome = match holdings.and_then(|holdings| not_known_readable(volumes, holdings, &readings)) {
+            Ok(not_known_readable) if not_known_readable.is_empty() && none_listed() => continue,
+            Ok(not_known_readable) => report(volumes, &not_known_readable).await,
             Err(error) => Err(error),
         };
         outcome.unwrap_or_else(|error| warn!("{error}"));
     }
 }
 
-fn start(volumes: &Volumes, readings: &mut HashMap<Number, Reading>) -> Result<Vec<Holding>> {
-    let holdings = volumes.ledger.all()?;
+fn start(volumes: &Volumes, readings: &mut HashMap<Number, Reading>) -> Result<Vec<StagedVolume>> {
+    let holdings = volumes.staged_volumes.all()?;
     // A read that hangs is kept, so that its device is not given a second thread.
     readings.retain(|_, reading| reading.is_running());
-    for holding in holdings.iter().filter(|holding| holding.is_present()) {
-        readings.entry(holding.device.number).or_insert_with(|| Reading::start(&holding.device.path));
+    for staged_volume in holdings.iter().filter(|staged_volume| staged_volume.is_present()) {
+        readings.entry(staged_volume.device.number).or_insert_with(|| Reading::start(&staged_volume.device.path));
     }
     Ok(holdings)
 }
 
-/// Those of `read` that are still staged, and not known to be readable.
-fn unwell(
+/// The volumes in `read` that are still staged, and not known to be readable.
+fn not_known_readable(
     volumes: &Volumes,
-    read: Vec<Holding>,
+    read: Vec<StagedVolume>,
     readings: &HashMap<Number, Reading>,
-) -> Result<Vec<(Verdict, Holding)>> {
-    let verdict = |holding: &Holding| match readings.get(&holding.device.number) {
-        _ if !holding.is_present() => Verdict::Fault("the disk's device is gone".into()),
+) -> Result<Vec<(Verdict, StagedVolume)>> {
+    let verdict = |staged_volume: &StagedVolume| match readings.get(&staged_volume.device.number) {
+        _ if !staged_volume.is_present() => Verdict::Fault("the disk's device is gone".into()),
         Some(reading) => reading.verdict(DEADLINE),
         None => Verdict::Unknown,
     };
-    let staged = volumes.ledger.all()?;
-    let verdicts = read.into_iter().filter(|it| staged.contains(it)).map(|holding| (verdict(&holding), holding));
+    let staged = volumes.staged_volumes.all()?;
+    let verdicts =
+        read.into_iter().filter(|it| staged.contains(it)).map(|staged_volume| (verdict(&staged_volume), staged_volume));
     Ok(verdicts.filter(|(verdict, _)| *verdict != Verdict::Readable).collect())
 }
 
-async fn report(volumes: &Volumes, unwell: &[(Verdict, Holding)]) -> Result<()> {
+async fn report(volumes: &Volumes, not_known_readable: &[(Verdict, StagedVolume)]) -> Result<()> {
     let mut verdicts = Vec::new();
-    for (verdict, holding) in unwell {
-        let uid = match &holding.uid {
+    for (verdict, staged_volume) in not_known_readable {
+        let uid = match &staged_volume.uid {
             Some(uid) => uid.clone(),
-            None => match volumes.records.grant(&DiskId::new(&holding.disk)).await {
+            None => match volumes.records.grant(&DiskId::new(&staged_volume.disk)).await {
                 Ok(grant) => grant.uid,
                 Err(Error::NoRecord { .. } | Error::NotPrimary { .. } | Error::Contended { .. }) => continue,
                 Err(error) => return Err(error),

@@ -6,21 +6,21 @@ use std::{
 };
 
 use diskmoor_api::{AzDriverNode, AzVolumeAttachment, FenceStep, FencedDisk, State};
-use diskmoor_core::ids::{DiskId, Lun};
+use diskmoor_types::{DiskId, Lun};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::{
     error::{Error, Result},
-    holding::Holding,
     kill,
     records::is_revoked,
+    staged_volume::StagedVolume,
     volumes::Volumes,
 };
 
 const POLL: Duration = Duration::from_secs(2);
 /// How long the kubelet has to stop the pods and unmount in order, once the disk is known to be lost.
-const KUBELET_PATIENCE: Duration = Duration::from_secs(30);
+const KUBELET_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What is known of one entry. Neither fact can become untrue.
 #[derive(Default)]
@@ -28,7 +28,7 @@ struct Progress {
     revoked: bool,
     /// When we learned that the cloud has confirmed the fence or the detach.
     lost: Option<Instant>,
-    /// Kept so that the log has each reason once.
+    /// What last stood in the way, which is kept so that the log has each reason once.
     obstacle: String,
 }
 
@@ -91,11 +91,11 @@ async fn clean(volumes: &Volumes, entry: &FencedDisk, progress: &mut Progress) -
     }
     let disk = volumes.platform.disk_id(&entry.volume_id);
     // A call that began before the fence may be about to mount. Any later one is refused.
-    if volumes.turns.is_taken(&disk) {
+    if volumes.locks.is_taken(&disk) {
         return Err(Error::Busy);
     }
-    if let Some(holding) = volumes.ledger.get(&disk)? {
-        release(volumes, entry, &disk, &holding, progress.lost).await?;
+    if let Some(staged_volume) = volumes.staged_volumes.get(&disk)? {
+        release(volumes, entry, &disk, &staged_volume, progress.lost).await?;
     }
     if let Some(lun) = entry.lun {
         remove_devices(volumes, &disk, Lun::new(lun)).await?;
@@ -112,11 +112,11 @@ async fn release(
     volumes: &Volumes,
     entry: &FencedDisk,
     disk: &DiskId,
-    holding: &Holding,
+    staged_volume: &StagedVolume,
     mut lost: Option<Instant>,
 ) -> Result<()> {
-    if holding.uid.as_ref() != Some(&entry.uid) && volumes.records.is_in_force(holding).await? {
-        match holding.uid {
+    if staged_volume.uid.as_ref() != Some(&entry.uid) && volumes.records.is_in_force(staged_volume).await? {
+        match staged_volume.uid {
             // The disk is back under a new record, which was staged only once the old one had been let go.
             Some(_) => return Ok(()),
             // Nothing shows which of the two attachments an inherited mount is of.
@@ -124,17 +124,17 @@ async fn release(
         }
     }
     if lost.is_some() {
-        kill::users_of(volumes, holding).await?;
+        kill::users_of(volumes, staged_volume).await?;
     }
     // The kubelet does not unmount a volume that it has forgotten, however long it is given.
-    let has_no_pod = volumes.published_at(holding)?.is_empty();
-    if !lost.is_some_and(|since| has_no_pod || since.elapsed() >= KUBELET_PATIENCE) {
-        holding.check_released().await?;
+    let has_no_pod = volumes.published_at(staged_volume)?.is_empty();
+    if !lost.is_some_and(|since| has_no_pod || since.elapsed() >= KUBELET_TIMEOUT) {
+        staged_volume.check_released().await?;
     }
-    let _turn = volumes.turns.take(disk)?;
-    match volumes.ledger.get(disk)? {
-        Some(now) if now != *holding => Err(Error::Busy),
-        Some(_) => volumes.evict(holding).await,
+    let _lock = volumes.locks.take(disk)?;
+    match volumes.staged_volumes.get(disk)? {
+        Some(now) if now != *staged_volume => Err(Error::Busy),
+        Some(_) => volumes.evict(staged_volume).await,
         None => Ok(()),
     }
 }
@@ -142,9 +142,11 @@ async fn release(
 /// The next disk at the LUN would otherwise appear behind this one's device, to whoever still has that open.
 async fn remove_devices(volumes: &Volumes, disk: &DiskId, lun: Lun) -> Result<()> {
     for device in volumes.platform.leftovers(disk, lun).await? {
-        let _turn = volumes.turns.take(disk)?;
-        let is_ours = |holding: &Holding| holding.is_present() && holding.device.is_on(&device, &volumes.host);
-        if volumes.ledger.all()?.iter().any(is_ours) {
+        let _lock = volumes.locks.take(disk)?;
+        let is_ours = |staged_volume: &StagedVolume| {
+            staged_volume.is_present() && staged_volume.device.is_on(&device, &volumes.host)
+        };
+        if volumes.staged_volumes.all()?.iter().any(is_ours) {
             continue;
         }
         device.check_free().await?;

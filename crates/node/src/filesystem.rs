@@ -9,7 +9,7 @@ use crate::{
     tool::{Tool, blocking},
 };
 
-/// Of `s_state` in an ext superblock.
+/// The offset of `s_state` in an ext superblock.
 const EXT_STATE_AT: u64 = 1024 + 58;
 const EXT_VALID: u8 = 1;
 const EXT_ERRORS: u8 = 2;
@@ -54,11 +54,13 @@ impl Filesystem {
         let output = Tool::new("e2fsck", &["-p"]).arg(device).output().await?;
         match output.status.code() {
             Some(0) => {}
-            Some(1..=3) => info!("repaired {}: {}", device.display(), output.gist()),
+            Some(1..=3) => info!("repaired {}: {}", device.display(), output.summary_line()),
             // Such as a feature that is newer than the tool. The kernel may know it, and refuses it if not.
-            Some(8..) if is_clean(device).await? => warn!("could not check {}: {}", device.display(), output.gist()),
-            Some(_) => return Err(Error::Damaged { device: device.into(), output: output.gist() }),
-            None => return Err(Error::Tool { program: "e2fsck".into(), output: output.gist() }),
+            Some(8..) if is_clean(device).await? => {
+                warn!("could not check {}: {}", device.display(), output.summary_line())
+            }
+            Some(_) => return Err(Error::Damaged { device: device.into(), output: output.summary_line() }),
+            None => return Err(Error::Tool { program: "e2fsck".into(), output: output.summary_line() }),
         }
         Ok(())
     }

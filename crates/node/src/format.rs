@@ -10,7 +10,7 @@ pub enum Plan {
     Make(Filesystem),
 }
 
-/// Each continues a sentence that begins with the device's path.
+/// Why a device is not formatted. Each continues a sentence that begins with the device's path.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
     #[error("holds {found}, but the volume asks for {wanted}; set the PersistentVolume's fsType to {found}")]

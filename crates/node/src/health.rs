@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::watch;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) enum Registration {
+pub enum Registration {
     #[default]
     Awaited,
     Accepted,
@@ -34,20 +34,29 @@ pub struct Health {
     reported: Arc<AtomicBool>,
 }
 
+/// Why a liveness or readiness probe fails.
+#[derive(Debug, thiserror::Error)]
+pub enum ProbeFailure {
+    #[error("{0}")]
+    Unregistered(Registration),
+    #[error("cannot write this node's AzDriverNode yet; see the log")]
+    Unreported,
+}
+
 impl Health {
     /// Fails once the kubelet has refused the plugin, so that it is restarted and offered again.
-    pub fn live(&self) -> Result<(), String> {
+    pub fn live(&self) -> Result<(), ProbeFailure> {
         match &*self.registration.borrow() {
-            refused @ Registration::Refused(_) => Err(refused.to_string()),
+            refused @ Registration::Refused(_) => Err(ProbeFailure::Unregistered(refused.clone())),
             _ => Ok(()),
         }
     }
 
-    pub fn ready(&self) -> Result<(), String> {
+    pub fn ready(&self) -> Result<(), ProbeFailure> {
         match &*self.registration.borrow() {
             Registration::Accepted if self.reported.load(Ordering::Relaxed) => Ok(()),
-            Registration::Accepted => Err("cannot write this node's AzDriverNode yet; see the log".into()),
-            other => Err(other.to_string()),
+            Registration::Accepted => Err(ProbeFailure::Unreported),
+            other => Err(ProbeFailure::Unregistered(other.clone())),
         }
     }
 

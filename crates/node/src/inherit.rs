@@ -1,4 +1,4 @@
-//! Enters in the ledger the volumes that the upstream plugin mounted, going by the kubelet's own files.
+//! Lists as staged the volumes that the upstream plugin mounted, going by the kubelet's own files.
 
 use std::{fs, path::Path};
 
@@ -7,11 +7,11 @@ use serde::Deserialize;
 use crate::{
     Settings,
     error::Result,
-    holding::Holding,
-    ledger::Ledger,
     mounts::{Mount, Table},
     platform::Platform,
     released::ReleasedEpochs,
+    staged_volume::StagedVolume,
+    staged_volumes::StagedVolumes,
 };
 
 #[derive(Deserialize)]
@@ -21,23 +21,29 @@ struct VolumeData {
     volume_handle: String,
 }
 
-pub fn inherit(ledger: &Ledger, released: &ReleasedEpochs, settings: &Settings, platform: &dyn Platform) -> Result<()> {
+pub fn inherit(
+    staged_volumes: &StagedVolumes,
+    released: &ReleasedEpochs,
+    settings: &Settings,
+    platform: &dyn Platform,
+) -> Result<()> {
     let kubelet = fs::canonicalize(&settings.kubelet_dir).unwrap_or_else(|_| settings.kubelet_dir.clone());
     let csi = kubelet.join("plugins/kubernetes.io/csi");
     for mount in Table::read()?.below(&csi) {
         let Some(data) = describe(mount, &csi).filter(|data| data.driver_name == settings.driver) else { continue };
         let disk = platform.disk_id(&data.volume_handle);
         let found = match mount.bound_device() {
-            Some(bound) => Holding::of_bind(disk.as_str(), mount, &bound, &settings.host),
-            None => Holding::new(disk.as_str(), None, &mount.device, Some(&mount.path)),
+            Some(bound) => StagedVolume::of_bind(disk.as_str(), mount, &bound, &settings.host),
+            None => StagedVolume::new(disk.as_str(), None, &mount.device, Some(&mount.path)),
         };
-        // The ledger outlasts a handback, and the other plugin may have mounted an epoch that ours had released.
-        let known = ledger.get(&disk)?.filter(|known| !known.is_replaced_by(&found));
-        if known.as_ref().is_none_or(Holding::is_without_epoch) {
+        // Our list of staged volumes outlasts a handback, and the other plugin may have mounted an epoch that ours had
+        // released.
+        let known = staged_volumes.get(&disk)?.filter(|known| !known.is_replaced_by(&found));
+        if known.as_ref().is_none_or(StagedVolume::is_without_epoch) {
             released.forget(&disk)?;
         }
         if known.is_none() {
-            ledger.put(&found)?;
+            staged_volumes.put(&found)?;
         }
     }
     Ok(())

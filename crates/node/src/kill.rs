@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use futures::future::join_all;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{sleep, timeout};
@@ -14,15 +14,15 @@ use tracing::warn;
 
 use crate::{
     error::Result,
-    holding::Holding,
     processes::{self, Process, Use},
+    staged_volume::StagedVolume,
     tool::blocking,
     volumes::Volumes,
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A node that is being fenced usually gets no answer at all.
-const API_PATIENCE: Duration = Duration::from_secs(2);
+const API_TIMEOUT: Duration = Duration::from_secs(2);
 const ASK_INTERVAL: Duration = Duration::from_secs(5);
 /// How the names of the node's own programs begin. They open a volume's files on behalf of pods.
 const NODE_PROGRAMS: [&str; 11] =
@@ -35,33 +35,34 @@ pub async fn follow(volumes: &Volumes) {
     let mut verdicts: HashMap<String, (Instant, bool)> = HashMap::new();
     loop {
         sleep(INTERVAL).await;
-        let mut gone = volumes.ledger.all().unwrap_or_default();
-        gone.retain(Holding::is_gone);
+        let mut gone = volumes.staged_volumes.all().unwrap_or_default();
+        gone.retain(StagedVolume::is_gone);
         verdicts.retain(|disk, (asked, _)| asked.elapsed() < ASK_INTERVAL && gone.iter().any(|it| it.disk == *disk));
-        let rounds = gone.iter().map(async |holding| {
-            let (asked, is_taken) = match verdicts.get(&holding.disk) {
+        let rounds = gone.iter().map(async |staged_volume| {
+            let (asked, is_taken) = match verdicts.get(&staged_volume.disk) {
                 Some(verdict) => *verdict,
                 None => {
-                    let in_force = timeout(API_PATIENCE, volumes.records.is_in_force(holding)).await;
+                    let in_force = timeout(API_TIMEOUT, volumes.records.is_in_force(staged_volume)).await;
                     (Instant::now(), !matches!(in_force, Ok(Ok(true))))
                 }
             };
-            if is_taken && holding.is_gone() {
-                users_of(volumes, holding).await.unwrap_or_else(|error| warn!("{error}"));
+            if is_taken && staged_volume.is_gone() {
+                users_of(volumes, staged_volume).await.unwrap_or_else(|error| warn!("{error}"));
             }
-            (holding.disk.clone(), (asked, is_taken))
+            (staged_volume.disk.clone(), (asked, is_taken))
         });
         verdicts = join_all(rounds).await.into_iter().collect();
     }
 }
 
 /// Kills what has the disk open, and the containers that have it mounted as their volume.
-pub async fn users_of(volumes: &Volumes, holding: &Holding) -> Result<()> {
+pub async fn users_of(volumes: &Volumes, staged_volume: &StagedVolume) -> Result<()> {
     let pods_folder = volumes.real_kubelet_dir()?.join("pods");
-    let pods: Vec<_> = volumes.published_at(holding)?.iter().filter_map(|path| pod_uid(path, &pods_folder)).collect();
-    let (holding, ledger) = (holding.clone(), volumes.ledger.clone());
+    let pods: Vec<_> =
+        volumes.published_at(staged_volume)?.iter().filter_map(|path| pod_uid(path, &pods_folder)).collect();
+    let (staged_volume, staged_volumes) = (staged_volume.clone(), volumes.staged_volumes.clone());
     blocking(move || {
-        let (number, disk) = (holding.device.number, DiskId::new(&holding.disk));
+        let (number, disk) = (staged_volume.device.number, DiskId::new(&staged_volume.disk));
         let ancestors: Vec<_> = Process(std::process::id()).ancestors().collect();
         let is_user = |process: &Process| {
             let is_in_pod = pods.iter().any(|uid| process.is_in_pod(uid));
@@ -74,7 +75,7 @@ pub async fn users_of(volumes: &Volumes, holding: &Holding) -> Result<()> {
         };
         for process in processes::others().filter(is_user) {
             // The disk may have been unstaged during the search, and its number given to another.
-            if !holding.owns_number() || ledger.get(&disk)?.as_ref() != Some(&holding) {
+            if !staged_volume.owns_number() || staged_volumes.get(&disk)?.as_ref() != Some(&staged_volume) {
                 break;
             }
             warn!("killing {process}, which uses the disk {disk} that has been taken from this node");

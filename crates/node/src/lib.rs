@@ -12,10 +12,9 @@ mod fenced;
 mod filesystem;
 mod format;
 mod health;
-mod holding;
 mod inherit;
 mod kill;
-mod ledger;
+mod locks;
 mod loop_devices;
 mod metadata;
 mod mounts;
@@ -31,9 +30,10 @@ mod replicas;
 mod report;
 mod request;
 mod service;
+mod staged_volume;
+mod staged_volumes;
 mod sysfs;
 mod tool;
-mod turns;
 mod volumes;
 
 use std::{
@@ -57,25 +57,25 @@ pub use self::{
     health::Health,
     metadata::METADATA_ENDPOINT,
     openstack::OpenStack,
-    platform::{Host, Platform},
+    platform::{HostPaths, Platform},
 };
 use self::{
-    disk_reports::DiskReports, ledger::Ledger, records::Records, registration::Registrar, released::ReleasedEpochs,
-    report::Report, service::Service, volumes::Volumes,
+    disk_reports::DiskReports, records::Records, registration::Registrar, released::ReleasedEpochs, report::Report,
+    service::Service, staged_volumes::StagedVolumes, volumes::Volumes,
 };
 
 /// The kubelet's largest request, with its secrets, is a small part of this.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
-/// Within the 30 s that a pod is given to stop.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
+/// How long running calls may take at a shutdown, within the 30 s that a pod is given to stop.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
 pub struct Settings {
     pub node: String,
     pub driver: String,
     pub namespace: String,
-    /// The same path for the kubelet and for this process.
+    /// The kubelet's folder, which has the same path for the kubelet and for this process.
     pub kubelet_dir: PathBuf,
-    pub host: Host,
+    pub host: HostPaths,
     /// Overrides the platform's slot count.
     pub max_volumes: Option<u32>,
 }
@@ -87,7 +87,7 @@ pub enum StartError {
     #[error("cannot use {path}: {cause}; check --kubelet-dir, and that the plugin runs as root")]
     Path { path: PathBuf, cause: io::Error },
     #[error("cannot tell which disks are in use: {0}")]
-    Ledger(String),
+    StagedVolumes(String),
     #[error("another node plugin for this driver holds {0}; stop it first")]
     Running(PathBuf),
     #[error("{0}; check --kubelet-dir, and that the plugin runs as root")]
@@ -116,21 +116,21 @@ pub async fn run(
     let report = Arc::new(Report::new(client, &settings));
     let open = || {
         let released = ReleasedEpochs::open(home.join("released"))?;
-        let ledger = Ledger::open(home.join("in-use"), &released)?;
-        inherit::inherit(&ledger, &released, &settings, &*platform).map(|()| (ledger, released))
+        let staged_volumes = StagedVolumes::open(home.join("in-use"), &released)?;
+        inherit::inherit(&staged_volumes, &released, &settings, &*platform).map(|()| (staged_volumes, released))
     };
-    let (ledger, released) = open().map_err(|error| StartError::Ledger(error.to_string()))?;
+    let (staged_volumes, released) = open().map_err(|error| StartError::StagedVolumes(error.to_string()))?;
     let volumes = Arc::new(Volumes {
         platform: platform.clone(),
         host: settings.host.clone(),
         records: records.clone(),
         report: report.clone(),
         kubelet_dir: settings.kubelet_dir.clone(),
-        ledger,
+        staged_volumes,
         disks: DiskReports::new(released.clone()),
         released,
-        turns: Default::default(),
-        flag_turns: Default::default(),
+        locks: Default::default(),
+        flag_locks: Default::default(),
         unstaged: Default::default(),
     });
     let service = Arc::new(Service::new(settings.clone(), platform, volumes.clone()));
@@ -150,7 +150,7 @@ pub async fn run(
         error = registry.serve(registry_routes) => return Err(error.into()),
         () = report.watch() => {}
         () = release_requests::follow(&volumes) => {}
-        () = report.follow(&health, &volumes.ledger, &volumes.disks) => {}
+        () = report.follow(&health, &volumes.staged_volumes, &volumes.disks) => {}
         () = report.prune(&records) => {}
         () = fenced::follow(&volumes) => {}
         () = faults::follow(&volumes) => {}
@@ -159,7 +159,7 @@ pub async fn run(
         () = volumes.released.prune_daily() => {}
         () = shutdown => {}
     }
-    if tokio::time::timeout(DRAIN_PATIENCE, volumes.turns.drain()).await.is_err() {
+    if tokio::time::timeout(DRAIN_TIMEOUT, volumes.locks.drain()).await.is_err() {
         warn!("stopping with calls under way; the kubelet will repeat them");
     }
     Ok(())

@@ -12,7 +12,7 @@ pub async fn on(path: &Path) -> Result<Vec<String>> {
     let list = Tool::new("losetup", &["--noheadings", "--output", "NAME", "--associated"]).arg(path).output().await?;
     match list.status.success() {
         true => Ok(list.stdout.split_whitespace().map(String::from).collect()),
-        false => Err(Error::Tool { program: "losetup".into(), output: list.gist() }),
+        false => Err(Error::Tool { program: "losetup".into(), output: list.summary_line() }),
     }
 }
 

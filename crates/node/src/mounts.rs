@@ -16,13 +16,13 @@ use crate::{
     device::{Device, Number},
     error::{Error, Result},
     filesystem::Filesystem,
-    platform::Host,
+    platform::HostPaths,
     request::MountOptions,
     tool::{Tool, blocking},
 };
 
 const TABLE: &str = "/proc/self/mountinfo";
-/// No helper programs, no mtab, and no look at the paths before the system call.
+/// The options for a plain mount: no helper programs, no mtab, and no look at the paths before the system call.
 const PLAIN: [&str; 3] = ["--internal-only", "--no-mtab", "--no-canonicalize"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -78,7 +78,7 @@ impl Mount {
     }
 
     /// Where a bound device's node is, or was.
-    pub fn origin(&self, host: &Host) -> PathBuf {
+    pub fn origin(&self, host: &HostPaths) -> PathBuf {
         host.dev.join(self.name().unwrap_or_default())
     }
 
@@ -187,7 +187,7 @@ pub fn step_to(target: &Path) -> PathBuf {
     path.into()
 }
 
-/// Given only the target, mount keeps its other flags, such as noexec.
+/// Makes a mount read-only. Given only the target, mount keeps its other flags, such as noexec.
 pub async fn make_read_only(target: &Path) -> Result<()> {
     Tool::new("mount", &PLAIN).arg("--options").arg("remount,bind,ro").arg("--target").arg(target).run().await
 }

@@ -9,21 +9,19 @@ mod tests;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use diskmoor_core::{
-    ids::{DiskId, Lun},
-    names::CINDER_ZONE_KEY,
-};
+use diskmoor_types::{CINDER_ZONE_KEY, DiskId, Lun};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 use url::Url;
 
+use self::config_drive::ConfigDriveError;
 use crate::{
     StartError,
     device::Device,
     error::{Error, Result},
-    metadata,
-    platform::{Host, Machine, PATIENCE, POLL, Platform, RESCAN_INTERVAL},
+    metadata::{self, MetadataError},
+    platform::{HostPaths, NodeInfo, POLL, Platform, RESCAN_INTERVAL, WAIT_TIMEOUT},
     sysfs,
     tool::blocking,
 };
@@ -33,10 +31,10 @@ const DOCUMENT: &str = "openstack/latest/meta_data.json";
 const SLOTS: u32 = 256;
 
 pub struct OpenStack {
-    host: Host,
+    host: HostPaths,
     client: reqwest::Client,
     url: String,
-    patience: Duration,
+    wait_timeout: Duration,
 }
 
 #[derive(Deserialize)]
@@ -46,30 +44,32 @@ struct Server {
 }
 
 impl Server {
-    /// The parser's message is left out: it can quote the document, which holds the server's keys and password.
-    fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let server = serde_json::from_slice::<Self>(bytes).ok().filter(|server| serial::is_id(&server.uuid));
-        server.ok_or_else(|| "it does not describe a server".into())
+    /// The server that a document describes. The parser's message is left out: it can quote the document, which holds the server's keys and password.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice::<Self>(bytes).ok().filter(|server| serial::is_id(&server.uuid))
     }
 }
 
 impl OpenStack {
-    pub fn new(host: Host, metadata_endpoint: &Url) -> Result<Self, StartError> {
+    pub fn new(host: HostPaths, metadata_endpoint: &Url) -> Result<Self, StartError> {
         let url = format!("{}/{DOCUMENT}", metadata_endpoint.as_str().trim_end_matches('/'));
-        Ok(Self { host, client: metadata::client()?, url, patience: PATIENCE })
+        Ok(Self { host, client: metadata::client()?, url, wait_timeout: WAIT_TIMEOUT })
     }
 
     async fn server(&self) -> Result<Server> {
         let host = self.host.clone();
         let on_drive = blocking(move || config_drive::read(&host, DOCUMENT)).await;
-        let why_not = match on_drive.and_then(|bytes| Server::parse(&bytes)) {
+        let why_not = match on_drive.and_then(|bytes| Server::parse(&bytes).ok_or(ConfigDriveError::NotAServer)) {
             Ok(server) => return Ok(server),
             Err(cause) => cause,
         };
         info!("asking the metadata service, since the config drive cannot be used: {why_not}");
-        let deadline = Instant::now() + self.patience / 4;
+        let deadline = Instant::now() + self.wait_timeout / 4;
         loop {
-            match metadata::fetch(self.client.get(&self.url)).await.and_then(|bytes| Server::parse(&bytes)) {
+            match metadata::fetch(self.client.get(&self.url))
+                .await
+                .and_then(|bytes| Server::parse(&bytes).ok_or(MetadataError::NotAServer))
+            {
                 Ok(server) => return Ok(server),
                 Err(_) if Instant::now() < deadline => sleep(POLL * 4).await,
                 Err(cause) => return Err(Error::Metadata(format!("{cause} (nor the config drive: {why_not})"))),
@@ -84,10 +84,10 @@ impl Platform for OpenStack {
         DiskId::new(handle.trim())
     }
 
-    async fn machine(&self) -> Result<Machine> {
+    async fn node_info(&self) -> Result<NodeInfo> {
         let Server { uuid, availability_zone } = self.server().await?;
         let topology = BTreeMap::from([(CINDER_ZONE_KEY.into(), availability_zone.unwrap_or_default())]);
-        Ok(Machine { id: Some(uuid.to_lowercase()), topology, slots: SLOTS })
+        Ok(NodeInfo { id: Some(uuid.to_lowercase()), topology, slots: SLOTS })
     }
 
     async fn find(&self, disk: &DiskId, _: &BTreeMap<String, String>) -> Result<Option<PathBuf>> {
@@ -107,7 +107,7 @@ impl Platform for OpenStack {
         loop {
             match self.find(disk, publish_context).await? {
                 Some(device) => return Ok(device),
-                None if start.elapsed() >= self.patience => return Err(Error::NoSerial(disk.clone())),
+                None if start.elapsed() >= self.wait_timeout => return Err(Error::NoSerial(disk.clone())),
                 None => {}
             }
             if Instant::now() >= next_rescan {

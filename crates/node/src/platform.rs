@@ -2,24 +2,24 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use diskmoor_core::ids::{DiskId, Lun};
+use diskmoor_types::{DiskId, Lun};
 
 use crate::{device::Device, error::Result};
 
 /// How long one call waits for a device. The kubelet allows it two minutes in all, and calls again.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(40);
 pub const POLL: Duration = Duration::from_millis(250);
 pub const RESCAN_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Where the node's device nodes and sysfs are.
 #[derive(Clone, Debug)]
-pub struct Host {
+pub struct HostPaths {
     pub dev: PathBuf,
     pub sys: PathBuf,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Machine {
+pub struct NodeInfo {
     /// The CSI node id, where that is not the Node's name.
     pub id: Option<String>,
     pub topology: BTreeMap<String, String>,
@@ -31,7 +31,7 @@ pub trait Platform: Send + Sync {
     /// The identity that the controller gives this handle.
     fn disk_id(&self, handle: &str) -> DiskId;
 
-    async fn machine(&self) -> Result<Machine>;
+    async fn node_info(&self) -> Result<NodeInfo>;
 
     /// Waits for the disk's device, and returns it only with evidence that it is this disk.
     async fn device(&self, disk: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<PathBuf>;

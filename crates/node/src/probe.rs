@@ -27,7 +27,7 @@ pub enum Found {
     Signature(String),
     /// What an interrupted mkfs.xfs leaves.
     UnfinishedFormat,
-    /// No signature, but not zeros either.
+    /// The device has no signature, but not zeros either.
     Data,
     /// Zeros at both ends and wherever a filesystem keeps a spare superblock.
     Zeros,
@@ -52,7 +52,7 @@ pub async fn probe(device: &Path) -> Result<Found> {
         (Some(0 | 2), None, None) if blkid.stderr.is_empty() => {
             blocking(move || sample(&file, size)).await.map_err(|error| unreadable(error.to_string()))
         }
-        _ => Err(unreadable(format!("blkid ended with {}", blkid.gist()))),
+        _ => Err(unreadable(format!("blkid ended with {}", blkid.summary_line()))),
     }
 }
 

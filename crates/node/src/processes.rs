@@ -74,7 +74,7 @@ impl Process {
         attribute(&self.folder(), "comm").unwrap_or_default()
     }
 
-    /// Its parent, that one's parent, and so on.
+    /// The process's parent, that one's parent, and so on.
     pub fn ancestors(self) -> impl Iterator<Item = Self> {
         let parent = |process: &Self| field(&process.folder().join("status"), "PPid:").filter(|id| *id != 0).map(Self);
         iter::successors(parent(&self), parent)
@@ -123,7 +123,7 @@ struct Stat {
     node_of: Option<Number>,
 }
 
-/// From the kernel's cache, since the file may be on a server that does not answer.
+/// A file's identity from the kernel's cache, since the file may be on a server that does not answer.
 #[cfg(target_os = "linux")]
 fn stat(path: &Path) -> Option<Stat> {
     use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};

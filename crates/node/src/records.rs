@@ -6,15 +6,16 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use diskmoor_api::{AzVolumeAttachment, Content, Role, keys};
-use diskmoor_core::{ids::DiskId, names};
+use diskmoor_core::names;
+use diskmoor_types::DiskId;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use crate::{
     Settings,
     device::Device,
     error::{Error, Result},
-    holding::Holding,
     platform::Platform,
+    staged_volume::StagedVolume,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -32,8 +33,8 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub fn holding(&self, disk: &DiskId, device: &Device, staging: Option<&Path>) -> Holding {
-        Holding::new(disk.as_str(), Some((&self.uid, self.epoch)), device, staging)
+    pub fn staged_volume(&self, disk: &DiskId, device: &Device, staging: Option<&Path>) -> StagedVolume {
+        StagedVolume::new(disk.as_str(), Some((&self.uid, self.epoch)), device, staging)
     }
 }
 
@@ -103,15 +104,15 @@ impl Records {
     }
 
     /// Whether the record under which the disk was staged is still there, and neither fenced nor being detached.
-    pub async fn is_in_force(&self, holding: &Holding) -> Result<bool> {
-        let records = match &holding.uid {
+    pub async fn is_in_force(&self, staged_volume: &StagedVolume) -> Result<bool> {
+        let records = match &staged_volume.uid {
             Some(uid) => self.with_uids(std::slice::from_ref(uid)).await?,
-            None => self.reread(|record| self.is_of(record, &DiskId::new(&holding.disk))).await?,
+            None => self.reread(|record| self.is_of(record, &DiskId::new(&staged_volume.disk))).await?,
         };
         Ok(!records.iter().all(is_revoked))
     }
 
-    /// Those of `uids` whose records are Used or gone.
+    /// The `uids` whose records are Used or gone.
     pub async fn settled(&self, uids: Vec<String>) -> Result<Vec<String>> {
         let records = self.with_uids(&uids).await?;
         let is_used = |it: &AzVolumeAttachment| it.status.as_ref().is_some_and(|it| it.content == Some(Content::Used));

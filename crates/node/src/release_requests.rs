@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use diskmoor_api::{AzDriverNode, ReleaseOutcome, ReleaseReply, ReleaseRequest};
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep},
@@ -13,7 +13,7 @@ use tracing::{Instrument, info, info_span};
 use crate::{error::Error, volumes::Volumes};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// By then the controller has detached the disk, or no longer wants it.
+/// How long a release is tried again. By then the controller has detached the disk, or no longer wants it.
 const RETRY_PERIOD: Duration = Duration::from_secs(60);
 
 /// A request that has been taken up.
@@ -62,7 +62,7 @@ async fn answer(volumes: Arc<Volumes>, disk: DiskId, request: ReleaseRequest, wa
     let deadline = Instant::now() + RETRY_PERIOD;
     let mut last = None;
     loop {
-        let Ok(turn) = volumes.turns.wait(&disk).await else { return };
+        let Ok(lock_guard) = volumes.locks.wait(&disk).await else { return };
         if wanted.is_closed() {
             return;
         }
@@ -76,7 +76,7 @@ async fn answer(volumes: Arc<Volumes>, disk: DiskId, request: ReleaseRequest, wa
             volumes.disks.set_reply(&disk, reply.clone());
             last = reply;
         }
-        drop(turn);
+        drop(lock_guard);
         if outcome == ReleaseOutcome::Released || Instant::now() >= deadline {
             return;
         }

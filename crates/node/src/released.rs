@@ -9,18 +9,18 @@ use std::{
     time::Duration,
 };
 
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::{
     error::{Error, Result},
-    ledger::{file_of, remove},
+    staged_volumes::{file_of, remove},
     sysfs::entries,
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-/// Longer than the age of any backup of etcd that is likely to be restored.
+/// How long a released epoch is kept: longer than the age of any backup of etcd that is likely to be restored.
 const KEPT_FOR: Duration = DAY.saturating_mul(60);
 
 #[derive(Serialize, Deserialize)]
@@ -45,7 +45,7 @@ impl ReleasedEpochs {
         Ok(read(&file_of(&self.folder, disk))?.map(|entry| entry.epoch))
     }
 
-    /// Returns once the stored epoch is at least `epoch`, and synced. The caller has the disk's turn.
+    /// Returns once the stored epoch is at least `epoch`, and synced. The caller has the disk's lock.
     pub fn raise(&self, disk: &DiskId, epoch: i64) -> Result<()> {
         let entry = Entry { disk: disk.as_str().into(), epoch: self.get(disk)?.map_or(epoch, |old| old.max(epoch)) };
         let file = file_of(&self.folder, disk);
@@ -60,7 +60,7 @@ impl ReleasedEpochs {
         write().map_err(Error::io("write", &file))
     }
 
-    /// For a disk that another plugin has mounted since, which knows nothing of epochs.
+    /// Forgets the epoch of a disk that another plugin has mounted since, which knows nothing of epochs.
     pub fn forget(&self, disk: &DiskId) -> Result<()> {
         remove(&file_of(&self.folder, disk))
     }

@@ -43,7 +43,7 @@ pub async fn follow(volumes: &Volumes) {
     }
 }
 
-/// Like a device's number, these are this kernel's, wherever the buses are looked for.
+/// The block devices. Like a device's number, these are this kernel's, wherever the buses are looked for.
 fn block_devices() -> BTreeSet<(Option<String>, PathBuf)> {
     entries("/sys/block".into()).map(|block| (attribute(&block, "diskseq"), block)).collect()
 }
@@ -62,7 +62,7 @@ async fn set_flag(volumes: &Volumes, record: &AzVolumeAttachment) -> Result<()> 
     let Some(status) = &record.status else { return Ok(()) };
     let (Some(role), Some(detail)) = (status.usable_as(), &status.detail) else { return Ok(()) };
     let (disk, read_only) = (volumes.platform.disk_id(&record.spec.volume_id), role == Role::Replica);
-    if volumes.ledger.get(&disk)?.is_some() {
+    if volumes.staged_volumes.get(&disk)?.is_some() {
         return Ok(());
     }
     let Some(path) = volumes.platform.find(&disk, &detail.publish_context).await? else { return Ok(()) };
@@ -70,8 +70,8 @@ async fn set_flag(volumes: &Volumes, record: &AzVolumeAttachment) -> Result<()> 
         return Ok(());
     }
     let device = Device::at(&volumes.platform.device(&disk, &detail.publish_context).await?)?;
-    let _turn = volumes.flag_turns.wait(&disk).await?;
-    if volumes.ledger.all()?.iter().any(|it| it.disk == disk.as_str() || it.device.number == device.number) {
+    let _lock = volumes.flag_locks.wait(&disk).await?;
+    if volumes.staged_volumes.all()?.iter().any(|it| it.disk == disk.as_str() || it.device.number == device.number) {
         return Ok(());
     }
     info!("making {} {} for its {role}", device.path.display(), if read_only { "read-only" } else { "writable" });

@@ -22,8 +22,8 @@ use crate::{
     disk_reports::DiskReports,
     error::Result,
     health::{Health, Registration},
-    ledger::Ledger,
     records::{Records, ask},
+    staged_volumes::StagedVolumes,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -36,9 +36,9 @@ pub struct Report {
     api: Api<AzDriverNode>,
     node: String,
     /// Keeps our own writes from conflicting with each other.
-    turn: Mutex<()>,
+    lock_guard: Mutex<()>,
     newly_opened: Notify,
-    /// As it was last read. None if it was not there.
+    /// The AzDriverNode as it was last read, or `None` if it was not there.
     object: watch::Sender<Option<AzDriverNode>>,
 }
 
@@ -48,7 +48,7 @@ impl Report {
         Self {
             api,
             node: settings.node.clone(),
-            turn: Mutex::default(),
+            lock_guard: Mutex::default(),
             newly_opened: Notify::new(),
             object: Default::default(),
         }
@@ -111,7 +111,7 @@ impl Report {
     }
 
     /// Keeps the status in step with the registration and the disks, for ever, whoever changes or deletes it.
-    pub async fn follow(&self, health: &Health, ledger: &Ledger, disks: &DiskReports) {
+    pub async fn follow(&self, health: &Health, staged_volumes: &StagedVolumes, disks: &DiskReports) {
         let started = Time(jiff::Timestamp::from_second(jiff::Timestamp::now().as_second()).unwrap_or_default());
         let (mut registrations, mut objects) = (health.registrations(), self.objects());
         let describe = |status: &mut AzDriverNodeStatus| {
@@ -120,7 +120,7 @@ impl Report {
             status.ready_for_volume_allocation = Some(registration == Registration::Accepted);
             status.status_message = Some(registration.to_string());
             status.reports_disks_since = Some(started.clone());
-            match ledger.all() {
+            match staged_volumes.all() {
                 Ok(holdings) => status.disks = disks.list(&holdings, &status.disks, Instant::now()),
                 Err(error) => warn!("{error}"),
             }
@@ -180,7 +180,7 @@ impl Report {
 
     /// Writes the status, if `change` changes it. The spec is the controller's.
     pub async fn update(&self, change: impl Fn(&mut AzDriverNodeStatus)) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _lock = self.lock_guard.lock().await;
         let write = async {
             loop {
                 match self.try_update(&change).await {

@@ -16,7 +16,7 @@ use crate::{
     filesystem::Filesystem,
 };
 
-/// With these, mount would do something other than mount the device at the path.
+/// The options with which mount would do something other than mount the device at the path.
 const FORBIDDEN_OPTIONS: [&str; 10] =
     ["bind", "rbind", "move", "remount", "loop", "offset", "sizelimit", "helper", "x-mount.", "verity."];
 
@@ -27,13 +27,13 @@ pub enum Access {
 
 /// How one pod has a volume.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct PublishMode {
     pub read_only: bool,
-    /// No other pod may have it.
+    /// No other pod may have the volume.
     pub alone: bool,
 }
 
-impl Terms {
+impl PublishMode {
     pub fn of(call: &NodePublishVolumeRequest) -> Self {
         let mode = call.volume_capability.as_ref().and_then(|capability| capability.access_mode).unwrap_or_default();
         Self { read_only: call.readonly, alone: mode.mode() == Mode::SingleNodeSingleWriter }
@@ -47,7 +47,7 @@ pub struct Files {
     pub options: MountOptions,
 }
 
-/// They may hold secrets, so they have no `Debug`.
+/// A volume's mount options. They may hold secrets, so they have no `Debug`.
 pub struct MountOptions {
     list: Vec<String>,
     read_only: bool,
@@ -82,7 +82,7 @@ impl MountOptions {
         Self { list: self.list.clone(), read_only: self.read_only || read_only }
     }
 
-    /// As one argument for mount. The last of `ro` and `rw` counts.
+    /// The options as one argument for mount. The last of `ro` and `rw` counts.
     pub fn text(&self) -> String {
         let given = self.list.iter().map(String::as_str).filter(|flag| !flag.is_empty());
         given.chain([if self.read_only() { "ro" } else { "rw" }]).collect::<Vec<_>>().join(",")

@@ -2,7 +2,6 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use diskmoor_core::ids::DiskId;
 use diskmoor_csi::v1::{
     identity_server::Identity,
     node_server::Node,
@@ -10,6 +9,7 @@ use diskmoor_csi::v1::{
     plugin_capability::volume_expansion,
     *,
 };
+use diskmoor_types::DiskId;
 use tonic::{Request, Response, Status};
 use tracing::{Instrument, info, info_span, warn};
 
@@ -42,13 +42,14 @@ impl Service {
         request::path(field, text, &self.settings.kubelet_dir)
     }
 
-    /// Nothing of ours is mounted at a path that we would refuse to mount at.
+    /// Checks the path of a volume that should be mounted. Nothing of ours is mounted at a path that we would refuse to
+    /// mount at.
     fn volume_path(&self, text: &str) -> Result<PathBuf> {
         let elsewhere = |error| if text.is_empty() { error } else { Error::NotMounted(format!("{text:.200}").into()) };
         self.path("volume_path", text).map_err(elsewhere)
     }
 
-    /// Runs `work` in a task of its own, so that it ends, and keeps its turn, even if the kubelet hangs up.
+    /// Runs `work` in a task of its own, so that it ends, and keeps its lock, even if the kubelet hangs up.
     async fn run<T, F>(
         &self,
         call: &str,
@@ -60,11 +61,11 @@ impl Service {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let disk = self.disk(handle)?;
-        let turn = self.volumes.turns.take(&disk)?;
+        let lock_guard = self.volumes.locks.take(&disk)?;
         let span = info_span!("volume", call, disk = disk.name());
         let work = work(self.volumes.clone(), disk);
         let task = async move {
-            let _turn = turn;
+            let _lock = lock_guard;
             work.await.inspect(|_| info!("done")).inspect_err(|error| warn!("{error}"))
         };
         let result = tokio::spawn(task.instrument(span)).await;
@@ -95,10 +96,11 @@ impl Node for Service {
         let call = call.into_inner();
         let staging = self.path("staging_target_path", &call.staging_target_path)?;
         let target = self.path("target_path", &call.target_path)?;
-        let terms = request::Terms::of(&call);
+        let publish_mode = request::PublishMode::of(&call);
         let access = request::access(call.volume_capability, &call.volume_context)?;
-        let work =
-            async move |volumes: Arc<Volumes>, disk| volumes.publish(&disk, access, &staging, &target, terms).await;
+        let work = async move |volumes: Arc<Volumes>, disk| {
+            volumes.publish(&disk, access, &staging, &target, publish_mode).await
+        };
         self.run("publish", &call.volume_id, work).await?;
         Ok(Response::new(NodePublishVolumeResponse {}))
     }
@@ -145,11 +147,11 @@ impl Node for Service {
     }
 
     async fn node_get_info(&self, _: Request<NodeGetInfoRequest>) -> Reply<NodeGetInfoResponse> {
-        let machine = self.platform.machine().await.inspect_err(|error| warn!("{error}"))?;
+        let node_info = self.platform.node_info().await.inspect_err(|error| warn!("{error}"))?;
         Ok(Response::new(NodeGetInfoResponse {
-            node_id: machine.id.unwrap_or_else(|| self.settings.node.clone()),
-            max_volumes_per_node: self.settings.max_volumes.unwrap_or(machine.slots).into(),
-            accessible_topology: Some(Topology { segments: machine.topology.into_iter().collect() }),
+            node_id: node_info.id.unwrap_or_else(|| self.settings.node.clone()),
+            max_volumes_per_node: self.settings.max_volumes.unwrap_or(node_info.slots).into(),
+            accessible_topology: Some(Topology { segments: node_info.topology.into_iter().collect() }),
         }))
     }
 }

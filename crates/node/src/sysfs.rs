@@ -5,12 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{device::poke, platform::Host};
+use crate::{device::write_sysfs, platform::HostPaths};
 
 /// Asks every controller to look for new disks.
-pub fn rescan(host: &Host) {
-    entries(host.sys.join("class/scsi_host")).for_each(|scsi| poke(&scsi.join("scan"), "- - -"));
-    entries(host.sys.join("class/nvme")).for_each(|nvme| poke(&nvme.join("rescan_controller"), "1"));
+pub fn rescan(host: &HostPaths) {
+    entries(host.sys.join("class/scsi_host")).for_each(|scsi| write_sysfs(&scsi.join("scan"), "- - -"));
+    entries(host.sys.join("class/nvme")).for_each(|nvme| write_sysfs(&nvme.join("rescan_controller"), "1"));
 }
 
 pub fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {

@@ -47,7 +47,7 @@ impl Tool {
         self
     }
 
-    /// There is no time limit: to kill a format or a repair does more harm than to wait for it.
+    /// Runs the tool. There is no time limit: to kill a format or a repair does more harm than to wait for it.
     pub async fn output(&mut self) -> Result<Output> {
         let output = self.command.output().await;
         let output = output.map_err(|cause| Error::NoTool { program: self.program.clone(), cause })?;
@@ -60,13 +60,17 @@ impl Tool {
 
     pub async fn run(mut self) -> Result<()> {
         let output = self.output().await?;
-        if output.status.success() { Ok(()) } else { Err(Error::Tool { program: self.program, output: output.gist() }) }
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(Error::Tool { program: self.program, output: output.summary_line() })
+        }
     }
 }
 
 impl Output {
     /// The status and the last words, on one line.
-    pub fn gist(&self) -> String {
+    pub fn summary_line(&self) -> String {
         let text = self.stdout.split_whitespace().chain(self.stderr.split_whitespace()).collect::<Vec<_>>().join(" ");
         let end: String = text.chars().skip(text.chars().count().saturating_sub(SHOWN_CHARS)).collect();
         format!("{}: {end}", self.status)

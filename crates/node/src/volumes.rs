@@ -9,43 +9,44 @@ mod unstage;
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use diskmoor_api::Content;
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
 
-pub use self::{publish::unpublish, size::usage};
 use crate::{
     device::Device,
     disk_reports::DiskReports,
     error::{Error, Result},
-    holding::Holding,
-    ledger::Ledger,
-    platform::{Host, Platform},
+    locks::VolumeLocks,
+    platform::{HostPaths, Platform},
     records::{Grant, Records},
     released::ReleasedEpochs,
     report::Report,
-    turns::Turns,
+    staged_volume::StagedVolume,
+    staged_volumes::StagedVolumes,
 };
 
-/// Long enough for a standby controller to take over.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
+pub use self::{publish::unpublish, size::usage};
+
+/// How long a call waits for the controller, which is long enough for a standby to take over.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Volumes {
     pub platform: Arc<dyn Platform>,
-    pub host: Host,
+    pub host: HostPaths,
     pub records: Records,
     pub report: Arc<Report>,
     pub kubelet_dir: PathBuf,
-    pub ledger: Ledger,
+    pub staged_volumes: StagedVolumes,
     pub released: ReleasedEpochs,
     pub disks: DiskReports,
-    pub turns: Turns,
-    /// Keeps a disk from entering the ledger while its device is made read-only as a Replica's. Unlike `turns`, it
-    /// makes no call of the kubelet's fail.
-    pub flag_turns: Turns,
+    pub locks: VolumeLocks,
+    /// The locks that keep a disk from being listed as staged while its device is made read-only as a Replica's. Unlike
+    /// `locks`, they make no call of the kubelet's fail.
+    pub flag_locks: VolumeLocks,
     pub unstaged: watch::Sender<()>,
 }
 
@@ -62,11 +63,11 @@ impl Volumes {
         Ok((grant, device))
     }
 
-    /// Enters the disk in the ledger, before anything writes to it. An earlier attachment or epoch of it has to be
-    /// let go first, and so has an earlier disk with its device's number, whose users would reach this one.
-    async fn hold(&self, grant: &Grant, new: &Holding) -> Result<()> {
+    /// Lists the disk as staged, before anything writes to it. An earlier attachment or epoch of it has to be let go
+    /// first, and so has an earlier disk with its device's number, whose users would reach this one.
+    async fn hold(&self, grant: &Grant, new: &StagedVolume) -> Result<()> {
         let disk = DiskId::new(&new.disk);
-        for old in self.ledger.all()? {
+        for old in self.staged_volumes.all()? {
             if old.disk == new.disk {
                 match self.is_stale(&disk, new)? {
                     true => self.let_go(&old).await?,
@@ -74,19 +75,21 @@ impl Volumes {
                     false => {}
                 }
             } else if old.device.number == new.device.number {
-                let _turn = self.turns.take(&DiskId::new(&old.disk))?;
+                let _lock = self.locks.take(&DiskId::new(&old.disk))?;
                 self.let_go(&old).await?;
             }
         }
         self.check_epoch(&disk, grant)?;
-        let _turn = self.flag_turns.wait(&disk).await?;
-        self.ledger.put(new).inspect(|()| self.disks.changed.notify_one())
+        let _lock = self.flag_locks.wait(&disk).await?;
+        self.staged_volumes.put(new)?;
+        self.disks.changed.notify_one();
+        Ok(())
     }
 
     /// Whether the disk is in use under another record, in another epoch, on another device or in another way than
     /// `new` says, or the epoch of `new` has been released.
-    fn is_stale(&self, disk: &DiskId, new: &Holding) -> Result<bool> {
-        Ok(self.ledger.get(disk)?.is_some_and(|old| !old.goes_on_as(new))
+    fn is_stale(&self, disk: &DiskId, new: &StagedVolume) -> Result<bool> {
+        Ok(self.staged_volumes.get(disk)?.is_some_and(|old| !old.goes_on_as(new))
             || self.released.get(disk)? >= Some(new.epoch()))
     }
 
@@ -97,7 +100,7 @@ impl Volumes {
 
     /// Asks the controller for a later epoch than the released one, and waits for it.
     async fn wait_for_epoch(&self, disk: &DiskId) -> Result<()> {
-        let (deadline, mut pause) = (Instant::now() + ANSWER_PATIENCE, FIRST_PAUSE);
+        let (deadline, mut pause) = (Instant::now() + ANSWER_TIMEOUT, FIRST_PAUSE);
         self.disks.set_needs_epoch(disk, true);
         let outcome = loop {
             sleep(pause).await;
@@ -129,7 +132,7 @@ impl Volumes {
         if grant.content != Some(Content::Used) {
             self.report.open(&grant.uid).await?;
         }
-        let deadline = Instant::now() + ANSWER_PATIENCE;
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
         let mut pause = FIRST_PAUSE;
         loop {
             match (grant.content, self.records.renew(grant).await?.content) {

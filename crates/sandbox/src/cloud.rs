@@ -9,11 +9,11 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use diskmoor_api::keys::{AZURE_DRIVER, CINDER_DRIVER};
-use diskmoor_core::names::CINDER_ZONE_KEY;
 use diskmoor_emulator::{
     self as azure, DiskSpec, Emulator, Injected, LOCATION, MomentKind, Power, Profile, VmSpec,
     openstack::{self, Op, OpenStack, ServerSpec, ServerStatus, VolumeSpec},
 };
+use diskmoor_types::CINDER_ZONE_KEY;
 
 use crate::{NodeSpec, objects};
 
@@ -35,7 +35,7 @@ impl CloudKind {
         }
     }
 
-    /// For people.
+    /// The cloud's name, for people.
     pub fn title(self) -> &'static str {
         match self {
             Self::Azure => "Azure",
@@ -65,10 +65,10 @@ impl fmt::Display for CloudKind {
 /// A disk that a node can really read and write.
 #[derive(Clone, Debug)]
 pub struct Link {
-    /// Its id.
+    /// The disk's id.
     pub disk: String,
     pub node: &'static str,
-    /// Only Azure has them.
+    /// The disk's LUN, which only Azure has.
     pub lun: Option<u32>,
 }
 
@@ -136,7 +136,7 @@ impl Cloud {
         }
     }
 
-    /// On Azure, two instances of a uniform scale set and a standalone VM.
+    /// The nodes' names. On Azure they are two instances of a uniform scale set and a standalone VM.
     pub fn nodes(&self) -> [&'static str; 3] {
         NODES
     }
@@ -189,7 +189,7 @@ impl Cloud {
         moments.into_iter().map(|moment| (moment.kind, self.link(moment.disk, &moment.vm, moment.lun))).collect()
     }
 
-    /// At once, as someone else would have.
+    /// Attaches a disk at once, as someone else would have.
     pub fn attach(&self, link: &Link) -> Result<()> {
         let (vm, disk) = (self.vm(link.node)?, &link.disk);
         match (&self.emulated, link.lun) {
@@ -199,7 +199,7 @@ impl Cloud {
         }
     }
 
-    /// At once, as someone else would have.
+    /// Detaches a disk at once, as someone else would have.
     pub fn detach(&self, link: &Link) -> Result<()> {
         match &self.emulated {
             Emulated::Azure(cloud) => Ok(cloud.detach(self.vm(link.node)?, &link.disk)?),

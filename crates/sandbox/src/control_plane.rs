@@ -32,13 +32,13 @@ const API_SERVER: &str = "kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 const SCHEDULER: &str = "kube-scheduler";
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
 const PORT_ATTEMPTS: u32 = 4;
 /// The API server cannot ask an older etcd how far a watch has come. That one must tell it unasked, and
 /// streaming lists must be off, or watches fail at random.
 const ETCD_WITH_WATCH_PROGRESS: Version = Version(3, 5, 13);
 
-/// Those that take part in a volume's or a pod's life. The other thirty would only cost CPU.
+/// The controllers that take part in a volume's or a pod's life. The other thirty would only cost CPU.
 const KUBE_CONTROLLERS: [&str; 13] = [
     "deployment-controller",
     "garbage-collector-controller",
@@ -87,7 +87,8 @@ pub struct Kubelets {
     pub names: Vec<String>,
 }
 
-/// Its processes end on drop, and when the owning process dies. It is tied to no thread or runtime.
+/// A running control plane. Its processes end on drop, and when the owning process dies. It is tied to no thread or
+/// runtime.
 #[derive(Debug)]
 pub struct ControlPlane {
     dir: PathBuf,
@@ -108,7 +109,7 @@ impl ControlPlane {
         Self::launch(binaries, dir.as_ref(), options, None).await
     }
 
-    /// Like [`Self::start`], for real nodes. Its audit log has every request that a pod makes, reads included.
+    /// Starts a control plane for real nodes. Its audit log has every request that a pod makes, reads included.
     pub async fn start_for(kubelets: Kubelets, binaries: &Binaries, dir: impl AsRef<Path>) -> Result<Self> {
         let options = ControlPlaneOptions { audit_log: true, ..Default::default() };
         Self::launch(binaries, dir.as_ref(), options, Some(kubelets)).await
@@ -155,7 +156,7 @@ impl ControlPlane {
         &self.kubeconfig
     }
 
-    /// The same rights under the name [`CONTROLLER_USER`].
+    /// A kubeconfig with the administrator's rights under the name [`CONTROLLER_USER`].
     pub fn controller_kubeconfig(&self) -> &Path {
         &self.controller_kubeconfig
     }
@@ -281,7 +282,7 @@ impl ControlPlane {
     async fn wait_until_served(&self, name: &str, path: &str) -> Result<()> {
         let client = self.client().await?;
         let (collection, item) = path.rsplit_once('/').unwrap_or(("", path));
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             let request = Request::new(collection).get(item, &Default::default())?;
             let answer = tokio::time::timeout(Duration::from_secs(5), client.request_text(request)).await;
@@ -292,7 +293,7 @@ impl ControlPlane {
                 Err(_) => "no answer".to_owned(),
             };
             if Instant::now() > deadline {
-                bail!("{name} is not ready after {PATIENCE:?} ({path}: {problem}). {}", log_tail(&self.log(name)));
+                bail!("{name} is not ready after {WAIT_TIMEOUT:?} ({path}: {problem}). {}", log_tail(&self.log(name)));
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

@@ -10,14 +10,14 @@ use kube::{
     runtime::wait::{Condition, conditions::is_crd_established},
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Creates or updates the CRDs, and returns once the API server serves them.
 pub async fn install_crds(client: &Client) -> Result<()> {
     apply_crds(client, diskmoor_api::crds()).await
 }
 
-/// The same for any others.
+/// Installs any CRDs, and waits until they are served.
 pub async fn apply_crds(client: &Client, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let params = PatchParams::apply("diskmoor-sandbox").force();
@@ -31,9 +31,9 @@ pub async fn apply_crds(client: &Client, crds: impl IntoIterator<Item = CustomRe
             }
             kube::Result::<()>::Ok(())
         };
-        tokio::time::timeout(PATIENCE, install)
+        tokio::time::timeout(WAIT_TIMEOUT, install)
             .await
-            .with_context(|| format!("CRD {name} is not Established after {PATIENCE:?}; see its conditions"))?
+            .with_context(|| format!("CRD {name} is not Established after {WAIT_TIMEOUT:?}; see its conditions"))?
             .with_context(|| format!("cannot install CRD {name}"))?;
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! The folder of a background sandbox: whose it is, whether its processes live, and how to be rid of both.
 //!
-//! Every process of a sandbox holds a lock on its own log, so liveness is the kernel's word and not a pid file's.
+//! Every process of a sandbox holds a lock on its own log, so liveness is told by the kernel and not by a pid file.
 //! Commands that change the folder hold a lock on the folder itself.
 
 use std::{
@@ -51,7 +51,7 @@ impl Home {
     pub const POD_EXAMPLE: &str = "pod.yaml";
     pub const SET_EXAMPLE: &str = "statefulset.yaml";
 
-    /// By default, `sandbox` in the [`cache_dir`].
+    /// The sandbox's folder, which by default is `sandbox` in the [`cache_dir`].
     pub fn new(dir: Option<PathBuf>) -> Result<Self> {
         match dir {
             // Collecting drops a trailing slash or dot.
@@ -68,7 +68,7 @@ impl Home {
         &self.0
     }
 
-    /// For state and logs.
+    /// The folder for state and logs.
     pub fn run_dir(&self) -> PathBuf {
         self.0.join(RUN)
     }
@@ -146,12 +146,13 @@ impl Home {
         Ok(())
     }
 
-    /// For the supervisor: false once its folder has been deleted, after which no `down` could find it.
+    /// Whether this process is still the supervisor. It is not once its folder has been deleted, after which no `down`
+    /// could find it.
     pub fn is_supervised_by_this_process(&self) -> bool {
         self.supervisor() == Some(rustix::process::getpid())
     }
 
-    /// For the supervisor: leaves the terminal's session, so that closing the terminal does not end it.
+    /// Has the supervisor leave the terminal's session, so that closing the terminal does not end it.
     pub fn detach_from_terminal() -> Result<()> {
         rustix::process::setsid().map(drop).context("cannot start a new session")
     }
@@ -191,7 +192,7 @@ impl Home {
         }
     }
 
-    /// `None` if there is no folder, or if it went while we waited.
+    /// Locks the folder. Gives `None` if there is none, or if it went while we waited.
     async fn lock(&self) -> Result<Option<File>> {
         let dir = match File::open(&self.0) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

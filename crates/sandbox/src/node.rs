@@ -33,7 +33,8 @@ use crate::{
 
 const RETRY: Duration = Duration::from_millis(200);
 
-/// Runs on the runtime that started it. Dropping it is a power cut: the heartbeats stop and the objects stay.
+/// A simulated node, which runs on the runtime that started it. Dropping it is a power cut: the heartbeats stop and the
+/// objects stay.
 #[derive(Debug)]
 pub struct SimulatedNode {
     name: String,
@@ -152,7 +153,8 @@ impl Kubelet {
         }
     }
 
-    /// One pod's trouble does not hold up the others, but is returned so that the pass is repeated.
+    /// Brings the node in line with its pods. One pod's trouble does not hold up the others, but is returned so that
+    /// the sync is repeated.
     async fn sync(&mut self, pods: &[Arc<Pod>]) -> Result<()> {
         let mut outcome = Ok(());
         let mut live = Vec::new();

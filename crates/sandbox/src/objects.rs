@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use diskmoor_api::keys::{AZURE_DRIVER, CINDER_DRIVER};
-use diskmoor_core::names::CINDER_ZONE_KEY;
+use diskmoor_types::CINDER_ZONE_KEY;
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::StatefulSet,

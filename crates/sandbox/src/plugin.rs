@@ -8,7 +8,8 @@ use anyhow::{Result, bail};
 use diskmoor_api::{
     AzDriverNode, AzDriverNodeSpec, AzVolumeAttachment, Content, DiskReport, ReleaseOutcome, ReleaseReply, Role, keys,
 };
-use diskmoor_core::{ids::DiskId, names};
+use diskmoor_core::names;
+use diskmoor_types::DiskId;
 use kube::{
     Api, Client, ResourceExt,
     api::{ListParams, Patch, PatchParams, PostParams},

@@ -22,13 +22,13 @@ use crate::{
     control_plane::free_ports, install_crds, log_tail, objects,
 };
 
-const LEADER_PATIENCE: Duration = Duration::from_secs(90);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Everything stops on drop.
 pub struct Sandbox {
     client: Client,
     dir: PathBuf,
-    /// Where each of its controllers in turn serves the webhook.
+    /// Where each of the sandbox's controllers in turn serves the webhook.
     webhook: SocketAddr,
     nodes: Mutex<Vec<SimulatedNode>>,
     cloud: Cloud,
@@ -74,7 +74,7 @@ impl Sandbox {
         Ok(Self { client, dir: dir.to_owned(), webhook, nodes: nodes.into(), cloud, plane, _temporary: None })
     }
 
-    /// Like [`Self::start`], in a folder that goes with the sandbox.
+    /// Starts a sandbox in a folder that goes with it.
     pub async fn start_temporary(
         binaries: &Binaries,
         kind: CloudKind,
@@ -134,7 +134,7 @@ impl Sandbox {
         let leases = Api::<Lease>::namespaced(self.client(), "kube-system");
         // The one that the external-attacher would hold.
         let name = format!("external-attacher-leader-{}", sanitized_driver(self.cloud.kind().driver()));
-        let deadline = Instant::now() + LEADER_PATIENCE;
+        let deadline = Instant::now() + LEADER_TIMEOUT;
         loop {
             self.plane.check()?;
             controller.check()?;
@@ -143,7 +143,7 @@ impl Sandbox {
             }
             ensure!(
                 Instant::now() < deadline,
-                "the controller does not lead after {LEADER_PATIENCE:?}. {}",
+                "the controller does not lead after {LEADER_TIMEOUT:?}. {}",
                 log_tail(controller.log_path())
             );
             tokio::time::sleep(Duration::from_millis(50)).await;

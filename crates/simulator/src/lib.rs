@@ -12,18 +12,18 @@ mod api;
 mod checks;
 mod cloud;
 mod cluster;
+mod coverage;
+mod fault_rates;
 mod process;
 mod run;
-mod survey;
-mod tally;
+mod seed_results;
 #[cfg(test)]
 mod tests;
-mod weather;
 mod world;
 
 pub use crate::{
     checks::{Promise, Violation},
+    coverage::Coverage,
     run::{Outcome, run},
-    survey::Survey,
-    tally::Tally,
+    seed_results::SeedResults,
 };

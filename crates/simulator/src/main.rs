@@ -6,9 +6,9 @@ use std::{
 };
 
 use clap::Parser;
-use diskmoor_simulator::{Survey, run};
+use diskmoor_simulator::{SeedResults, run};
 
-/// With the C library's allocator, a quarter of a run goes on making and freeing JSON.
+/// The allocator. With the C library's allocator, a quarter of a run goes on making and freeing JSON.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -27,8 +27,8 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let survey = Survey::of(args.first_seed, args.seeds, args.trace, run);
+    let seed_results = SeedResults::of(args.first_seed, args.seeds, args.trace, run);
     // A reader that has gone, as under `| head`, does not change the verdict.
-    let _ = writeln!(io::stdout(), "{survey}");
-    if survey.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let _ = writeln!(io::stdout(), "{seed_results}");
+    if seed_results.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

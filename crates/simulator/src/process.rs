@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use diskmoor_cloud::Authority;
-use diskmoor_controller::{Clock, ElectionSettings, Error, Settings, Wiring};
-use diskmoor_core::vigil::FailoverPolicy;
+use diskmoor_controller::{Clock, Dependencies, ElectionSettings, Error, Settings};
+use diskmoor_core::config::FailoverConfig;
 use jiff::SignedDuration;
 use tokio::sync::oneshot;
 
@@ -19,7 +19,8 @@ pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(15);
 
 pub(crate) struct Process {
     authority: Authority,
-    /// `None` once it is dead. Its tasks may go on for a while, but nothing that they send arrives.
+    /// What ends the process when it is dropped, or `None` once it is dead. Its tasks may go on for a while, but
+    /// nothing that they send arrives.
     life: Option<oneshot::Sender<()>>,
     /// How many more times it may send a write or hear how one ended.
     pub(crate) fuse: Option<u32>,
@@ -52,7 +53,7 @@ impl World {
         }
     }
 
-    /// Called before and after each write. Says whether the process is still alive.
+    /// Whether the process is still alive. It is asked before and after each write.
     pub(crate) fn survives(&mut self, process: usize) -> bool {
         match &mut self.processes[process].fuse {
             Some(0) => self.kill(process),
@@ -65,7 +66,7 @@ impl World {
     /// Ends the processes whose time is up, and sooner or later starts those that are missing.
     pub(crate) fn supervise(&mut self, shared: &Shared) {
         for process in self.leaders() {
-            if self.processes[process].ends_at.is_some_and(|end| self.calm || end <= self.now()) {
+            if self.processes[process].ends_at.is_some_and(|end| self.faults_stopped || end <= self.now()) {
                 self.kill(process);
             }
         }
@@ -84,7 +85,7 @@ impl World {
         self.processes.push(Process { authority: authority.clone(), life: Some(life), fuse: None, ends_at: None });
         trace!(self, "controller {process} starts");
         let skew = SignedDuration::from_millis(self.rng.i64(-500..500));
-        let wiring = Wiring {
+        let dependencies = Dependencies {
             client: api::client(shared, process),
             cloud: Arc::new(Client::new(shared, process, &self.cloud)),
             identity: format!("controller-{process}"),
@@ -102,11 +103,11 @@ impl World {
             cloud_timeout: CLOUD_TIMEOUT,
             audit_interval: AUDIT_INTERVAL,
             allow_inline_volumes: false,
-            failover: FailoverPolicy { fence_after, method, at_once: 3, own_node: None },
+            failover: FailoverConfig { fence_after, method, at_once: 3, own_node: None },
         };
         let shared = shared.clone();
         tokio::spawn(async move {
-            let end = diskmoor_controller::run_wired(wiring, settings, async { drop(death.await) }).await;
+            let end = diskmoor_controller::run_with(dependencies, settings, async { drop(death.await) }).await;
             let mut world = shared.lock();
             match end {
                 Ok(()) => {}

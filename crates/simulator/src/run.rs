@@ -1,4 +1,4 @@
-//! One seed's run: a storm of actions and faults, and then a calm in which everything has to come to rest.
+//! One seed's run: a time of actions and faults, and then a time without, in which everything has to come to rest.
 
 use std::{
     cell::RefCell,
@@ -11,24 +11,25 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    actions::Repertoire,
+    actions::ActionSet,
     checks::{Promise, Violation},
-    tally::Tally,
-    weather::Weather,
+    coverage::Coverage,
+    fault_rates::FaultRates,
     world::{AUDIT_INTERVAL, Shared, World, trace},
 };
 
 /// Well past the longest wait that the controller imposes on itself.
-const PATIENCE: Duration = Duration::from_secs(1800);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(1800);
 const LOOK: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub struct Outcome {
     pub violation: Option<Violation>,
-    pub tally: Tally,
-    /// The same for two runs only if they took the same steps at the same times, and stored the same objects.
+    pub coverage: Coverage,
+    /// A digest that is the same for two runs only if they took the same steps at the same times, and stored the same
+    /// objects.
     pub digest: u64,
-    /// Empty unless it was asked for.
+    /// The run's trace, which is empty unless it was asked for.
     pub trace: String,
 }
 
@@ -41,7 +42,8 @@ pub fn run(seed: u64, traced: bool) -> Outcome {
     run_in(seed, traced, None, |_| {})
 }
 
-/// With a `focus`, the storm has only the actions and faults of these names, and no election unless `prepare` asks for one.
+/// Runs one seed. With a `focus`, it has only the actions and faults of these names, and no election unless `prepare`
+/// asks for one.
 pub(crate) fn run_in(seed: u64, traced: bool, focus: Option<&[&str]>, prepare: impl FnOnce(&mut World)) -> Outcome {
     let prepare = |world: &mut World| {
         if focus.is_some() {
@@ -52,7 +54,7 @@ pub(crate) fn run_in(seed: u64, traced: bool, focus: Option<&[&str]>, prepare: i
     run_script(seed, traced, prepare, async |shared| storm(shared, focus).await)
 }
 
-/// A run in which `script` takes the storm's place.
+/// A run in which `script` takes the place of the random actions.
 pub(crate) fn run_script(
     seed: u64,
     traced: bool,
@@ -67,18 +69,18 @@ pub(crate) fn run_script(
         shared.lock().set_up(&shared);
         tokio::spawn(keep_cluster_going(shared.clone()));
         script(&shared).await;
-        calm(&shared).await;
+        faults_stopped(&shared).await;
 
         let mut world = shared.lock();
         if let Some(panic) = PANIC.take().flatten() {
             world.violate(Promise::AnyCrashIsSafe, panic);
         }
-        world.tally.virtual_time = world.now();
+        world.coverage.virtual_time = world.now();
         // They hold the world, which holds them.
         world.living().into_iter().for_each(|process| world.kill(process));
         Outcome {
             violation: world.violation.take(),
-            tally: std::mem::take(&mut world.tally),
+            coverage: std::mem::take(&mut world.coverage),
             digest: world.digest.finish(),
             trace: world.trace.take().unwrap_or_default(),
         }
@@ -90,7 +92,11 @@ fn note_panics() {
     HOOK.call_once(|| {
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            PANIC.with_borrow_mut(|run| run.iter_mut().for_each(|first| _ = first.get_or_insert(panic.to_string())));
+            PANIC.with_borrow_mut(|run| {
+                if let Some(first) = run {
+                    first.get_or_insert(panic.to_string());
+                }
+            });
             report(panic);
         }));
     });
@@ -99,9 +105,9 @@ fn note_panics() {
 
 /// The models look again shortly after each change, and every second for their timers.
 async fn keep_cluster_going(shared: Shared) {
-    let stirred = shared.lock().stirred.clone();
+    let change = shared.lock().changed.clone();
     loop {
-        let changed = timeout(Duration::from_secs(1), stirred.notified()).await.is_ok();
+        let changed = timeout(Duration::from_secs(1), change.notified()).await.is_ok();
         if changed {
             let reaction = shared.lock().millis(1..200);
             sleep(reaction).await;
@@ -113,21 +119,21 @@ async fn keep_cluster_going(shared: Shared) {
 }
 
 async fn storm(shared: &Shared, focus: Option<&[&str]>) {
-    let (mut repertoire, weather, count, lull) = {
+    let (mut action_set, fault_rates, count, outage_length) = {
         let world = &mut *shared.lock();
-        let repertoire = focus.map_or_else(|| Repertoire::draw(&mut world.rng), Repertoire::of);
-        let weather = focus.map_or_else(|| Weather::draw(&mut world.rng), Weather::of);
-        (repertoire, weather, world.rng.u8(4..20), world.millis(0..15_000))
+        let action_set = focus.map_or_else(|| ActionSet::draw(&mut world.rng), ActionSet::of);
+        let fault_rates = focus.map_or_else(|| FaultRates::draw(&mut world.rng), FaultRates::of);
+        (action_set, fault_rates, world.rng.u8(4..20), world.millis(0..15_000))
     };
-    sleep(lull).await;
-    shared.lock().weather = weather;
+    sleep(outage_length).await;
+    shared.lock().fault_rates = fault_rates;
     for _ in 0..count {
         let gap = {
             let mut world = shared.lock();
             if world.violation.is_some() {
                 return;
             }
-            repertoire.perform(&mut world, shared);
+            action_set.perform(&mut world, shared);
             let longest = world.pick([100, 2_000, 10_000, 40_000]).unwrap_or(1);
             world.millis(0..longest)
         };
@@ -135,29 +141,29 @@ async fn storm(shared: &Shared, focus: Option<&[&str]>) {
     }
 }
 
-async fn calm(shared: &Shared) {
+async fn faults_stopped(shared: &Shared) {
     let began = {
         let mut world = shared.lock();
         trace!(world, "faults stop");
         world.end_storm();
         world.now()
     };
-    let mut unrest = (began, String::new());
+    let mut unfinished = (began, String::new());
     loop {
         sleep(LOOK).await;
         let mut world = shared.lock();
         world.check_explanations(began);
-        world.mend();
-        unrest = world.unrest().map_or(unrest, |cause| (world.now(), cause));
-        if world.history.last_write > unrest.0 {
-            unrest = (world.history.last_write, "the controller keeps writing".into());
+        world.repair();
+        unfinished = world.unfinished().map_or(unfinished, |cause| (world.now(), cause));
+        if world.history.last_write > unfinished.0 {
+            unfinished = (world.history.last_write, "the controller keeps writing".into());
         }
-        if world.now() > began + PATIENCE {
-            let detail = format!("{} s after the last fault, {}", PATIENCE.as_secs(), unrest.1);
+        if world.now() > began + WAIT_TIMEOUT {
+            let detail = format!("{} s after the last fault, {}", WAIT_TIMEOUT.as_secs(), unfinished.1);
             world.violate(Promise::AnyCrashIsSafe, detail);
         }
         // It has to stay still through two audits.
-        if world.violation.is_some() || world.now() > unrest.0 + 2 * AUDIT_INTERVAL {
+        if world.violation.is_some() || world.now() > unfinished.0 + 2 * AUDIT_INTERVAL {
             return;
         }
     }

@@ -6,13 +6,21 @@ use std::time::Duration;
 
 use diskmoor_core::safeguard::Safeguard;
 
-use crate::{Outcome, Promise, Survey, Tally, api::Kind, run, run::run_in, world::World};
+use crate::{
+    Coverage, Outcome, Promise, SeedResults,
+    api::Kind,
+    run::{run, run_in},
+    world::World,
+};
 
 #[test]
 fn the_first_seeds_keep_every_promise() {
-    let survey = Survey::of(0, 30, false, run);
-    let report = survey.to_string();
-    assert!(survey.passed() && report.lines().last().unwrap().starts_with("30 seeds, 0 violations, "), "{report}");
+    let seed_results = SeedResults::of(0, 30, false, run);
+    let report = seed_results.to_string();
+    assert!(
+        seed_results.passed() && report.lines().last().unwrap().starts_with("30 seeds, 0 violations, "),
+        "{report}"
+    );
 }
 
 /// Each of these seeds runs as its comment says only for as long as the models draw the same numbers.
@@ -27,25 +35,29 @@ fn rare_courses_keep_every_promise() {
 #[test]
 fn a_survey_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
     let run = |seed, traced| Safeguard::Ownership.removed_for(|| run_in(seed, traced, Some(&[MOVE]), |_| {}));
-    let survey = Survey::of(0, 2, false, run);
-    let report = survey.to_string();
+    let seed_results = SeedResults::of(0, 2, false, run);
+    let report = seed_results.to_string();
     let seed = report.strip_prefix("The trace of seed ").and_then(|rest| rest.split_once(':')).expect(&report).0;
-    assert!(!survey.passed() && report.contains("VIOLATION: /disks/foreign is detached"), "{report}");
+    assert!(!seed_results.passed() && report.contains("VIOLATION: /disks/foreign is detached"), "{report}");
     assert!(report.contains(&format!("Replay it with --first-seed {seed} --seeds 1")), "{report}");
 }
 
 #[test]
 fn a_seed_replays_exactly_with_or_without_a_trace_and_another_differs() {
-    let [first, again, other] = [(3, false), (3, true), (4, false)].map(|(seed, traced)| run(seed, traced));
-    assert_eq!((first.digest, &first.tally), (again.digest, &again.tally));
-    assert_ne!(first.digest, other.digest);
-    assert!(first.trace.is_empty() && again.trace.contains("faults stop"));
+    // Seeds 34 and 138 have a long outage of the API server, after which every watch is woken at once.
+    let digests = [3, 34, 138].map(|seed| {
+        let [first, again] = [false, true].map(|traced| run(seed, traced));
+        assert_eq!((first.digest, &first.coverage), (again.digest, &again.coverage), "seed {seed}");
+        assert!(first.trace.is_empty() && again.trace.contains("faults stop"));
+        first.digest
+    });
+    assert_ne!(digests[0], digests[1]);
 }
 
-/// Finds a seed that breaks the promise without the safeguard, and none with it. The storm is narrowed to what the
+/// Finds a seed that breaks the promise without the safeguard, and none with it. The faults are narrowed to what the
 /// safeguard is there for, so that a few seeds are enough.
 fn is_caught(promise: Promise, focus: &[&str], run: impl Fn(u64, bool) -> Outcome) {
-    let known = Tally::default().rows();
+    let known = Coverage::default().rows();
     assert!(focus.iter().all(|name| known.iter().any(|row| row.1 == *name)), "{focus:?} has an unknown name");
     let mut found = (0..100).filter_map(|seed| Some((seed, run(seed, false).violation?)));
     let (seed, violation) = found.find(|(_, it)| it.promise == promise).expect("no seed breaks the promise");
@@ -90,7 +102,7 @@ removals! {
         in ["a disk is attached out of band and opened"];
     an_override_that_leaves_its_lun_free_is_caught: ReservedLun breaks NothingDestructiveOnACache
         in ["force a record's detach"];
-    a_detach_of_a_claimed_disk_is_caught: Claim breaks NothingDestructiveOnACache in ["delete a record"];
+    a_detach_of_a_claimed_disk_is_caught: RequiredOnNode breaks NothingDestructiveOnACache in ["delete a record"];
     a_second_grant_is_caught: SoleWriter breaks OneWriter in ["edit a record's role"];
     taking_a_listed_disk_for_attached_is_caught: ProofOfAttach breaks AttachedMeansAttached in [MOVE, FAILED_UPDATE];
     taking_a_request_for_a_detach_is_caught: ProofOfDetach breaks RecordOutlivesAttach in [MOVE, FAILED_UPDATE];
@@ -115,11 +127,11 @@ fn writes_without_compare_and_swap_are_caught() {
 #[test]
 fn a_fence_after_twenty_seconds_is_caught() {
     let focus = ["a heartbeat is lost"];
-    let hurry = |world: &mut World| world.fence_after = Duration::from_secs(20);
+    let short_fence = |world: &mut World| world.fence_after = Duration::from_secs(20);
     let run = |seed, whole: bool| {
         run_in(seed, whole, Some(&focus), |world| {
             if !whole {
-                hurry(world)
+                short_fence(world)
             }
         })
     };

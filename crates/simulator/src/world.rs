@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use diskmoor_core::vigil::DEFAULT_FENCE_AFTER;
+use diskmoor_core::config::DEFAULT_FENCE_AFTER;
 use fastrand::Rng;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -18,11 +18,11 @@ use tokio::{sync::Notify, time::Instant};
 use crate::{
     api::Store,
     checks::{History, Promise, Violation},
-    cloud::Fabric,
+    cloud::CloudState,
     cluster::{App, Controllers, Kubelet},
+    coverage::Coverage,
+    fault_rates::{Fault, FaultRates},
     process::Process,
-    tally::Tally,
-    weather::{Fault, Weather},
 };
 
 pub(crate) const DRIVER: &str = diskmoor_api::keys::AZURE_DRIVER;
@@ -36,7 +36,7 @@ pub(crate) type Shared = Arc<Mutex<World>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Actor {
-    /// By its number.
+    /// The controller with this number.
     Controller(usize),
     Kubernetes,
     Operator,
@@ -44,9 +44,9 @@ pub(crate) enum Actor {
 
 pub(crate) struct World {
     pub(crate) rng: Rng,
-    pub(crate) weather: Weather,
+    pub(crate) fault_rates: FaultRates,
     pub(crate) api: Store,
-    pub(crate) cloud: Fabric,
+    pub(crate) cloud: CloudState,
     pub(crate) kubelets: BTreeMap<String, Kubelet>,
     pub(crate) controllers: Controllers,
     pub(crate) apps: Vec<App>,
@@ -58,14 +58,14 @@ pub(crate) struct World {
     pub(crate) fence_after: Duration,
     pub(crate) history: History,
     /// Faults have stopped.
-    pub(crate) calm: bool,
+    pub(crate) faults_stopped: bool,
     /// Requests that were given up and have yet to land.
     pub(crate) on_the_way: usize,
     /// Wakes the cluster's models.
-    pub(crate) stirred: Arc<Notify>,
-    pub(crate) tally: Tally,
+    pub(crate) changed: Arc<Notify>,
+    pub(crate) coverage: Coverage,
     pub(crate) violation: Option<Violation>,
-    /// Of every step and its time.
+    /// The digest of every step and its time.
     pub(crate) digest: DefaultHasher,
     pub(crate) trace: Option<String>,
     start: Instant,
@@ -86,9 +86,9 @@ impl World {
     pub(crate) fn new(seed: u64, traced: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         Self {
-            weather: Weather::default(),
+            fault_rates: FaultRates::default(),
             api: Store::default(),
-            cloud: Fabric::draw(&mut rng),
+            cloud: CloudState::draw(&mut rng),
             kubelets: BTreeMap::new(),
             controllers: Controllers::default(),
             apps: Vec::new(),
@@ -97,10 +97,10 @@ impl World {
             no_restart_until: Duration::ZERO,
             fence_after: DEFAULT_FENCE_AFTER,
             history: History::default(),
-            calm: false,
+            faults_stopped: false,
             on_the_way: 0,
-            stirred: Arc::default(),
-            tally: Tally::default(),
+            changed: Arc::default(),
+            coverage: Coverage::default(),
             violation: None,
             digest: DefaultHasher::new(),
             trace: traced.then(String::new),
@@ -109,7 +109,7 @@ impl World {
         }
     }
 
-    /// Since the start.
+    /// The time since the start.
     pub(crate) fn now(&self) -> Duration {
         self.start.elapsed()
     }
@@ -131,10 +131,10 @@ impl World {
     }
 
     pub(crate) fn strikes(&mut self, fault: Fault) -> bool {
-        let chance = self.weather.chance(fault);
+        let chance = self.fault_rates.chance(fault);
         let strikes = chance > 0.0 && self.chance(chance);
         if strikes {
-            *self.tally.events.entry(fault.name()).or_default() += 1;
+            *self.coverage.events.entry(fault.name()).or_default() += 1;
             trace!(self, "fault: {}", fault.name());
         }
         strikes
@@ -143,12 +143,12 @@ impl World {
     /// Follows every change to the truth.
     pub(crate) fn step(&mut self, what: impl Hash) {
         (what, self.now()).hash(&mut self.digest);
-        self.tally.steps += 1;
-        self.stirred.notify_one();
+        self.coverage.steps += 1;
+        self.changed.notify_one();
         self.check_writers();
     }
 
-    /// Only the first counts, since the rest may follow from it.
+    /// Notes a violation. Only the first counts, since the rest may follow from it.
     pub(crate) fn violate(&mut self, promise: Promise, detail: String) {
         if self.violation.is_none() {
             trace!(self, "VIOLATION: {detail}");

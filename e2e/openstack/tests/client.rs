@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use reqwest::{Certificate, Method};
 use serde_json::{Value, json};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub struct Client {
@@ -27,7 +27,7 @@ pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_else(|| panic!("{value} is not text")).into()
 }
 
-/// For a user whose project has the same name.
+/// The login of a user whose project has the same name.
 pub fn password_login(user: &str, password: &str) -> Value {
     let named = json!({"name": user, "domain": {"id": "default"}});
     let user = json!({"name": user, "domain": {"id": "default"}, "password": password});
@@ -39,7 +39,8 @@ impl Client {
         #[allow(deprecated, reason = "the emulator uses the same provider")]
         drop(rustls::crypto::ring::default_provider().install_default());
         let authorities = ca_pem.map(|pem| Certificate::from_pem(pem.as_bytes()).unwrap());
-        let http = reqwest::Client::builder().no_proxy().tls_certs_only(authorities).timeout(PATIENCE).build().unwrap();
+        let http =
+            reqwest::Client::builder().no_proxy().tls_certs_only(authorities).timeout(WAIT_TIMEOUT).build().unwrap();
         let endpoints = vec![("keystone", auth_url.into())];
         let mut client = Self { http, token: String::new(), project: String::new(), endpoints };
         let answer = client.expect("POST keystone /auth/tokens", password_login(user, password)).await;
@@ -91,7 +92,7 @@ impl Client {
             if body.pointer(pointer) == Some(&wanted) {
                 return;
             }
-            assert!(start.elapsed() < PATIENCE, "{what} never had {wanted} at {pointer}: {body}");
+            assert!(start.elapsed() < WAIT_TIMEOUT, "{what} never had {wanted} at {pointer}: {body}");
             tokio::time::sleep((start.elapsed() / 2).min(Duration::from_millis(500))).await;
         }
     }

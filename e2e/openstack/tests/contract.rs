@@ -3,22 +3,22 @@
 use async_trait::async_trait;
 use diskmoor_cloud::{
     Authority, Cloud,
-    contract::{self, Bench, Machine, Storage},
+    contract::{self, ContractCloud, NodeIds, Storage},
 };
 use diskmoor_cloud_cinder::{CinderCloud, Config, Environment};
-use diskmoor_core::ids::Lun;
+use diskmoor_types::Lun;
 use serde_json::{Value, json};
 
 use crate::{client::text, real::Real};
 
-struct RealBench {
+struct RealContractCloud {
     real: Real,
     cloud: CinderCloud,
     authority: Authority,
 }
 
-impl RealBench {
-    /// As the administrator, whom no lever hinders. Null if there is none.
+impl RealContractCloud {
+    /// The volume as the administrator reads it, whom no fault hinders. Null if there is none.
     async fn volume(&self, id: &str) -> Value {
         let answer = self.real.admin.send(&format!("GET cinder /volumes/{id}"), Value::Null).await;
         assert!(matches!(answer.status, 200 | 404), "{answer:?}");
@@ -32,7 +32,7 @@ impl RealBench {
 }
 
 #[async_trait]
-impl Bench for RealBench {
+impl ContractCloud for RealContractCloud {
     fn cloud(&self) -> &dyn Cloud {
         &self.cloud
     }
@@ -41,16 +41,16 @@ impl Bench for RealBench {
         &self.authority
     }
 
-    async fn add_vm(&self) -> Machine {
+    async fn add_vm(&self) -> NodeIds {
         let id = self.real.add_server("node", false).await;
-        Machine { provider_id: format!("openstack:///{id}"), node_id: id }
+        NodeIds { provider_id: format!("openstack:///{id}"), node_id: id }
     }
 
     async fn add_disk(&self, max_shares: u32) -> String {
         self.real.add_volume(json!({"size": 1, "volume_type": (max_shares > 1).then_some("multiattach")})).await
     }
 
-    async fn delete_vm(&self, vm: &Machine) {
+    async fn delete_vm(&self, vm: &NodeIds) {
         self.real.delete_server(&vm.node_id).await;
     }
 
@@ -59,13 +59,13 @@ impl Bench for RealBench {
         self.real.member.goes(&format!("cinder /volumes/{disk}")).await;
     }
 
-    async fn attach_behind_our_back(&self, vm: &Machine, disk: &str) {
+    async fn attach_behind_our_back(&self, vm: &NodeIds, disk: &str) {
         let call = format!("POST nova /servers/{}/os-volume_attachments", vm.node_id);
         self.real.member.expect(&call, json!({"volumeAttachment": {"volumeId": disk}})).await;
         self.real.member.volume_becomes(disk, "in-use").await;
     }
 
-    async fn real_lun(&self, vm: &Machine, disk: &str) -> Option<Lun> {
+    async fn real_lun(&self, vm: &NodeIds, disk: &str) -> Option<Lun> {
         self.real.is_attached(&vm.node_id, disk).then(|| Lun::new(0))
     }
 
@@ -89,11 +89,11 @@ impl Bench for RealBench {
         self.real.pull("fail/volume");
     }
 
-    async fn has_memory(&self, vm: &Machine) -> bool {
+    async fn has_memory(&self, vm: &NodeIds) -> bool {
         self.real.has_memory(&vm.node_id)
     }
 
-    async fn suspend(&self, vm: &Machine) {
+    async fn suspend(&self, vm: &NodeIds) {
         self.real.act(&vm.node_id, "suspend", "SUSPENDED").await;
     }
 
@@ -107,7 +107,7 @@ impl Bench for RealBench {
 }
 
 #[async_trait]
-impl Storage for RealBench {
+impl Storage for RealContractCloud {
     async fn disk_bytes(&self, disk: &str) -> i64 {
         self.volume(disk).await["size"].as_i64().unwrap() << 30
     }
@@ -127,7 +127,7 @@ impl Storage for RealBench {
 async fn the_contract_holds_on_the_real_services() {
     let (real, authority) = (Real::find().await, Authority::unlimited());
     let config = Config::read(&real.dir.join("cloud.conf"), &Environment::default()).unwrap();
-    let bench = RealBench { cloud: CinderCloud::new(config, authority.clone()).unwrap(), real, authority };
+    let bench = RealContractCloud { cloud: CinderCloud::new(config, authority.clone()).unwrap(), real, authority };
     contract::run_storage(&bench.cloud, &bench).await;
     contract::run(&bench).await;
 }

@@ -9,15 +9,15 @@ use serde_json::{Value, json};
 
 use crate::client::{Answer, Client, password_login, text};
 
-struct Rig {
+struct EmulatedCloud {
     cloud: OpenStack,
     client: Client,
     server: String,
     volume: String,
 }
 
-impl Rig {
-    /// With no latency, so what is not held is done by the next look.
+impl EmulatedCloud {
+    /// A cloud with no latency, so what is not held is done by the next look.
     async fn new(options: Options) -> Self {
         let cloud = OpenStack::start(Options { latency: Duration::ZERO, ..options }).await.unwrap();
         let client = Client::log_in(&cloud.auth_url(), Some(cloud.ca_pem()), USER, &cloud.password()).await;
@@ -54,7 +54,7 @@ async fn a_fault_before_a_call_prevents_it_and_one_after_it_does_not() {
         (Fault::drop_after_effect(), 0, true),
     ];
     for (fault, status, happens) in faults {
-        let rig = Rig::new(Options::default()).await;
+        let rig = EmulatedCloud::new(Options::default()).await;
         let other = rig.cloud.add_volume(VolumeSpec::new("other"));
         rig.cloud.inject(fault.volume(&rig.volume).once());
         assert_eq!(rig.attach(&other).await.unwrap().status, 200);
@@ -69,7 +69,7 @@ async fn a_fault_before_a_call_prevents_it_and_one_after_it_does_not() {
 
 #[tokio::test]
 async fn a_held_request_lands_after_its_client_has_gone() {
-    let rig = Rig::new(Options::default()).await;
+    let rig = EmulatedCloud::new(Options::default()).await;
     let held = rig.cloud.inject(Fault::hold_request());
     let request = tokio::spawn(rig.attach(&rig.volume));
     held.reached().await;
@@ -81,7 +81,7 @@ async fn a_held_request_lands_after_its_client_has_gone() {
 
 #[tokio::test]
 async fn a_dead_host_finishes_nothing_and_answers_no_attach_until_it_is_back() {
-    let rig = Rig::new(Options::default()).await;
+    let rig = EmulatedCloud::new(Options::default()).await;
     rig.cloud.attach(&rig.server, &rig.volume).unwrap();
     let held = rig.cloud.inject(Fault::hold_operation());
     assert_eq!(rig.detach().await, 202);
@@ -104,7 +104,7 @@ async fn a_dead_host_finishes_nothing_and_answers_no_attach_until_it_is_back() {
 
 #[tokio::test]
 async fn a_volume_left_reserved_is_freed_by_deleting_its_record() {
-    let rig = Rig::new(Options::default()).await;
+    let rig = EmulatedCloud::new(Options::default()).await;
     rig.cloud.attach(&rig.server, &rig.volume).unwrap();
     rig.cloud.inject(Fault::leave_reserved());
     assert_eq!(rig.detach().await, 202);
@@ -116,7 +116,7 @@ async fn a_volume_left_reserved_is_freed_by_deleting_its_record() {
 
 #[tokio::test]
 async fn a_server_takes_no_disk_too_many_and_none_from_another_zone() {
-    let rig = Rig::new(Options { disks_per_server: 2, cross_zone_attach: false, ..Options::default() }).await;
+    let rig = EmulatedCloud::new(Options { disks_per_server: 2, cross_zone_attach: false, ..Options::default() }).await;
     let far = rig.cloud.add_volume(VolumeSpec::new("far").zone("moon"));
     for (volume, status) in [(&far, 400), (&rig.volume, 200), (&rig.cloud.add_volume(VolumeSpec::new("more")), 403)] {
         assert_eq!(rig.attach(volume).await.unwrap().status, status);
@@ -126,9 +126,9 @@ async fn a_server_takes_no_disk_too_many_and_none_from_another_zone() {
 
 #[tokio::test]
 async fn a_token_ends_with_its_lifetime_or_when_it_is_revoked() {
-    let rig = Rig::new(Options { token_lifetime: Duration::ZERO, ..Options::default() }).await;
+    let rig = EmulatedCloud::new(Options { token_lifetime: Duration::ZERO, ..Options::default() }).await;
     assert_eq!(rig.get("nova /servers").await.status, 401);
-    let rig = Rig::new(Options::default()).await;
+    let rig = EmulatedCloud::new(Options::default()).await;
     assert_eq!(rig.get("nova /servers").await.status, 200);
     rig.cloud.expire_tokens();
     assert_eq!(rig.get("nova /servers").await.status, 401);
@@ -136,7 +136,7 @@ async fn a_token_ends_with_its_lifetime_or_when_it_is_revoked() {
 
 #[tokio::test]
 async fn the_first_region_in_the_catalog_is_another_cloud() {
-    let mut rig = Rig::new(Options { project_in_url: true, ..Options::default() }).await;
+    let mut rig = EmulatedCloud::new(Options { project_in_url: true, ..Options::default() }).await;
     let volume = format!("cinder /volumes/{}", rig.volume);
     assert!(rig.client.endpoints[2].1.ends_with(PROJECT_ID));
     assert_eq!(rig.get(&volume).await.status, 200);
@@ -152,7 +152,8 @@ async fn the_first_region_in_the_catalog_is_another_cloud() {
 async fn a_server_learns_its_id_from_the_metadata_service_and_from_its_config_drive() {
     let dir = tempfile::tempdir().unwrap();
     let metadata_address = Some(([127, 0, 0, 1], 0).into());
-    let rig = Rig::new(Options { metadata_address, backing: Some(dir.path().into()), ..Options::default() }).await;
+    let rig =
+        EmulatedCloud::new(Options { metadata_address, backing: Some(dir.path().into()), ..Options::default() }).await;
     let read = |server: &str| {
         let url = rig.cloud.metadata_url(server).unwrap() + "/openstack/latest/meta_data.json";
         rig.client.http.get(url).send()
@@ -167,7 +168,7 @@ async fn a_server_learns_its_id_from_the_metadata_service_and_from_its_config_dr
 #[tokio::test]
 async fn a_restore_has_the_data_of_its_snapshot_and_a_clone_that_of_now() {
     let dir = tempfile::tempdir().unwrap();
-    let rig = Rig::new(Options { backing: Some(dir.path().into()), ..Options::default() }).await;
+    let rig = EmulatedCloud::new(Options { backing: Some(dir.path().into()), ..Options::default() }).await;
     let open = |id: &str| fs::File::options().read(true).write(true).open(rig.cloud.volume_file(id).unwrap()).unwrap();
     let create = async |kind: &str, fields: Value| {
         text(&rig.client.expect(&format!("POST cinder /{kind}s"), json!({kind: fields})).await.body[kind]["id"])

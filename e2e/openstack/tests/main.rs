@@ -13,7 +13,7 @@ mod transcript;
 
 use std::{env, fs};
 
-use stage::Stage;
+use stage::TargetCloud;
 
 const ANSWERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../e2e/openstack/answers.txt");
 
@@ -30,14 +30,14 @@ fn assert_as_recorded(heard: &str) {
 
 #[tokio::test]
 async fn the_emulator_answers_as_the_real_services_did() {
-    assert_as_recorded(&calls::make(Stage::emulated().await).await);
+    assert_as_recorded(&calls::make(TargetCloud::emulated().await).await);
 }
 
-/// It has to come first, because it expects an empty project.
+/// This test has to come first, because it expects an empty project.
 #[tokio::test]
 #[ignore = "needs the services that e2e/openstack/run starts"]
 async fn a_recording_of_the_real_services_is_the_one_on_file() {
-    let heard = calls::make(Stage::Real(real::Real::find().await)).await;
+    let heard = calls::make(TargetCloud::Real(real::Real::find().await)).await;
     if env::var_os("OPENSTACK_RECORD").is_some() {
         fs::write(ANSWERS, &heard).unwrap();
     }

@@ -1,4 +1,4 @@
-//! The real services that `stack.py` has started, and the levers that `drivers.py` gives them.
+//! The real services that `stack.py` has started, and the controls that `drivers.py` gives them.
 
 use std::{env, fs, path::PathBuf};
 
@@ -31,7 +31,7 @@ impl Real {
         self.dir.join("attached").join(format!("{server}.{volume}")).exists()
     }
 
-    /// `lever` is like `fail/update`.
+    /// Sets one of the controls in `drivers.py`, such as `fail/update`.
     pub fn pull(&self, lever: &str) {
         fs::write(self.dir.join(lever), "").unwrap();
     }

@@ -1,4 +1,4 @@
-//! The same levers on the real services and on the emulator.
+//! The same controls on the real services and on the emulator.
 
 use std::fs;
 
@@ -13,12 +13,12 @@ use crate::{
 };
 
 #[allow(clippy::large_enum_variant, reason = "a test has one")]
-pub enum Stage {
+pub enum TargetCloud {
     Real(Real),
     Emulated(OpenStack),
 }
 
-/// The calls behind each of the levers in `drivers.py`.
+/// The calls behind each of the controls in `drivers.py`.
 fn ops(lever: &str) -> Vec<Op> {
     match lever {
         "update" => vec![Op::Attach, Op::Detach],
@@ -27,7 +27,7 @@ fn ops(lever: &str) -> Vec<Op> {
     }
 }
 
-impl Stage {
+impl TargetCloud {
     pub async fn emulated() -> Self {
         Self::Emulated(OpenStack::start(Options { page_size: 20, ..Options::default() }).await.unwrap())
     }
@@ -108,7 +108,7 @@ impl Stage {
         }
     }
 
-    /// Like [`Self::reserve`], but connected and complete.
+    /// Leaves an attachment in Cinder alone, connected and complete.
     pub async fn strand(&self, server: &str, volume: &str) -> String {
         match self {
             Self::Real(real) => {
@@ -135,7 +135,9 @@ impl Stage {
     pub fn fail_next(&self, lever: &str) {
         match self {
             Self::Real(real) => real.pull(&format!("fail/{lever}")),
-            Self::Emulated(it) => drop(it.inject(Fault::fail_operation().on_any(ops(lever)).once())),
+            Self::Emulated(it) => {
+                it.inject(Fault::fail_operation().on_any(ops(lever)).once());
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{
     client::{Answer, Client, text},
-    stage::Stage,
+    stage::TargetCloud,
 };
 
 /// Fields that the emulator does not serve, or serves with values of its own.
@@ -19,7 +19,7 @@ const NOT_COMPARED: &str = "catalog audit_ids roles updated updated_at media-typ
 
 /// Dereferences to a client whose calls are not written down.
 pub struct Transcript {
-    pub stage: Stage,
+    pub stage: TargetCloud,
     pub client: Client,
     /// Text, and what stands for it.
     names: Vec<(String, String)>,
@@ -27,7 +27,7 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    pub async fn of(stage: Stage) -> Self {
+    pub async fn of(stage: TargetCloud) -> Self {
         let client = stage.member().await;
         let root = |(name, url): &(&str, String)| (url.rsplit_once('/').unwrap().0.to_owned(), format!("<{name}>"));
         let mut names: Vec<_> = client.endpoints.iter().map(root).collect();

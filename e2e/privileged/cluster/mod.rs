@@ -26,18 +26,18 @@ use kube::{
 };
 use serde_json::json;
 
-pub use self::{network::GATEWAY, node::Node, scene::Scene};
+pub use self::{network::GATEWAY, node::Node, scene::TestNamespace};
 use crate::{program::Program, snapshots};
 
-/// Of every VM, so that a locally redundant disk can move between them.
+/// The zone of every VM, so that a locally redundant disk can move between them.
 pub const ZONE: &str = "1";
 /// What `scripts/images` makes for the workloads.
 const BUSYBOX: &str = "localhost/busybox:e2e";
-const PATIENCE: Duration = Duration::from_secs(180);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
 
 pub struct Cluster {
     pub azure: Emulator,
-    /// Two instances of a uniform scale set and a standalone VM.
+    /// The nodes: two instances of a uniform scale set and a standalone VM.
     pub nodes: Vec<Node>,
     plane: ControlPlane,
     pub dir: PathBuf,
@@ -86,7 +86,7 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// As the administrator.
+    /// A kubectl command, run as the administrator.
     pub fn kubectl(&self, words: &str) -> Program {
         self.client("kubectl", words)
     }
@@ -114,7 +114,7 @@ impl Cluster {
         let start = Instant::now();
         while let Err(why) = chart::check_ready(self) {
             self.check()?;
-            ensure!(start.elapsed() < PATIENCE, "{why:#}\n{}", self.describe(chart::NAMESPACE));
+            ensure!(start.elapsed() < WAIT_TIMEOUT, "{why:#}\n{}", self.describe(chart::NAMESPACE));
             thread::sleep(Duration::from_secs(1));
         }
         Ok(())
@@ -136,7 +136,7 @@ impl Cluster {
         refusal.map_or(Ok(()), |refusal| bail!("the chart grants too little: {refusal}"))
     }
 
-    /// For a failure's message.
+    /// The state of a namespace, for a failure's message.
     fn describe(&self, namespace: &str) -> String {
         let views = [
             format!("get nodes,pods,persistentvolumeclaims --namespace {namespace} --output wide"),

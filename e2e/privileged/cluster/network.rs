@@ -59,7 +59,8 @@ impl Port {
         Ok(port)
     }
 
-    /// For the node and its pods alike. The cloud, the metadata service and `kubectl exec` are not affected.
+    /// Lets the node and its pods reach the API server, or cuts them off. The cloud, the metadata service and `kubectl
+    /// exec` are not affected.
     pub fn reach_api_server(&self, reach: bool) -> Result<()> {
         let router = if reach { GATEWAY } else { NOWHERE };
         ip(Some(&self.namespace), format!("route replace {} via {router}", API_SERVER.ip()))

@@ -96,7 +96,7 @@ impl Node {
         Program::new(&self.enter()?).arg(script).run()
     }
 
-    /// The same in the background, until the result is dropped.
+    /// Runs a script on the node in the background, until the result is dropped.
     pub fn spawn(&self, script: &str, log: &Path) -> Result<Process> {
         let mut command = Command::new("env");
         command.args(self.enter()?.split(' ')).arg(script);
@@ -109,7 +109,7 @@ impl Node {
         Ok(format!("nsenter {namespaces} setpriv --pdeathsig KILL bash -ec"))
     }
 
-    /// From the API server. Its pods go on running, and writing.
+    /// Cuts the node off from the API server. Its pods go on running, and writing.
     pub fn cut_off(&self) -> Result<()> {
         self.port.reach_api_server(false)
     }

@@ -15,35 +15,36 @@ use k8s_openapi::{
 use kube::{Api, Client, Resource};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::{Cluster, Node, PATIENCE};
+use super::{Cluster, Node, WAIT_TIMEOUT};
 
 static TURNS: RwLock<()> = RwLock::const_new(());
 
-enum Turn {
+enum ClusterAccess {
     Shared { _guard: RwLockReadGuard<'static, ()> },
     Alone { _guard: RwLockWriteGuard<'static, ()> },
 }
 
 /// Dereferences to the [`Cluster`].
-pub struct Scene {
+pub struct TestNamespace {
     pub namespace: &'static str,
     pub client: Client,
     cluster: &'static Cluster,
-    turn: Turn,
+    turn: ClusterAccess,
 }
 
-impl Scene {
-    /// Beside other tests, so it must leave the nodes alone.
+impl TestNamespace {
+    /// A namespace for a test that runs beside others, and so must leave the nodes alone.
     pub async fn shared(namespace: &'static str) -> Self {
-        Self::begin(namespace, Turn::Shared { _guard: TURNS.read().await }).await
+        Self::begin(namespace, ClusterAccess::Shared { _guard: TURNS.read().await }).await
     }
 
-    /// With the cluster to itself. Nodes that it drains, taints, cuts off or kills are put right when it ends.
+    /// A namespace for a test that has the cluster to itself. Nodes that it drains, taints, cuts off or kills are put
+    /// right when it ends.
     pub async fn alone(namespace: &'static str) -> Self {
-        Self::begin(namespace, Turn::Alone { _guard: TURNS.write().await }).await
+        Self::begin(namespace, ClusterAccess::Alone { _guard: TURNS.write().await }).await
     }
 
-    async fn begin(namespace: &'static str, turn: Turn) -> Self {
+    async fn begin(namespace: &'static str, turn: ClusterAccess) -> Self {
         let cluster = Cluster::shared();
         cluster.settle().unwrap();
         let client = cluster.plane.client().await.unwrap();
@@ -74,7 +75,7 @@ impl Scene {
 
     /// Repeats `probe` until it gives `Ok`. Its `Err` says what it saw instead.
     pub async fn until<T, E: Debug>(&self, what: &str, mut probe: impl AsyncFnMut() -> Result<T, E>) -> T {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             self.check().unwrap();
             match probe().await {
@@ -127,7 +128,7 @@ impl Scene {
 
     fn end(&self) -> Result<()> {
         self.kubectl(&format!("delete namespace {} --wait=false", self.namespace)).run()?;
-        if let Turn::Alone { .. } = self.turn {
+        if let ClusterAccess::Alone { .. } = self.turn {
             for node in &self.nodes {
                 node.reconnect()?;
                 node.boot()?;
@@ -139,7 +140,7 @@ impl Scene {
     }
 }
 
-impl Deref for Scene {
+impl Deref for TestNamespace {
     type Target = Cluster;
 
     fn deref(&self) -> &Cluster {
@@ -147,7 +148,7 @@ impl Deref for Scene {
     }
 }
 
-impl Drop for Scene {
+impl Drop for TestNamespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.describe(self.namespace));

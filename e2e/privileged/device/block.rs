@@ -10,7 +10,7 @@ use std::{
 use diskmoor_api::Content::{Blank, Used};
 use tonic::Code;
 
-use super::rig::{MIB, Rig, assert_refused, mounts_at};
+use super::rig::{MIB, PluginRig, assert_refused, mounts_at};
 
 fn write(device: &Path, bytes: &[u8]) -> io::Result<()> {
     File::options().write(true).open(device)?.write_all_at(bytes, 0)
@@ -18,7 +18,7 @@ fn write(device: &Path, bytes: &[u8]) -> io::Result<()> {
 
 #[tokio::test]
 async fn a_block_volume_shows_what_another_node_wrote_and_leaves_its_own_writes_on_the_disk() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await.raw();
     volume.stage().await.unwrap();
     fs::read(&volume.disk.device).unwrap();
@@ -39,7 +39,7 @@ async fn a_block_volume_shows_what_another_node_wrote_and_leaves_its_own_writes_
 
 #[tokio::test]
 async fn a_blank_block_volume_is_never_formatted_and_is_published_only_once_it_is_marked_used() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Blank)).await.raw();
     let before = volume.disk.checksum();
     volume.stage().await.unwrap();
@@ -55,7 +55,7 @@ async fn a_blank_block_volume_is_never_formatted_and_is_published_only_once_it_i
 
 #[tokio::test]
 async fn a_block_volume_refuses_writes_while_only_readers_have_it() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await.raw();
     volume.publish_read_only("first").await.unwrap();
     let second = volume.publish_read_only("second").await.unwrap();
@@ -71,7 +71,7 @@ async fn a_block_volume_refuses_writes_while_only_readers_have_it() {
 
 #[tokio::test]
 async fn a_device_that_an_earlier_disks_pod_can_still_reach_is_not_formatted() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (earlier, next) = (rig.volume(0, Some(Used)).await.raw(), rig.volume(1, None).await);
     earlier.publish("pod").await.unwrap();
     rig.plug(1, &earlier.disk, &next.handle);
@@ -84,7 +84,7 @@ async fn a_device_that_an_earlier_disks_pod_can_still_reach_is_not_formatted() {
 
 #[tokio::test]
 async fn expanding_a_block_volume_rescans_its_device_and_reports_the_new_size() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await.raw();
     volume.publish("pod").await.unwrap();
     let number = volume.disk.number();

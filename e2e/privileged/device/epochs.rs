@@ -1,4 +1,4 @@
-//! The plugin's word that it has released a disk, and what holds that word back.
+//! The plugin's report that it has released a disk, and what holds that report back.
 
 use std::fs::{self, File};
 
@@ -6,9 +6,9 @@ use diskmoor_api::{Content::Used, ReleaseOutcome::*};
 use serde_json::json;
 use tonic::Code;
 
-use super::rig::{DRIVER, Rig, Volume, assert_refused, eventually, run};
+use super::rig::{DRIVER, PluginRig, Volume, assert_refused, eventually, run};
 
-async fn staged_in_epoch_1(rig: &Rig) -> Volume<'_> {
+async fn staged_in_epoch_1(rig: &PluginRig) -> Volume<'_> {
     let volume = rig.volume(0, Some(Used)).await;
     volume.disk.fill("old");
     volume.set_status(json!({"epoch": 1})).await;
@@ -19,7 +19,7 @@ async fn staged_in_epoch_1(rig: &Rig) -> Volume<'_> {
 
 #[tokio::test]
 async fn a_released_epoch_is_never_mounted_again_even_after_a_restart() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = staged_in_epoch_1(&rig).await;
     volume.unstage().await.unwrap();
     volume.until_epochs(None, Some(1)).await;
@@ -37,7 +37,7 @@ async fn a_released_epoch_is_never_mounted_again_even_after_a_restart() {
 
 #[tokio::test]
 async fn a_mount_of_an_earlier_epoch_is_not_reused() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = staged_in_epoch_1(&rig).await;
     let held = File::open(volume.staging.join("marker")).unwrap();
     volume.set_status(json!({"epoch": 3})).await;
@@ -50,7 +50,7 @@ async fn a_mount_of_an_earlier_epoch_is_not_reused() {
 
 #[tokio::test]
 async fn a_request_unmounts_what_the_kubelet_forgot_but_not_what_a_pod_or_a_process_has() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = staged_in_epoch_1(&rig).await;
     let target = volume.publish("pod").await.unwrap();
     volume.request_release(1).await;
@@ -69,7 +69,7 @@ async fn a_request_unmounts_what_the_kubelet_forgot_but_not_what_a_pod_or_a_proc
 
 #[tokio::test]
 async fn a_request_for_an_earlier_epoch_leaves_the_mount() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = staged_in_epoch_1(&rig).await;
     volume.request_release(0).await;
     assert!(volume.until_answered(Published).await.message.contains("later epoch 1") && volume.is_staged());
@@ -77,7 +77,7 @@ async fn a_request_for_an_earlier_epoch_leaves_the_mount() {
 
 #[tokio::test]
 async fn a_disk_that_was_never_staged_is_released_only_once_nothing_has_it() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await;
     volume.disk.fill("kept");
     let by_hand = rig.path("by-hand");
@@ -103,7 +103,7 @@ async fn a_disk_that_was_never_staged_is_released_only_once_nothing_has_it() {
 
 #[tokio::test]
 async fn a_release_is_withdrawn_when_another_plugin_has_mounted_the_disk_since() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = staged_in_epoch_1(&rig).await;
     volume.unstage().await.unwrap();
     volume.until_epochs(None, Some(1)).await;
@@ -117,7 +117,7 @@ async fn a_release_is_withdrawn_when_another_plugin_has_mounted_the_disk_since()
 
 #[tokio::test]
 async fn a_contended_primary_mounts_nothing() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     volume.set_status(json!({"contendedBy": "node-b"})).await;
     assert_refused(volume.stage().await, Code::FailedPrecondition, "node node-b may have this disk mounted");

@@ -5,9 +5,9 @@ use std::fs;
 use diskmoor_api::Content::Used;
 use serde_json::json;
 
-use super::rig::{DRIVER, Rig, Volume, run, until};
+use super::rig::{DRIVER, PluginRig, Volume, run, until};
 
-async fn until_faulty(rig: &Rig, volumes: &[&Volume<'_>]) {
+async fn until_faulty(rig: &PluginRig, volumes: &[&Volume<'_>]) {
     let mut wanted: Vec<_> = volumes.iter().map(|volume| volume.uid.clone()).collect();
     wanted.sort();
     let probe = async || {
@@ -19,7 +19,7 @@ async fn until_faulty(rig: &Rig, volumes: &[&Volume<'_>]) {
 
 #[tokio::test]
 async fn a_staged_disk_is_listed_until_it_reads_again_or_is_unstaged_even_after_a_restart() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (files, raw) = (rig.volume(0, Some(Used)).await, rig.volume(1, Some(Used)).await.raw());
     let well = rig.volume(2, Some(Used)).await.raw();
     files.disk.fill("kept");
@@ -42,7 +42,7 @@ async fn a_staged_disk_is_listed_until_it_reads_again_or_is_unstaged_even_after_
 
 #[tokio::test]
 async fn volumes_that_the_upstream_plugin_mounted_are_watched_too() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (files, raw) = (rig.volume(0, Some(Used)).await, rig.volume(1, Some(Used)).await);
     let csi = "kubelet/plugins/kubernetes.io/csi";
     for (volume, folder) in [(&files, "0"), (&raw, "volumeDevices/pv/data")] {

@@ -11,11 +11,11 @@ use diskmoor_api::Content::Used;
 use diskmoor_sandbox::Process;
 use tonic::Code;
 
-use super::rig::{Disk, MIB, NODE, Rig, assert_refused, mounts_at, run, until};
+use super::rig::{Disk, MIB, NODE, PluginRig, assert_refused, mounts_at, run, until};
 
 #[tokio::test]
 async fn disks_that_were_cut_off_are_cleaned_once_the_kubelet_has_unstaged_them() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let xfs = rig.volume_of(0, None, 320 * MIB).await.mounted_as("xfs", &[]);
     let (ext4, raw) = (rig.volume(1, None).await, rig.volume(2, Some(Used)).await.raw());
     let volumes = [&xfs, &ext4, &raw];
@@ -52,7 +52,7 @@ async fn disks_that_were_cut_off_are_cleaned_once_the_kubelet_has_unstaged_them(
 
 #[tokio::test]
 async fn an_entry_is_not_cleaned_while_its_record_is_usable_and_another_disks_device_is_not_removed() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (usable, gone) = (rig.volume(0, Some(Used)).await, rig.volume(1, Some(Used)).await);
     let deletes = [rig.show_on_bus(0, &usable.disk), rig.show_on_bus(1, &gone.disk)];
     rig.plug(1, &gone.disk, "/another/disk");
@@ -66,7 +66,7 @@ async fn an_entry_is_not_cleaned_while_its_record_is_usable_and_another_disks_de
 
 #[tokio::test]
 async fn what_the_kubelet_has_lost_track_of_is_unmounted_only_after_the_fence_is_confirmed() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (unconfirmed, files) = (rig.volume(0, None).await, rig.volume(1, None).await);
     let raw = rig.volume(2, Some(Used)).await.raw();
     for volume in [&unconfirmed, &files, &raw] {
@@ -94,7 +94,7 @@ async fn what_the_kubelet_has_lost_track_of_is_unmounted_only_after_the_fence_is
 
 #[tokio::test]
 async fn a_disk_that_comes_back_under_a_new_record_is_mounted_anew_and_left_alone() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await;
     volume.disk.fill("old");
     volume.stage().await.unwrap();
@@ -114,7 +114,7 @@ async fn a_disk_that_comes_back_under_a_new_record_is_mounted_anew_and_left_alon
 
 #[tokio::test]
 async fn a_mount_of_an_earlier_record_is_not_reused_even_on_the_same_device() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (files, raw) = (rig.volume(0, None).await, rig.volume(1, Some(Used)).await.raw());
     for volume in [&files, &raw] {
         volume.stage().await.unwrap();
@@ -135,7 +135,7 @@ async fn a_mount_of_an_earlier_record_is_not_reused_even_on_the_same_device() {
 
 #[tokio::test]
 async fn a_fenced_disk_that_is_still_attached_after_a_power_off_is_not_checked_replayed_or_written() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await;
     volume.disk.fill("kept");
     run("debugfs -w -R", &[Path::new("feature needs_recovery"), &volume.disk.image]);
@@ -152,7 +152,7 @@ async fn a_fenced_disk_that_is_still_attached_after_a_power_off_is_not_checked_r
 
 #[tokio::test]
 async fn the_users_of_a_fenced_disk_are_killed_and_those_of_a_disk_that_only_fails_are_not() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (fenced, failing) = (rig.volume(0, None).await, rig.volume(1, None).await);
     let mut users = Vec::new();
     for volume in [&fenced, &failing] {

@@ -6,7 +6,7 @@ use diskmoor_api::Content::{Blank, Used};
 use serde_json::json;
 use tonic::Code;
 
-use super::rig::{Disk, MIB, Rig, Volume, assert_refused, eventually, run};
+use super::rig::{Disk, MIB, PluginRig, Volume, assert_refused, eventually, run};
 
 async fn assert_untouched(volume: &Volume<'_>, words: &str) {
     let before = volume.disk.checksum();
@@ -17,7 +17,7 @@ async fn assert_untouched(volume: &Volume<'_>, words: &str) {
 
 #[tokio::test]
 async fn a_lun_that_holds_another_disk_is_neither_formatted_nor_mounted() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (empty, full) = (rig.volume(0, Some(Blank)).await, rig.volume(1, Some(Used)).await);
     full.disk.fill("theirs");
     for volume in [&empty, &full] {
@@ -28,7 +28,7 @@ async fn a_lun_that_holds_another_disk_is_neither_formatted_nor_mounted() {
 
 #[tokio::test]
 async fn a_filesystem_whose_signature_is_erased_is_not_formatted_again() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     for (lun, content, words) in [(0, Some(Used), "never formatted again"), (1, None, "not blank")] {
         let volume = rig.volume(lun, content).await;
         volume.disk.fill("precious");
@@ -39,7 +39,7 @@ async fn a_filesystem_whose_signature_is_erased_is_not_formatted_again() {
 
 #[tokio::test]
 async fn a_used_disk_is_not_formatted_even_if_it_is_all_zeros_and_the_controller_has_yet_to_hear() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     assert_untouched(&rig.volume(0, Some(Used)).await, "run mkfs on the device yourself").await;
 
     let volume = rig.volume(1, None).await;
@@ -52,7 +52,7 @@ async fn a_used_disk_is_not_formatted_even_if_it_is_all_zeros_and_the_controller
 
 #[tokio::test]
 async fn a_device_that_fails_reads_is_retried_and_its_data_is_intact() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     // The disk's file is on a filesystem that can be shut down, after which every read of the disk fails.
     let store = rig.volume_of(9, None, 320 * MIB).await.mounted_as("xfs", &[]);
     store.stage().await.unwrap();
@@ -74,7 +74,7 @@ async fn a_device_that_fails_reads_is_retried_and_its_data_is_intact() {
 
 #[tokio::test]
 async fn a_filesystem_that_another_node_made_is_seen_through_cached_zeros() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     fs::read(&volume.disk.device).unwrap();
     volume.disk.fill("from the other node");
@@ -85,7 +85,7 @@ async fn a_filesystem_that_another_node_made_is_seen_through_cached_zeros() {
 
 #[tokio::test]
 async fn a_blank_disk_is_formatted_whatever_it_reads_and_mounted_only_once_it_is_marked_used() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Blank)).await;
     volume.disk.write(0, &[0xa5; 65536]);
     let controller = async {
@@ -103,7 +103,7 @@ async fn a_blank_disk_is_formatted_whatever_it_reads_and_mounted_only_once_it_is
 
 #[tokio::test]
 async fn uids_are_dropped_from_the_report_once_their_records_are_used_or_gone() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let [used, gone, waiting] = [rig.volume(0, None).await, rig.volume(1, None).await, rig.volume(2, None).await];
     tokio::try_join!(used.stage(), gone.stage(), waiting.stage()).unwrap();
     assert_eq!(rig.report().await.opened.len(), 3);
@@ -120,7 +120,7 @@ async fn uids_are_dropped_from_the_report_once_their_records_are_used_or_gone() 
 
 #[tokio::test]
 async fn an_interrupted_format_is_redone_on_a_blank_disk_only() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let blank = rig.volume_of(0, Some(Blank), 320 * MIB).await.mounted_as("xfs", &[]);
     let unknown = rig.volume_of(1, None, 320 * MIB).await.mounted_as("xfs", &[]);
     // It ends as mkfs.xfs would if it were killed just before its last write.
@@ -137,7 +137,7 @@ async fn an_interrupted_format_is_redone_on_a_blank_disk_only() {
 
 #[tokio::test]
 async fn a_filesystem_of_another_type_is_refused() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Blank)).await.mounted_as("xfs", &[]);
     volume.disk.fill("precious");
     assert_untouched(&volume, "set the PersistentVolume's fsType to ext4").await;
@@ -145,7 +145,7 @@ async fn a_filesystem_of_another_type_is_refused() {
 
 #[tokio::test]
 async fn small_damage_is_repaired_before_mounting_and_worse_is_left_to_a_person() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (light, heavy) = (rig.volume(0, Some(Used)).await, rig.volume(1, Some(Used)).await);
     for (volume, damage) in [(&light, "sif marker links_count 7"), (&heavy, "clri <2>")] {
         volume.disk.fill("kept");
@@ -160,7 +160,7 @@ async fn small_damage_is_repaired_before_mounting_and_worse_is_left_to_a_person(
 
 #[tokio::test]
 async fn a_filesystem_that_e2fsck_cannot_check_is_mounted_only_if_its_superblock_says_clean() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (clean, damaged) = (rig.volume(0, Some(Used)).await, rig.volume(1, Some(Used)).await);
     clean.disk.fill("kept");
     damaged.disk.fill("kept");

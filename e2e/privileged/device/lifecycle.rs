@@ -10,13 +10,13 @@ use diskmoor_api::Content::Used;
 use diskmoor_csi::v1::volume_capability::access_mode::Mode;
 use tonic::Code;
 
-use super::rig::{Disk, MIB, Rig, assert_refused, mounts_at, run};
+use super::rig::{Disk, MIB, PluginRig, assert_refused, mounts_at, run};
 
 const XFS_SIZE: u64 = 320 * MIB;
 
 #[tokio::test]
 async fn every_call_can_be_repeated_across_restarts_and_the_data_stays() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     for (lun, kind) in [(0, "ext4"), (1, "xfs")] {
         let volume = rig.volume_of(lun, None, XFS_SIZE).await.mounted_as(kind, &["noexec", "noatime"]);
         for _ in 0..2 {
@@ -40,7 +40,7 @@ async fn every_call_can_be_repeated_across_restarts_and_the_data_stays() {
 
 #[tokio::test]
 async fn a_read_only_pod_cannot_write_beside_one_that_can() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await.mounted_as("", &["noexec"]);
     volume.stage().await.unwrap();
     let (reader, writer) = (volume.publish_read_only("reader").await.unwrap(), volume.publish("writer").await.unwrap());
@@ -53,7 +53,7 @@ async fn a_read_only_pod_cannot_write_beside_one_that_can() {
 
 #[tokio::test]
 async fn a_read_only_mount_is_read_only_where_it_propagates_to() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (pods, host) = (rig.path("kubelet/pods"), rig.path("host"));
     fs::create_dir(&pods).unwrap();
     run("mount --bind --make-shared", &[&pods, &pods]);
@@ -69,7 +69,7 @@ async fn a_read_only_mount_is_read_only_where_it_propagates_to() {
 
 #[tokio::test]
 async fn a_volume_staged_read_only_is_not_written_to() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await.mounted_as("ext4", &["ro"]);
     volume.disk.fill("kept");
     let before = volume.disk.checksum();
@@ -81,7 +81,7 @@ async fn a_volume_staged_read_only_is_not_written_to() {
 
 #[tokio::test]
 async fn a_volume_that_is_not_staged_is_not_published() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await;
     fs::create_dir_all(&volume.staging).unwrap();
     assert_refused(volume.publish("pod").await, Code::FailedPrecondition, "not staged");
@@ -90,7 +90,7 @@ async fn a_volume_that_is_not_staged_is_not_published() {
 
 #[tokio::test]
 async fn a_volume_for_one_pod_is_refused_to_a_second_until_the_first_has_let_go() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     for mut volume in [rig.volume(0, None).await, rig.volume(1, None).await.raw()] {
         volume.mode = Mode::SingleNodeSingleWriter;
         volume.stage().await.unwrap();
@@ -104,7 +104,7 @@ async fn a_volume_for_one_pod_is_refused_to_a_second_until_the_first_has_let_go(
 
 #[tokio::test]
 async fn no_volume_is_found_outside_the_kubelets_folder() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     assert_refused(volume.usage("../..").await, Code::NotFound, "no volume is mounted");
     assert_refused(volume.expand("../..", MIB).await, Code::NotFound, "no volume is mounted");
@@ -112,7 +112,7 @@ async fn no_volume_is_found_outside_the_kubelets_folder() {
 
 #[tokio::test]
 async fn usage_counts_bytes_and_inodes() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     volume.stage().await.unwrap();
     let target = volume.publish("pod").await.unwrap();
@@ -126,7 +126,7 @@ async fn usage_counts_bytes_and_inodes() {
 
 #[tokio::test]
 async fn xfs_grows_in_use_once_the_device_has_and_again_when_it_is_staged() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume_of(0, None, XFS_SIZE).await.mounted_as("xfs", &[]);
     volume.stage().await.unwrap();
     volume.publish_read_only("pod").await.unwrap();
@@ -146,7 +146,7 @@ async fn xfs_grows_in_use_once_the_device_has_and_again_when_it_is_staged() {
 /// The kernel grows ext4 only with CAP_SYS_RESOURCE, which root lacks on some test machines.
 #[tokio::test]
 async fn ext4_is_grown_with_resize2fs_whose_failure_fails_an_expansion_but_not_a_stage() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     rig.replace_tool("resize2fs", "echo cannot grow \"$@\"; exit 1");
     volume.stage().await.unwrap();
@@ -157,7 +157,7 @@ async fn ext4_is_grown_with_resize2fs_whose_failure_fails_an_expansion_but_not_a
 
 #[tokio::test]
 async fn a_clone_of_an_xfs_volume_mounts_beside_its_source() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (source, clone) = (rig.volume_of(0, Some(Used), XFS_SIZE).await, rig.volume_of(1, Some(Used), XFS_SIZE).await);
     run("mkfs.xfs -q", &[&source.disk.image]);
     run("cp --sparse=always", &[&source.disk.image, &clone.disk.image]);
@@ -168,7 +168,7 @@ async fn a_clone_of_an_xfs_volume_mounts_beside_its_source() {
 
 #[tokio::test]
 async fn a_failed_mount_is_not_published_and_can_be_unstaged_with_its_record_and_link_gone() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume_of(0, None, XFS_SIZE).await.mounted_as("xfs", &[]);
     volume.stage().await.unwrap();
     volume.publish("pod").await.unwrap();
@@ -185,7 +185,7 @@ async fn a_failed_mount_is_not_published_and_can_be_unstaged_with_its_record_and
 
 #[tokio::test]
 async fn a_mount_of_an_earlier_attachment_is_replaced_once_no_pod_has_it() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await;
     volume.disk.fill("kept");
     volume.stage().await.unwrap();
@@ -201,7 +201,7 @@ async fn a_mount_of_an_earlier_attachment_is_replaced_once_no_pod_has_it() {
 
 #[tokio::test]
 async fn a_volume_is_not_unstaged_while_it_is_published_or_busy() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     volume.stage().await.unwrap();
     volume.publish("pod").await.unwrap();
@@ -216,7 +216,7 @@ async fn a_volume_is_not_unstaged_while_it_is_published_or_busy() {
 
 #[tokio::test]
 async fn a_mount_in_another_namespace_holds_up_unstaging_and_staging_across_a_restart() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     volume.stage().await.unwrap();
     fs::create_dir(rig.path("elsewhere")).unwrap();
@@ -238,7 +238,7 @@ async fn a_mount_in_another_namespace_holds_up_unstaging_and_staging_across_a_re
 
 #[tokio::test]
 async fn the_partition_attribute_mounts_that_partition() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let mut volume = rig.volume(0, None).await;
     // An MBR with one Linux partition, of 16 MiB, at 8 MiB.
     volume.disk.write(

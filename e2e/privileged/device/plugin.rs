@@ -9,14 +9,14 @@ use diskmoor_csi::{
 };
 use tonic::Code;
 
-use super::rig::{DRIVER, NODE, Rig, assert_refused, connect, eventually};
+use super::rig::{DRIVER, NODE, PluginRig, assert_refused, connect, eventually};
 
-fn registry_socket(rig: &Rig) -> PathBuf {
+fn registry_socket(rig: &PluginRig) -> PathBuf {
     rig.path(&format!("kubelet/plugins_registry/{DRIVER}-reg.sock"))
 }
 
 /// Does what the kubelet does on finding the socket, and ends with this verdict.
-async fn register(rig: &Rig, error: &str) {
+async fn register(rig: &PluginRig, error: &str) {
     let mut registry = RegistrationClient::new(connect(&registry_socket(rig)).await);
     let info = registry.get_info(InfoRequest {}).await.unwrap().into_inner();
     assert_eq!((&*info.r#type, &*info.name, info.endpoint.as_ref()), ("CSIPlugin", DRIVER, &*rig.csi_socket()));
@@ -25,7 +25,7 @@ async fn register(rig: &Rig, error: &str) {
 }
 
 /// The status codes of /healthz and /readyz.
-async fn probes(rig: &Rig) -> [u16; 2] {
+async fn probes(rig: &PluginRig) -> [u16; 2] {
     let log = rig.log();
     let address = log.split("serving probes on ").nth(1).and_then(|rest| rest.lines().next()).unwrap();
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
@@ -35,7 +35,7 @@ async fn probes(rig: &Rig) -> [u16; 2] {
 
 #[tokio::test]
 async fn the_plugin_describes_itself_and_its_node() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let mut identity = IdentityClient::new(connect(&rig.csi_socket()).await);
     assert_eq!(identity.get_plugin_info(GetPluginInfoRequest {}).await.unwrap().into_inner().name, DRIVER);
     let offered = identity.get_plugin_capabilities(GetPluginCapabilitiesRequest {}).await.unwrap().into_inner();
@@ -54,7 +54,7 @@ async fn the_plugin_describes_itself_and_its_node() {
 
 #[tokio::test]
 async fn the_probes_and_the_report_follow_the_kubelets_verdict() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     assert_eq!(probes(&rig).await, [200, 503]);
     register(&rig, "topology conflict").await;
     assert_eq!(probes(&rig).await, [503, 503]);
@@ -67,7 +67,7 @@ async fn the_probes_and_the_report_follow_the_kubelets_verdict() {
 
 #[tokio::test]
 async fn the_report_is_not_written_when_nothing_has_changed() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     eventually("the report", async || rig.report().await.status_message.is_some()).await;
     volume.stage().await.unwrap();
@@ -80,7 +80,7 @@ async fn the_report_is_not_written_when_nothing_has_changed() {
 
 #[tokio::test]
 async fn sockets_that_are_removed_come_back_for_the_next_kubelet() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     register(&rig, "").await;
     fs::remove_dir_all(rig.path("kubelet/plugins_registry")).unwrap();
     fs::remove_file(rig.csi_socket()).unwrap();
@@ -90,7 +90,7 @@ async fn sockets_that_are_removed_come_back_for_the_next_kubelet() {
 
 #[tokio::test]
 async fn a_second_plugin_leaves_the_first_one_alone() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let second = tokio::process::Command::from(rig.command()).kill_on_drop(true).output();
     let output = tokio::time::timeout(std::time::Duration::from_secs(30), second).await.unwrap().unwrap();
     assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("another node plugin"));
@@ -99,7 +99,7 @@ async fn a_second_plugin_leaves_the_first_one_alone() {
 
 #[tokio::test]
 async fn a_call_outlives_the_kubelets_patience_and_is_finished_before_the_plugin_stops() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Blank)).await;
     tokio::select! {
         result = volume.stage() => panic!("staged before the controller answered: {result:?}"),
@@ -114,7 +114,7 @@ async fn a_call_outlives_the_kubelets_patience_and_is_finished_before_the_plugin
 
 #[tokio::test]
 async fn paths_outside_the_kubelets_folder_and_huge_messages_are_refused() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let mut volume = rig.volume(0, None).await;
     volume.staging = rig.path("kubelet/../dev");
     assert_refused(volume.stage().await, Code::InvalidArgument, "--kubelet-dir");
@@ -125,7 +125,7 @@ async fn paths_outside_the_kubelets_folder_and_huge_messages_are_refused() {
 
 #[tokio::test]
 async fn mount_options_reach_no_shell_and_secrets_reach_no_log() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let flag = format!("password=hunter2;touch {}", rig.path("touched").display());
     let volume = rig.volume(0, None).await.mounted_as("ext4", &[&flag, "key=hunter2"]);
     rig.replace_tool("mount", r#"echo "$@" >&2; exec /bin/mount "$@""#);

@@ -6,11 +6,11 @@ use diskmoor_api::Content::Used;
 use serde_json::json;
 use tonic::Code;
 
-use super::rig::{MIB, Rig, assert_refused, eventually, run};
+use super::rig::{MIB, PluginRig, assert_refused, eventually, run};
 
 #[tokio::test]
 async fn a_read_only_persistent_volume_is_not_formatted_repaired_or_grown() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (blank, damaged) = (rig.volume(0, None).await, rig.volume(1, Some(Used)).await);
     damaged.disk.fill("kept");
     run("debugfs -w -R", &[Path::new("ssv state 2"), &damaged.disk.image]);
@@ -32,7 +32,7 @@ async fn a_read_only_persistent_volume_is_not_formatted_repaired_or_grown() {
 
 #[tokio::test]
 async fn a_read_only_mount_does_not_replay_the_journal() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await.mounted_as("ext4", &["ro"]);
     volume.disk.fill("kept");
     run("debugfs -w -R", &[Path::new("feature needs_recovery"), &volume.disk.image]);
@@ -45,7 +45,7 @@ async fn a_read_only_mount_does_not_replay_the_journal() {
 
 #[tokio::test]
 async fn a_replicas_device_is_read_only_until_it_is_staged_as_primary() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     volume.set_status(json!({"detail": {"role": "Replica"}})).await;
     rig.restart().await;

@@ -5,11 +5,11 @@ use kube::api::Patch;
 use serde_json::json;
 use tonic::Code;
 
-use super::rig::{Rig, assert_refused, eventually, mounts_at};
+use super::rig::{PluginRig, assert_refused, eventually, mounts_at};
 
 #[tokio::test]
 async fn nothing_is_staged_for_a_replica_a_detaching_record_or_another_nodes_primary() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     rig.record("elsewhere", &volume.handle, "node-b", 0, None).await;
     let before = volume.disk.checksum();
@@ -24,7 +24,7 @@ async fn nothing_is_staged_for_a_replica_a_detaching_record_or_another_nodes_pri
 
 #[tokio::test]
 async fn a_demoted_node_publishes_nothing_and_does_not_let_the_kubelet_forget_its_mount() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let (files, raw) = (rig.volume(0, None).await, rig.volume(1, Some(Used)).await.raw());
     for volume in [&files, &raw] {
         volume.stage().await.unwrap();
@@ -41,7 +41,7 @@ async fn a_demoted_node_publishes_nothing_and_does_not_let_the_kubelet_forget_it
 
 #[tokio::test]
 async fn a_demotion_during_a_stage_stops_it_before_the_format_or_the_mount() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let probed = rig.volume(0, None).await;
     let (reached, go) = (rig.path("reached"), rig.path("go"));
     let pause = format!("touch {reached:?}; while [ -e {reached:?} -a ! -e {go:?} ]; do sleep 0.02; done");
@@ -66,7 +66,7 @@ async fn a_demotion_during_a_stage_stops_it_before_the_format_or_the_mount() {
 
 #[tokio::test]
 async fn a_record_without_our_labels_counts_and_another_drivers_does_not() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     let label = async |labels| {
         let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));

@@ -9,11 +9,11 @@ use diskmoor_api::Content::Used;
 use rustix::fs::{Mode, OFlags};
 use tonic::Code;
 
-use super::rig::{Rig, assert_refused, eventually, run};
+use super::rig::{PluginRig, assert_refused, eventually, run};
 
 #[tokio::test]
 async fn a_block_volume_is_not_unstaged_while_it_is_bound_or_open_and_its_last_writes_are_flushed() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await.raw();
     volume.stage().await.unwrap();
     volume.publish("pod").await.unwrap();
@@ -30,7 +30,7 @@ async fn a_block_volume_is_not_unstaged_while_it_is_bound_or_open_and_its_last_w
 
 #[tokio::test]
 async fn a_volume_that_someone_unmounted_lazily_is_not_unstaged_until_its_users_have_gone() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, None).await;
     volume.stage().await.unwrap();
     volume.publish("pod").await.unwrap();
@@ -45,7 +45,7 @@ async fn a_volume_that_someone_unmounted_lazily_is_not_unstaged_until_its_users_
 
 #[tokio::test]
 async fn a_repair_that_outlives_the_plugin_holds_up_unstaging() {
-    let rig = Rig::start().await;
+    let rig = PluginRig::start().await;
     let volume = rig.volume(0, Some(Used)).await;
     volume.disk.fill("kept");
     let running = rig.path("running");

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, time::Instant};
 
 use diskmoor_sandbox::Process;
 
-use super::stage::Stage;
+use super::stage::WritingPod;
 
 /// A process outside any pod. It keeps the staging mount busy, so that the unstage fails, and writes to it.
 struct HostWriter {
@@ -13,7 +13,7 @@ struct HostWriter {
 }
 
 impl HostWriter {
-    async fn start(stage: &Stage) -> Self {
+    async fn start(stage: &WritingPod) -> Self {
         let script = format!(
             "cd {}
             while :; do
@@ -35,20 +35,20 @@ impl HostWriter {
 }
 
 /// Moves the pod away, and stops the old node's kubelet while it fails to unstage. Returns the successor's uid.
-async fn stop_kubelet_before_unstage(stage: &Stage) -> String {
+async fn stop_kubelet_before_unstage(stage: &WritingPod) -> String {
     let uid = stage.delete_pod().await;
     stage.old.stop_kubelet().unwrap();
     assert!(stage.is_listed_in_use().await && is_staged(stage));
     uid
 }
 
-fn is_staged(stage: &Stage) -> bool {
+fn is_staged(stage: &WritingPod) -> bool {
     stage.old.shell("cat /proc/self/mountinfo").unwrap().contains(&stage.staging_path())
 }
 
 #[tokio::test]
 async fn a_forgotten_mount_that_is_still_written_to_is_detached_before_the_successor_starts() {
-    let stage = Stage::set("forgotten-and-busy").await;
+    let stage = WritingPod::set("forgotten-and-busy").await;
     let writer = HostWriter::start(&stage).await;
     let uid = stop_kubelet_before_unstage(&stage).await;
     let began = Instant::now();
@@ -65,7 +65,7 @@ async fn a_forgotten_mount_that_is_still_written_to_is_detached_before_the_succe
 
 #[tokio::test]
 async fn a_forgotten_mount_that_is_idle_is_unmounted_by_the_plugin_and_the_move_needs_no_cloud_write() {
-    let stage = Stage::set("forgotten-and-idle").await;
+    let stage = WritingPod::set("forgotten-and-idle").await;
     let writer = HostWriter::start(&stage).await;
     let uid = stop_kubelet_before_unstage(&stage).await;
     drop(writer);

@@ -13,7 +13,7 @@ use diskmoor_api::keys::{AZURE_DRIVER, FAILOVER, REPLICAS};
 use serde_json::json;
 
 use crate::{
-    cluster::{Node, Scene, manifests},
+    cluster::{Node, TestNamespace, manifests},
     program::Program,
 };
 
@@ -73,7 +73,7 @@ pub fn manifest() -> String {
 
 #[derive(Debug)]
 pub struct Attempt {
-    /// As it is on the disk.
+    /// The attempt's line, as it is on the disk.
     pub record: String,
     pub began: f64,
     pub ended: f64,
@@ -83,13 +83,13 @@ pub struct Attempt {
 /// One run of the pod's container.
 pub struct Writer {
     pub started: f64,
-    /// Kept open, because the kubelet deletes it with the pod.
+    /// The container's log, which is kept open because the kubelet deletes it with the pod.
     log: File,
 }
 
 impl Writer {
     /// Waits until the pod with this uid has started on the node.
-    pub async fn of(scene: &Scene, node: &Node, uid: &str) -> Self {
+    pub async fn of(scene: &TestNamespace, node: &Node, uid: &str) -> Self {
         let probe = async || {
             let path = node.container_logs(scene.namespace).into_iter().find(|it| it.to_string_lossy().contains(uid));
             let log = File::open(path.ok_or("no log")?).unwrap();
@@ -114,7 +114,7 @@ impl Writer {
     }
 
     /// Waits until it has acknowledged this many records in all.
-    pub async fn acknowledges(&self, scene: &Scene, count: usize) {
+    pub async fn acknowledges(&self, scene: &TestNamespace, count: usize) {
         let probe = async || if self.acknowledged().len() >= count { Ok(()) } else { Err(lines(&self.log).pop()) };
         scene.until(&format!("{count} acknowledged records"), probe).await;
     }

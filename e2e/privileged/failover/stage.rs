@@ -15,13 +15,13 @@ use super::{
     timing::Stopwatch,
 };
 use crate::{
-    cluster::{Node, Scene},
+    cluster::{Node, TestNamespace},
     program::Program,
 };
 
 /// A pod that writes on `old`, with a replica on `replica`.
-pub struct Stage {
-    pub scene: Scene,
+pub struct WritingPod {
+    pub scene: TestNamespace,
     pub old: &'static Node,
     pub writer: Writer,
     replica: String,
@@ -29,11 +29,11 @@ pub struct Stage {
     uid: String,
 }
 
-impl Stage {
+impl WritingPod {
     /// The pod is put beside the leading controller. That is the hardest case, since the failover then also needs a
     /// new leader and a webhook that has lost an endpoint, and the scheduler would seldom choose it.
     pub async fn set(namespace: &'static str) -> Self {
-        let scene = Scene::alone(namespace).await;
+        let scene = TestNamespace::alone(namespace).await;
         let leader = scene.until("a leader", async || leader(&scene).await).await;
         let others = all_but(&scene, &leader);
         scene.run(&format!("cordon {others}"));
@@ -97,7 +97,7 @@ impl Stage {
         writes
     }
 
-    /// Only watches, until the pod's successor has written on the replica's node.
+    /// Watches without acting, until the pod's successor has written on the replica's node.
     pub async fn fail_over(&self) -> Writer {
         let (scene, replica) = (&self.scene, self.scene.node(&self.replica));
         let mut stopwatch = Stopwatch::start(scene);
@@ -184,7 +184,7 @@ impl Stage {
 }
 
 /// The name of the leading controller's node.
-async fn leader(scene: &Scene) -> anyhow::Result<String> {
+async fn leader(scene: &TestNamespace) -> anyhow::Result<String> {
     let lease = Api::<Lease>::namespaced(scene.client.clone(), "kube-system").get("disk-csi-azure-com").await?;
     let holder = lease.spec.and_then(|spec| spec.holder_identity).unwrap_or_default();
     let (pod, _) = holder.split_once('_').ok_or_else(|| anyhow::anyhow!("the Lease is held by {holder:?}"))?;
@@ -192,12 +192,12 @@ async fn leader(scene: &Scene) -> anyhow::Result<String> {
     Ok(pod.spec.unwrap().node_name.unwrap())
 }
 
-fn all_but(scene: &Scene, node: &str) -> String {
+fn all_but(scene: &TestNamespace, node: &str) -> String {
     Vec::from_iter(scene.nodes.iter().map(Node::name).filter(|name| *name != node)).join(" ")
 }
 
 /// Waits until a pod with another uid than `former` has a node, and returns its uid and that node's name.
-async fn scheduled(scene: &Scene, former: &str) -> (String, String) {
+async fn scheduled(scene: &TestNamespace, former: &str) -> (String, String) {
     let probe = async || {
         let pod = scene.api::<core::Pod>().get_opt(POD).await.unwrap().ok_or("no pod")?;
         let uid = pod.uid().filter(|uid| uid != former).ok_or("the former pod")?;
@@ -206,7 +206,7 @@ async fn scheduled(scene: &Scene, former: &str) -> (String, String) {
     scene.until("a new pod to be scheduled", probe).await
 }
 
-async fn usable_as(scene: &Scene, disk: &str, role: Role) -> Vec<String> {
+async fn usable_as(scene: &TestNamespace, disk: &str, role: Role) -> Vec<String> {
     let records = Api::<AzVolumeAttachment>::namespaced(scene.client.clone(), DEFAULT_NAMESPACE);
     let records = records.list(&Default::default()).await.unwrap().into_iter();
     let ours = records.filter(|record| record.spec.volume_id.eq_ignore_ascii_case(disk));

@@ -9,16 +9,16 @@ use diskmoor_emulator::{MomentKind, Profile};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 
-use crate::cluster::{Node, Scene};
+use crate::cluster::{Node, TestNamespace};
 
 pub struct Stopwatch<'a> {
-    scene: &'a Scene,
+    scene: &'a TestNamespace,
     began: Instant,
     marks: Vec<(&'static str, f64)>,
 }
 
 impl<'a> Stopwatch<'a> {
-    pub fn start(scene: &'a Scene) -> Self {
+    pub fn start(scene: &'a TestNamespace) -> Self {
         scene.azure.set_profile(Profile::Recorded);
         Self { scene, began: Instant::now(), marks: Vec::new() }
     }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use diskmoor_emulator::{Call, Moment, MomentKind};
 
-/// From when a node was allowed to mount a disk until it had unmounted it.
+/// The time from when a node was allowed to mount a disk until it had unmounted it.
 #[derive(Debug)]
 pub struct Mount {
     pub disk: String,
@@ -28,8 +28,8 @@ pub fn violations(mounts: &[Mount], history: &[Moment], journal: &[Call], foreig
         let pulls = during.filter(|call| call.vm.as_ref() == Some(&mount.vm) && call.detached.contains(&mount.disk));
         found.extend(pulls.map(|call| format!("a detach was sent during {mount:?}: {call:?}")));
     }
-    let meddling = journal.iter().filter(|call| call.detached.iter().any(|disk| disk == foreign));
-    found.extend(meddling.map(|call| format!("the foreign disk was touched: {call:?}")));
+    let foreign_detaches = journal.iter().filter(|call| call.detached.iter().any(|disk| disk == foreign));
+    found.extend(foreign_detaches.map(|call| format!("the foreign disk was touched: {call:?}")));
     found
 }
 

@@ -57,8 +57,8 @@ impl<'a> Churn<'a> {
     pub async fn keep_moving(&self, disk: &Disk, over: &Cell<bool>) {
         let mut last: Option<(&Node, Instant)> = None;
         // A move back to the last node finds a replica there, so that only the controller keeps two writers apart.
-        let tour = [0, 1, 0, 2, 1, 2].map(|index| &self.nodes[index]);
-        for node in tour.into_iter().cycle().take_while(|_| !over.get()) {
+        let route = [0, 1, 0, 2, 1, 2].map(|index| &self.nodes[index]);
+        for node in route.into_iter().cycle().take_while(|_| !over.get()) {
             self.ask(disk, node).await;
             let early = match last {
                 Some(last) => {

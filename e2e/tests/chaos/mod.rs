@@ -18,12 +18,12 @@ use crate::rig::Rig;
 const FLAGS: [&str; 2] = ["--leader-election-lease-duration=6s", "--audit-interval=5s"];
 
 /// The two controllers. One that ends is started again, as its Deployment would do.
-struct Pair<'a> {
+struct Controllers<'a> {
     rig: &'a Rig,
     processes: [ControllerProcess; 2],
 }
 
-impl Pair<'_> {
+impl Controllers<'_> {
     fn revive(&mut self) {
         for process in self.processes.iter_mut().filter(|process| process.check().is_err()) {
             assert!(!process.log().contains("panicked"), "{}", process.log());
@@ -63,7 +63,7 @@ async fn compact_etcd(rig: &Rig) {
     call("compaction", json!({"revision": revision})).await;
 }
 
-async fn break_things(pair: &mut Pair<'_>, churn: &Churn<'_>) {
+async fn break_things(pair: &mut Controllers<'_>, churn: &Churn<'_>) {
     let rig = pair.rig;
     let cloud_faults = [
         Fault::drop_after_effect(),
@@ -110,7 +110,8 @@ async fn disks_keep_moving_and_never_have_two_writers_whatever_breaks() {
     let (churn, foreign) = (Churn::set_up(&rig).await, rig.disk("foreign"));
     rig.azure.attach(&churn.nodes[0], &foreign).unwrap();
 
-    let (mut pair, over) = (Pair { rig: &rig, processes: [(); 2].map(|()| rig.spawn(&FLAGS, &[])) }, Cell::new(false));
+    let (mut pair, over) =
+        (Controllers { rig: &rig, processes: [(); 2].map(|()| rig.spawn(&FLAGS, &[])) }, Cell::new(false));
     let storm = async {
         for _ in 0..rounds {
             break_things(&mut pair, &churn).await;

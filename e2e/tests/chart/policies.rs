@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use diskmoor_core::{foreign::VolumeSnapshotContent, names};
+use diskmoor_core::{names, objects::snapshot_api::VolumeSnapshotContent};
 use diskmoor_sandbox::{connect, objects};
 use k8s_openapi::api::{
     admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingAdmissionPolicyBinding},

@@ -15,14 +15,14 @@ use serde_json::json;
 use tonic::Code;
 
 use super::{
-    Stage,
-    script::{PUBLISH, Rpc::*, Trick, UNPUBLISH},
+    ScriptedDriver,
+    script::{PUBLISH, Rpc::*, ScriptedFault, UNPUBLISH},
 };
 use crate::rig::{Disk, patch};
 
 #[tokio::test]
 async fn a_publish_carries_the_volumes_terms_and_its_whole_reply_reaches_the_volume_attachment() {
-    let stage = Stage::start(&[PublishUnpublishVolume, PublishReadonly]).await;
+    let stage = ScriptedDriver::start(&[PublishUnpublishVolume, PublishReadonly]).await;
     let (node, secret) = (stage.host("a").await, stage.secret("publish").await);
     let source = json!({
         "fsType": "btrfs", "readOnly": true, "volumeAttributes": {"Tier": "Gold"},
@@ -46,7 +46,7 @@ async fn a_publish_carries_the_volumes_terms_and_its_whole_reply_reaches_the_vol
 
 #[tokio::test]
 async fn access_modes_become_the_sidecars_and_a_shared_filesystem_goes_to_two_nodes() {
-    let stage = Stage::start(&[PublishUnpublishVolume, SingleNodeMultiWriter]).await;
+    let stage = ScriptedDriver::start(&[PublishUnpublishVolume, SingleNodeMultiWriter]).await;
     let (a, b) = (stage.host("a").await, stage.host("b").await);
     let volume = async |short, modes: &[&str], mode| {
         stage.existing(short, short, json!({"readOnly": true}), json!({"accessModes": modes, "volumeMode": mode})).await
@@ -63,7 +63,7 @@ async fn access_modes_become_the_sidecars_and_a_shared_filesystem_goes_to_two_no
     let shared = volume("rwx", &["ReadOnlyMany", "ReadWriteOnce", "ReadWriteMany"], "Filesystem").await;
     stage.allow_primaries(&shared);
     // One node's call that hangs does not hold up the other's.
-    stage.csi.play(PUBLISH, Trick::HangAfter);
+    stage.csi.play(PUBLISH, ScriptedFault::HangAfter);
     stage.va(&shared, &a).await;
     stage.eventually("the first publish", || !stage.csi.nodes_of("rwx").is_empty()).await;
     stage.attached(&shared, &b).await;
@@ -75,7 +75,7 @@ async fn access_modes_become_the_sidecars_and_a_shared_filesystem_goes_to_two_no
 
 #[tokio::test]
 async fn volume_ids_are_opaque_and_their_case_counts() {
-    let stage = Stage::start(&[PublishUnpublishVolume]).await;
+    let stage = ScriptedDriver::start(&[PublishUnpublishVolume]).await;
     let (a, b, long) = (stage.host("a").await, stage.host("b").await, "x".repeat(400));
     let handles = ["vol", "VOL", "pool/vol", "../a b?c#d=é,/", &long];
     // The rig takes the first two for one disk.
@@ -96,7 +96,7 @@ async fn volume_ids_are_opaque_and_their_case_counts() {
 
 #[tokio::test]
 async fn a_drivers_error_is_shown_with_its_code_and_without_the_secret() {
-    let mut stage = Stage::idle(&[PublishUnpublishVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[PublishUnpublishVolume]).await;
     let address = format!("--csi-address={}", stage.csi.socket().display());
     stage.csi.start();
     stage.rig.controller = Some(stage.spawn(&["--cloud=csi", &address], &[("RUST_LOG", "debug,diskmoor=trace")]));
@@ -107,7 +107,7 @@ async fn a_drivers_error_is_shown_with_its_code_and_without_the_secret() {
     stage.attach_error(&va, "/key does not exist").await;
     assert_eq!(stage.csi.count(PUBLISH), 0);
 
-    stage.csi.play(PUBLISH, Trick::Refuse(Code::Unauthenticated, "bad login admin:hunter2-key".into()));
+    stage.csi.play(PUBLISH, ScriptedFault::Refuse(Code::Unauthenticated, "bad login admin:hunter2-key".into()));
     stage.secret("key").await;
     stage.attach_error(&va, "Unauthenticated: bad login admin:***").await;
     stage.event_saying(&disk.on(&node), "AttachFailed", "admin:***").await;
@@ -119,11 +119,11 @@ async fn a_drivers_error_is_shown_with_its_code_and_without_the_secret() {
 
 #[tokio::test]
 async fn a_publish_that_timed_out_is_undone_before_another_node_gets_the_volume() {
-    let mut stage = Stage::idle(&[PublishUnpublishVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[PublishUnpublishVolume]).await;
     stage.run(&["--cloud-timeout=3s"]).await;
     let (a, b, disk) = (stage.host("a").await, stage.host("b").await, stage.plain("data").await);
-    (0..9).for_each(|_| stage.csi.play(PUBLISH, Trick::HangAfter));
-    stage.csi.play(UNPUBLISH, Trick::Refuse(Code::NotFound, "host unknown".into()));
+    (0..9).for_each(|_| stage.csi.play(PUBLISH, ScriptedFault::HangAfter));
+    stage.csi.play(UNPUBLISH, ScriptedFault::Refuse(Code::NotFound, "host unknown".into()));
     let first = stage.va(&disk, &a).await;
     stage.attach_error(&first, "did not finish").await;
     let second = stage.va(&disk, &b).await;
@@ -136,10 +136,10 @@ async fn a_publish_that_timed_out_is_undone_before_another_node_gets_the_volume(
 
 #[tokio::test]
 async fn a_controller_that_is_killed_in_mid_call_is_followed_by_one_that_repeats_it() {
-    let mut stage = Stage::start(&[PublishUnpublishVolume]).await;
+    let mut stage = ScriptedDriver::start(&[PublishUnpublishVolume]).await;
     let (node, disk) = (stage.host("a").await, stage.plain("data").await);
-    stage.csi.play(PUBLISH, Trick::HangAfter);
-    stage.csi.play(UNPUBLISH, Trick::HangAfter);
+    stage.csi.play(PUBLISH, ScriptedFault::HangAfter);
+    stage.csi.play(UNPUBLISH, ScriptedFault::HangAfter);
     let va = stage.va(&disk, &node).await;
     stage.eventually("the publish", || stage.csi.count(PUBLISH) == 1).await;
     stage.lead(&[]).await;
@@ -157,7 +157,7 @@ async fn a_controller_that_is_killed_in_mid_call_is_followed_by_one_that_repeats
 #[tokio::test]
 async fn a_driver_that_lists_holders_has_lost_attachments_redone_and_dangling_ones_cleared() {
     for read in [ListVolumes, GetVolume] {
-        let stage = Stage::start(&[PublishUnpublishVolume, ListVolumesPublishedNodes, read]).await;
+        let stage = ScriptedDriver::start(&[PublishUnpublishVolume, ListVolumesPublishedNodes, read]).await;
         let (node, used, idle) = (stage.host("a").await, stage.plain("used").await, stage.plain("idle").await);
         stage.csi.add_volume("foreign");
         stage.attached(&used, &node).await;
@@ -173,7 +173,7 @@ async fn a_driver_that_lists_holders_has_lost_attachments_redone_and_dangling_on
 
 #[tokio::test]
 async fn an_adoption_that_queues_says_so_and_goes_ahead_once_its_pod_leaves() {
-    let mut stage = Stage::idle(&[PublishUnpublishVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[PublishUnpublishVolume]).await;
     let (node, mut attachments) = (stage.host("a").await, Vec::new());
     for index in 0..11 {
         let disk = stage.plain(&format!("v{index}")).await;
@@ -181,7 +181,7 @@ async fn an_adoption_that_queues_says_so_and_goes_ahead_once_its_pod_leaves() {
         stage.all::<VolumeAttachment>().patch_status(&va, &Default::default(), &attached).await.unwrap();
         attachments.push((disk, va));
     }
-    (0..10).for_each(|_| stage.csi.play(PUBLISH, Trick::HangAfter));
+    (0..10).for_each(|_| stage.csi.play(PUBLISH, ScriptedFault::HangAfter));
     stage.run(&[]).await;
     stage.eventually("ten adoptions", || stage.csi.count(PUBLISH) == 10).await;
     let (disk, va) = attachments.iter().find(|(disk, _)| stage.csi.nodes_of(&disk.handle).is_empty()).unwrap();
@@ -191,11 +191,11 @@ async fn an_adoption_that_queues_says_so_and_goes_ahead_once_its_pod_leaves() {
 
 #[tokio::test]
 async fn an_unpublish_that_has_waited_is_not_sent_once_its_record_has_gone() {
-    let stage = Stage::start(&[PublishUnpublishVolume]).await;
+    let stage = ScriptedDriver::start(&[PublishUnpublishVolume]).await;
     let (node, kept) = (stage.host("a").await, stage.plain("kept").await);
     let record = stage.attach(&kept, &node, Role::Primary).await;
     // As many calls as may be open at once.
-    (0..100).for_each(|_| stage.csi.play(PUBLISH, Trick::HangAfter));
+    (0..100).for_each(|_| stage.csi.play(PUBLISH, ScriptedFault::HangAfter));
     let busy = async |index| stage.request(&stage.plain(&format!("v{index}")).await, &node, Role::Primary).await;
     let others = join_all((0..100).map(busy)).await;
     stage.eventually("every call to hang", || stage.csi.count(PUBLISH) == 101).await;
@@ -213,7 +213,7 @@ async fn an_unpublish_that_has_waited_is_not_sent_once_its_record_has_gone() {
 
 #[tokio::test]
 async fn a_driver_with_no_attach_step_has_its_volume_attachments_marked_and_nothing_else() {
-    let stage = Stage::start(&[]).await;
+    let stage = ScriptedDriver::start(&[]).await;
     let va = stage.attached(&stage.plain("data").await, &stage.host("a").await).await;
     assert!(stage.all::<VolumeAttachment>().get(&va).await.unwrap().finalizers().is_empty());
     assert!(stage.records.list(&Default::default()).await.unwrap().items.is_empty());
@@ -222,10 +222,10 @@ async fn a_driver_with_no_attach_step_has_its_volume_attachments_marked_and_noth
 
 #[tokio::test]
 async fn a_request_for_replicas_or_failover_is_answered_with_the_reason() {
-    let stage = Stage::start(&[PublishUnpublishVolume]).await;
+    let stage = ScriptedDriver::start(&[PublishUnpublishVolume]).await;
     let (node, disk) = (stage.host("a").await, stage.plain("data").await);
-    let wishes = json!({"metadata": {"annotations": {"diskmoor.io/replicas": "1", "diskmoor.io/failover": "true"}}});
-    patch(&stage.all::<PersistentVolume>(), &disk.name, wishes).await;
+    let options = json!({"metadata": {"annotations": {"diskmoor.io/replicas": "1", "diskmoor.io/failover": "true"}}});
+    patch(&stage.all::<PersistentVolume>(), &disk.name, options).await;
     for reason in ["InvalidReplicaRequest", "InvalidFailoverRequest"] {
         stage.event_saying(&disk.name, reason, "node plugin cannot be kept from using").await;
     }
@@ -235,10 +235,10 @@ async fn a_request_for_replicas_or_failover_is_answered_with_the_reason() {
 
 #[tokio::test]
 async fn a_publish_that_lands_after_its_unpublish_is_undone() {
-    let mut stage = Stage::idle(&[PublishUnpublishVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[PublishUnpublishVolume]).await;
     stage.run(&["--cloud-timeout=5s"]).await;
     let (node, disk) = (stage.host("a").await, stage.plain("d").await);
-    (0..20).for_each(|_| stage.csi.play(PUBLISH, Trick::Refuse(Code::DeadlineExceeded, "still at it".into())));
+    (0..20).for_each(|_| stage.csi.play(PUBLISH, ScriptedFault::Refuse(Code::DeadlineExceeded, "still at it".into())));
     let va = stage.va(&disk, &node).await;
     stage.attach_error(&va, "still at it").await;
     stage.delete_va(&va).await;

@@ -5,14 +5,14 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, ResourceExt};
 
 use super::{
-    Stage,
+    ScriptedDriver,
     own_service::as_in_the_example,
-    script::{Driver, PUBLISH, Rpc::*, Trick},
+    script::{Driver, PUBLISH, Rpc::*, ScriptedFault},
 };
 use crate::{chart::Release, doctor::finds, rig::plane};
 
-/// Returns its log.
-async fn failed(stage: &Stage, controller: &ControllerProcess) -> String {
+/// Waits for the controller to fail, and gives its log.
+async fn failed(stage: &ScriptedDriver, controller: &ControllerProcess) -> String {
     stage.eventually("the controller to end", || controller.check().is_err()).await;
     assert!(!controller.wait().await.unwrap().success());
     controller.log()
@@ -20,7 +20,7 @@ async fn failed(stage: &Stage, controller: &ControllerProcess) -> String {
 
 #[tokio::test]
 async fn the_controller_waits_for_the_driver_learns_its_name_and_takes_the_leases_of_its_jobs() {
-    let mut stage = Stage::idle(&[CreateDeleteSnapshot]).await;
+    let mut stage = ScriptedDriver::idle(&[CreateDeleteSnapshot]).await;
     let (socket, log) = (stage.csi.socket(), stage.dir.join("controller.log"));
     let (address, id) = (socket.to_str().unwrap(), stage.id.clone());
     let flags = ["--cloud=csi", "--csi-address", address, "--namespace", &id, "--leader-election-namespace", &id];
@@ -43,9 +43,9 @@ async fn the_controller_waits_for_the_driver_learns_its_name_and_takes_the_lease
 
 #[tokio::test]
 async fn a_call_that_the_drivers_restart_cuts_off_is_made_again() {
-    let mut stage = Stage::start(&[PublishUnpublishVolume]).await;
+    let mut stage = ScriptedDriver::start(&[PublishUnpublishVolume]).await;
     let (node, disk) = (stage.host("a").await, stage.plain("data").await);
-    stage.csi.play(PUBLISH, Trick::HangAfter);
+    stage.csi.play(PUBLISH, ScriptedFault::HangAfter);
     let va = stage.va(&disk, &node).await;
     stage.eventually("the publish", || stage.csi.count(PUBLISH) == 1).await;
     stage.csi.stop();
@@ -60,7 +60,7 @@ async fn a_driver_that_comes_back_as_another_gets_no_call_and_the_controller_end
         (Some("other.example.com"), vec![], "now served by other.example.com"),
         (None, vec![ExpandVolume], "other capabilities"),
     ] {
-        let mut stage = Stage::start(&[PublishUnpublishVolume]).await;
+        let mut stage = ScriptedDriver::start(&[PublishUnpublishVolume]).await;
         let (node, disk) = (stage.host("a").await, stage.plain("data").await);
         stage.csi.stop();
         stage.va(&disk, &node).await;
@@ -76,7 +76,7 @@ async fn a_driver_that_comes_back_as_another_gets_no_call_and_the_controller_end
 
 #[tokio::test]
 async fn flags_that_do_not_fit_are_refused_and_a_wait_for_the_driver_can_be_ended() {
-    let mut stage = Stage::idle(&[]).await;
+    let mut stage = ScriptedDriver::idle(&[]).await;
     let address = format!("--csi-address={}", stage.csi.socket().display());
     let waiting = stage.spawn(&["--cloud=csi", &address], &[]);
     stage.logged(&waiting, "waiting for the CSI driver").await;

@@ -3,25 +3,19 @@
 use std::time::Duration;
 
 use diskmoor_cloud::{Authority, Cloud, Secrets, contract};
-use diskmoor_cloud_csi::{Config, CsiCloud, Lost, MAX_REPLY_BYTES};
-use diskmoor_core::{
-    capabilities::{Growth, Sight},
-    cloud::{
-        CloudError,
-        ErrorKind::{self, *},
-        Priority::Primary,
-    },
-    ids::{DiskId, VmId},
-    order::{Order, Original, Resize},
-    usage::Usage,
-};
+use diskmoor_cloud_csi::{Config, CsiCloud, DriverLost, MAX_REPLY_BYTES};
 use diskmoor_csi::v1::{Snapshot, volume_content_source::Type as Source};
+use diskmoor_types::{
+    self as types, AccessMode, AttachModel, CloudError, ContentSource, DiskId, ErrorKind, Resize, VmId,
+    VolumeCapability, VolumeRequest,
+};
+use diskmoor_types::{ErrorKind::*, Priority::Primary};
 use tonic::Code;
 
 use super::script::{
     Driver, PUBLISH,
     Rpc::{self, *},
-    Trick,
+    ScriptedFault,
     volume_expansion::Type as Expansion,
 };
 
@@ -36,7 +30,7 @@ async fn connect(driver: &mut Driver, authority: Authority) -> CsiCloud {
     .await
 }
 
-/// With one volume, `Vol`.
+/// A driver with one volume, `Vol`, and a back end on it.
 async fn bench(rpcs: &[Rpc]) -> (Driver, CsiCloud, DiskId) {
     let mut driver = Driver::new("example.com", rpcs);
     driver.add_volume("Vol");
@@ -45,15 +39,20 @@ async fn bench(rpcs: &[Rpc]) -> (Driver, CsiCloud, DiskId) {
 }
 
 async fn publish(cloud: &CsiCloud, disk: &DiskId) -> Result<(), ErrorKind> {
-    kind(cloud.publish(disk, &VmId::exact("N"), &Usage::default(), &Default::default(), NONE).await)
+    kind(cloud.publish(disk, &VmId::exact("N"), &VolumeCapability::default(), &Default::default(), NONE).await)
 }
 
 fn kind<T>(result: Result<T, CloudError>) -> Result<(), ErrorKind> {
     result.map(drop).map_err(|error| error.kind)
 }
 
-fn order() -> Order {
-    Order { pv: "pv".into(), required_bytes: 1 << 30, access_modes: vec![7], ..Order::default() }
+fn volume_request() -> VolumeRequest {
+    VolumeRequest {
+        pv: "pv".into(),
+        required_bytes: 1 << 30,
+        access_modes: vec![AccessMode::SingleNodeMultiWriter],
+        ..VolumeRequest::default()
+    }
 }
 
 #[tonic::async_trait]
@@ -88,11 +87,17 @@ async fn the_storage_contract_holds_for_a_driver_that_does_everything_and_one_th
 async fn five_codes_leave_a_call_uncertain_but_no_room_for_a_new_volume_is_final() {
     let (driver, cloud, disk) = bench(&[PublishUnpublishVolume, CreateDeleteVolume]).await;
     for code in (1..=16).map(Code::from) {
-        [PUBLISH, "CreateVolume"].into_iter().for_each(|method| driver.play(method, Trick::Refuse(code, "no".into())));
+        [PUBLISH, "CreateVolume"]
+            .into_iter()
+            .for_each(|method| driver.play(method, ScriptedFault::Refuse(code, "no".into())));
         let may_go_on = matches!(code, Code::Cancelled | Code::DeadlineExceeded | Code::Unavailable | Code::Aborted);
         let expected = |uncertain| Err(if uncertain { Uncertain } else { Final });
         assert_eq!(publish(&cloud, &disk).await, expected(may_go_on || code == Code::ResourceExhausted), "{code:?}");
-        assert_eq!(kind(cloud.create_disk(&order(), "", NONE, Primary).await), expected(may_go_on), "{code:?}");
+        assert_eq!(
+            kind(cloud.create_disk(&volume_request(), "", NONE, Primary).await),
+            expected(may_go_on),
+            "{code:?}"
+        );
     }
 }
 
@@ -120,9 +125,9 @@ async fn only_the_drivers_own_word_reads_as_absent() {
     let missing = DiskId::exact("vol");
     for (rpc, method) in [(GetVolume, "ControllerGetVolume"), (ListVolumes, "ListVolumes")] {
         let (driver, cloud, disk) = bench(&[rpc]).await;
-        driver.play(method, Trick::Refuse(Code::PermissionDenied, "no".into()));
+        driver.play(method, ScriptedFault::Refuse(Code::PermissionDenied, "no".into()));
         assert!(cloud.disk(&disk, Primary).await.is_err());
-        driver.play(method, Trick::Refuse(Code::Internal, "no".into()));
+        driver.play(method, ScriptedFault::Refuse(Code::Internal, "no".into()));
         assert!(cloud.holders(std::slice::from_ref(&disk)).await.unwrap_or_default().is_empty());
         assert_eq!(cloud.disk(&missing, Primary).await.unwrap().is_none(), rpc == GetVolume);
         assert_eq!(cloud.holders(std::slice::from_ref(&missing)).await, Ok([(missing.clone(), vec![])].into()));
@@ -132,18 +137,18 @@ async fn only_the_drivers_own_word_reads_as_absent() {
 #[tokio::test]
 async fn a_volume_that_is_too_small_or_lacks_its_source_is_not_handed_on() {
     let (driver, cloud, disk) = bench(&[CreateDeleteVolume, ExpandVolume]).await;
-    let restore = Order { source: Some(Original::Snapshot("s".into())), ..order() };
-    for (order, size) in [(order(), 1 << 20), (restore, 1 << 30)] {
+    let restore = VolumeRequest { source: Some(ContentSource::Snapshot("s".into())), ..volume_request() };
+    for (request, size) in [(volume_request(), 1 << 20), (restore, 1 << 30)] {
         driver.state().fixed_size = Some(size);
-        driver.play("DeleteVolume", Trick::Refuse(Code::Internal, "no".into()));
-        assert_eq!(kind(cloud.create_disk(&order, "", NONE, Primary).await), Err(Uncertain));
-        assert_eq!(kind(cloud.create_disk(&order, "", NONE, Primary).await), Err(Final));
+        driver.play("DeleteVolume", ScriptedFault::Refuse(Code::Internal, "no".into()));
+        assert_eq!(kind(cloud.create_disk(&request, "", NONE, Primary).await), Err(Uncertain));
+        assert_eq!(kind(cloud.create_disk(&request, "", NONE, Primary).await), Err(Final));
         assert_eq!(driver.state().volumes.len(), 1);
     }
-    let resize = Resize { required_bytes: 2 << 30, limit_bytes: None, usage: None };
+    let resize = Resize { required_bytes: 2 << 30, limit_bytes: None, capability: None };
     assert!(cloud.resize_disk(&disk, &resize, NONE, Primary).await.is_err());
     driver.state().fixed_size = Some(0);
-    assert_eq!(cloud.create_disk(&order(), "", NONE, Primary).await.map(|made| made.bytes), Ok(1 << 30));
+    assert_eq!(cloud.create_disk(&volume_request(), "", NONE, Primary).await.map(|made| made.bytes), Ok(1 << 30));
 }
 
 #[tokio::test]
@@ -159,14 +164,18 @@ async fn a_snapshot_is_looked_up_by_its_id_or_believed_where_that_cannot_be_done
 #[tokio::test]
 async fn growth_and_sight_follow_from_what_the_driver_lists() {
     for (rpcs, expansion, expected) in [
-        (&[ExpandVolume, PublishUnpublishVolume, ListVolumes, GetVolume][..], None, Growth::Online),
-        (&[ExpandVolume, PublishUnpublishVolume, ListVolumesPublishedNodes], Some(Expansion::Offline), Growth::Offline),
-        (&[CreateDeleteVolume], Some(Expansion::Online), Growth::None),
+        (&[ExpandVolume, PublishUnpublishVolume, ListVolumes, GetVolume][..], None, types::Expansion::Online),
+        (
+            &[ExpandVolume, PublishUnpublishVolume, ListVolumesPublishedNodes],
+            Some(Expansion::Offline),
+            types::Expansion::Offline,
+        ),
+        (&[CreateDeleteVolume], Some(Expansion::Online), types::Expansion::None),
     ] {
         let mut driver = Driver::new("example.com", rpcs);
         driver.state().expansion = expansion;
         let can = connect(&mut driver, Authority::unlimited()).await.capabilities();
-        assert_eq!((can.growth, can.sight), (expected, Sight::Replies));
+        assert_eq!((can.expansion, can.attach_model), (expected, AttachModel::PublishOnly));
     }
 }
 
@@ -186,7 +195,7 @@ async fn a_call_to_a_driver_that_stays_away_is_not_sent_and_the_driver_is_given_
     assert!(publish(&cloud, &disk).await.is_err());
     assert_eq!(publish(&cloud, &disk).await, Err(Retryable));
     let lost = tokio::time::timeout(Duration::from_secs(70), cloud.lost()).await;
-    assert_eq!(lost, Ok(Lost::Away("example.com".into())));
+    assert_eq!(lost, Ok(DriverLost::Away("example.com".into())));
 }
 
 #[tokio::test]

@@ -25,12 +25,12 @@ use crate::rig::{Disk, Node, Rig, create, patch};
 const ZONE: &str = "example.com/Rack";
 
 /// A rig whose controller drives a scripted driver.
-struct Stage {
+struct ScriptedDriver {
     rig: Rig,
     csi: Driver,
 }
 
-impl Deref for Stage {
+impl Deref for ScriptedDriver {
     type Target = Rig;
 
     fn deref(&self) -> &Rig {
@@ -38,7 +38,7 @@ impl Deref for Stage {
     }
 }
 
-impl Stage {
+impl ScriptedDriver {
     /// Neither the driver nor the controller runs yet.
     async fn idle(rpcs: &[Rpc]) -> Self {
         let rig = Rig::idle(Options::default()).await;

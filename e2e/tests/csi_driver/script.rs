@@ -32,7 +32,7 @@ pub const UNPUBLISH: &str = "ControllerUnpublishVolume";
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub enum Trick {
+pub enum ScriptedFault {
     Refuse(Code, String),
     /// The call has its effect, and then fails.
     FailAfter(Code),
@@ -52,17 +52,17 @@ pub struct Volume {
 pub struct State {
     pub name: String,
     pub unready: bool,
-    /// With none, it has no Controller service.
+    /// The Controller service's calls. With none, the driver has no such service.
     pub rpcs: Vec<Rpc>,
     pub topology: bool,
     pub expansion: Option<volume_expansion::Type>,
-    /// Otherwise it has no Node service.
+    /// The driver expands volumes on the node. Otherwise it has no Node service.
     pub expands_on_node: bool,
-    /// It makes every volume empty and of this size, whatever was asked.
+    /// The driver makes every volume empty and of this size, whatever was asked.
     pub fixed_size: Option<i64>,
     pub volumes: BTreeMap<String, Volume>,
     pub snapshots: BTreeMap<String, csi::Snapshot>,
-    pub tricks: HashMap<&'static str, VecDeque<Trick>>,
+    pub tricks: HashMap<&'static str, VecDeque<ScriptedFault>>,
     calls: Vec<(&'static str, Box<dyn Any + Send>)>,
     hanging: Vec<oneshot::Sender<()>>,
 }
@@ -70,7 +70,7 @@ pub struct State {
 pub struct Driver {
     plugin: Plugin,
     dir: TempDir,
-    /// Its own, so that ending it cuts every connection as a killed process would.
+    /// The driver's own runtime, so that ending it cuts every connection as a killed process would.
     runtime: Option<Runtime>,
 }
 
@@ -78,7 +78,7 @@ pub struct Driver {
 struct Plugin(Arc<Mutex<State>>);
 
 impl Driver {
-    /// Not yet listening.
+    /// A driver that is not yet listening.
     pub fn new(name: &str, rpcs: &[Rpc]) -> Self {
         let state = State { name: name.into(), rpcs: rpcs.into(), ..State::default() };
         Self { plugin: Plugin(Arc::new(Mutex::new(state))), dir: TempDir::new().unwrap(), runtime: None }
@@ -120,8 +120,8 @@ impl Driver {
         self.state().volumes[volume].nodes.iter().cloned().collect()
     }
 
-    /// For the next call of `method` that has no trick yet.
-    pub fn play(&self, method: &'static str, trick: Trick) {
+    /// Sets a fault for the next call of `method` that has none yet.
+    pub fn play(&self, method: &'static str, trick: ScriptedFault) {
         self.state().tricks.entry(method).or_default().push_back(trick);
     }
 
@@ -164,11 +164,11 @@ impl Plugin {
             match state.tricks.entry(method).or_default().pop_front() {
                 _ if !state.rpcs.contains(&rpc) => return Err(Status::unimplemented(method)),
                 None => return work(&mut state, request).map(Response::new),
-                Some(Trick::Refuse(code, message)) => return Err(Status::new(code, message)),
-                Some(Trick::FailAfter(code)) => {
+                Some(ScriptedFault::Refuse(code, message)) => return Err(Status::new(code, message)),
+                Some(ScriptedFault::FailAfter(code)) => {
                     return work(&mut state, request).and(Err(Status::new(code, "too late")));
                 }
-                Some(Trick::HangAfter) => state.hanging.push(hold),
+                Some(ScriptedFault::HangAfter) => state.hanging.push(hold),
             }
             work(&mut state, request)
         };

@@ -12,16 +12,21 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use super::{
-    Stage, ZONE, claim_shows, grow,
-    script::{Rpc::*, Trick, volume_expansion::Type as Expansion},
+    ScriptedDriver, ZONE, claim_shows, grow,
+    script::{Rpc::*, ScriptedFault, volume_expansion::Type as Expansion},
 };
 use crate::rig::{Disk, patch, snapshots::Snapshots};
 
 #[tokio::test]
 async fn each_call_of_a_volumes_life_gets_its_own_secret() {
-    let mut stage =
-        Stage::idle(&[CreateDeleteVolume, PublishUnpublishVolume, ExpandVolume, CreateDeleteSnapshot, CloneVolume])
-            .await;
+    let mut stage = ScriptedDriver::idle(&[
+        CreateDeleteVolume,
+        PublishUnpublishVolume,
+        ExpandVolume,
+        CreateDeleteSnapshot,
+        CloneVolume,
+    ])
+    .await;
     stage.run(&["--extra-create-metadata"]).await;
     let (mut parameters, mut secrets) = (json!({"Pool": "Fast", "csi.storage.k8s.io/fstype": "btrfs"}), HashMap::new());
     for purpose in ["provisioner", "controller-publish", "controller-expand"] {
@@ -93,14 +98,14 @@ async fn each_call_of_a_volumes_life_gets_its_own_secret() {
 
 #[tokio::test]
 async fn a_volume_is_made_where_its_pod_is_to_run_and_another_node_is_tried_if_there_is_no_room() {
-    let mut stage = Stage::idle(&[CreateDeleteVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[CreateDeleteVolume]).await;
     stage.csi.state().topology = true;
     stage.run(&[]).await;
     let (a, b) = (stage.host("a").await, stage.host("b").await);
     let class = stage.class("class", json!({"volumeBindingMode": "WaitForFirstConsumer"})).await;
     let claim = stage.claim("data", &class, json!({})).await;
     let (name, key) = (claim.name_any(), "volume.kubernetes.io/selected-node");
-    stage.csi.play("CreateVolume", Trick::Refuse(Code::ResourceExhausted, "rack full".into()));
+    stage.csi.play("CreateVolume", ScriptedFault::Refuse(Code::ResourceExhausted, "rack full".into()));
     patch(&stage.claims(), &name, json!({"metadata": {"annotations": {key: a.name}}})).await;
     let selected =
         async || stage.claims().get(&name).await.unwrap().annotations().get(key).cloned().map_or(Ok(()), Err);
@@ -119,9 +124,9 @@ async fn a_volume_is_made_where_its_pod_is_to_run_and_another_node_is_tried_if_t
 
 #[tokio::test]
 async fn a_volume_whose_id_never_arrived_is_not_leaked_when_its_claim_goes() {
-    let mut stage = Stage::start(&[CreateDeleteVolume]).await;
-    stage.csi.play("CreateVolume", Trick::HangAfter);
-    stage.csi.play("CreateVolume", Trick::FailAfter(Code::DeadlineExceeded));
+    let mut stage = ScriptedDriver::start(&[CreateDeleteVolume]).await;
+    stage.csi.play("CreateVolume", ScriptedFault::HangAfter);
+    stage.csi.play("CreateVolume", ScriptedFault::FailAfter(Code::DeadlineExceeded));
     let claim = stage.claim("data", &stage.class("class", json!({})).await, json!({})).await;
     stage.eventually("the volume to be made", || stage.csi.state().volumes.len() == 1).await;
     stage.rig.kill().await;
@@ -133,11 +138,11 @@ async fn a_volume_whose_id_never_arrived_is_not_leaked_when_its_claim_goes() {
 
 #[tokio::test]
 async fn a_source_is_kept_until_the_withdrawn_copy_of_it_is_known() {
-    let stage = Stage::start(&[CreateDeleteVolume, CloneVolume]).await;
+    let stage = ScriptedDriver::start(&[CreateDeleteVolume, CloneVolume]).await;
     let class = stage.class("class", json!({})).await;
     let source = stage.claim("source", &class, json!({})).await;
     stage.bound(&source).await;
-    stage.csi.play("CreateVolume", Trick::HangAfter);
+    stage.csi.play("CreateVolume", ScriptedFault::HangAfter);
     let named = json!({"dataSource": {"kind": "PersistentVolumeClaim", "name": source.name_any()}});
     let clone = stage.claim("clone", &class, named).await;
     stage.eventually("the clone to be made", || stage.csi.state().volumes.len() == 2).await;
@@ -153,8 +158,8 @@ async fn a_source_is_kept_until_the_withdrawn_copy_of_it_is_known() {
 
 #[tokio::test]
 async fn an_order_that_another_provisioner_has_filled_meanwhile_is_dropped_without_a_call() {
-    let mut stage = Stage::start(&[CreateDeleteVolume]).await;
-    stage.csi.play("CreateVolume", Trick::HangAfter);
+    let mut stage = ScriptedDriver::start(&[CreateDeleteVolume]).await;
+    stage.csi.play("CreateVolume", ScriptedFault::HangAfter);
     let claim = stage.claim("data", &stage.class("class", json!({})).await, json!({})).await;
     stage.eventually("the volume to be made", || stage.csi.state().volumes.len() == 1).await;
     stage.rig.kill().await;
@@ -167,7 +172,7 @@ async fn an_order_that_another_provisioner_has_filled_meanwhile_is_dropped_witho
 
 #[tokio::test]
 async fn a_driver_that_expands_only_on_the_node_has_the_resize_handed_straight_over() {
-    let mut stage = Stage::idle(&[CreateDeleteVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[CreateDeleteVolume]).await;
     stage.csi.state().expands_on_node = true;
     stage.run(&[]).await;
     let claim =
@@ -181,7 +186,7 @@ async fn a_driver_that_expands_only_on_the_node_has_the_resize_handed_straight_o
 
 #[tokio::test]
 async fn a_driver_that_expands_only_offline_is_asked_once_the_volume_is_detached() {
-    let mut stage = Stage::idle(&[CreateDeleteVolume, PublishUnpublishVolume, ExpandVolume]).await;
+    let mut stage = ScriptedDriver::idle(&[CreateDeleteVolume, PublishUnpublishVolume, ExpandVolume]).await;
     stage.csi.state().expansion = Some(Expansion::Offline);
     stage.run(&[]).await;
     let claim =

@@ -95,7 +95,7 @@ async fn an_order_that_an_earlier_controller_left_open_does_not_hold_up_its_disk
     let (node, class) = (rig.node("a").await, rig.class("plain", json!({})).await);
     let (_, disk) = rig.bound(&rig.claim("data", &class, json!({})).await).await;
     rig.kill().await;
-    let open = json!({"metadata": {"finalizers": [keys::VOLUME_FINALIZER, names::ORDER_FINALIZER]}});
+    let open = json!({"metadata": {"finalizers": [keys::VOLUME_FINALIZER, names::PROVISIONING_FINALIZER]}});
     patch(&rig.volumes, &disk.name, open).await;
     rig.restart(&[&service.flag()]).await;
     service.publish(&disk, &node).await.unwrap();

@@ -31,10 +31,10 @@ async fn a_cinder_volume_goes_through_its_whole_life() {
     let growth =
         ControllerExpandVolumeRequest { volume_id: disk.handle.clone(), capacity_range: gib(2), ..Default::default() };
     assert_eq!(client.controller_expand_volume(growth).await.unwrap().get_ref().capacity_bytes, 2 << 30);
-    let order =
+    let request =
         CreateSnapshotRequest { name: "one".into(), source_volume_id: disk.handle.clone(), ..Default::default() };
     let ready = async || {
-        let snapshot = service.client().create_snapshot(order.clone()).await.unwrap().into_inner().snapshot.unwrap();
+        let snapshot = service.client().create_snapshot(request.clone()).await.unwrap().into_inner().snapshot.unwrap();
         snapshot.ready_to_use.then_some(snapshot.snapshot_id).ok_or("not ready")
     };
     let snapshot_id = rig.until("the snapshot", ready).await;

@@ -1,16 +1,16 @@
 //! The cloud, or the controller, does not do its part.
 
-use diskmoor_core::{names, report};
+use diskmoor_core::names;
 use diskmoor_emulator::{ArmError, Fault, VmSpec};
 use diskmoor_sandbox::{NodeSpec, Signal, SimulatedNode};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 use serde_json::json;
 
-use super::{ELECTED, Scene, list};
+use super::{ELECTED, ExplainRig, list};
 use crate::rig::{Node, patch};
 
-impl Scene {
+impl ExplainRig {
     async fn stop_controller(&mut self) {
         let controller = self.rig.controller.take().unwrap();
         controller.signal(Signal::TERM).unwrap();
@@ -20,7 +20,7 @@ impl Scene {
 
 #[tokio::test]
 async fn a_full_node_is_recognised_whether_the_scheduler_or_the_cloud_finds_it_so() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let rig = &scene.rig;
     rig.edit_node(&scene.a, json!({"spec": {"unschedulable": true}})).await;
     let vm = rig.azure.add_vm(VmSpec::standalone(rig.name("small")).custom_size("Standard_Tiny", 1));
@@ -41,7 +41,7 @@ async fn a_full_node_is_recognised_whether_the_scheduler_or_the_cloud_finds_it_s
 
 #[tokio::test]
 async fn a_throttled_attach_is_a_wait_that_status_shows_too() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let disk = scene.disk("d").await;
     scene.rig.azure.inject(Fault::reject(ArmError::throttled("UpdateVMResource", 300)).once());
     scene.pod("app", &disk, &scene.a).await;
@@ -52,7 +52,7 @@ async fn a_throttled_attach_is_a_wait_that_status_shows_too() {
 
 #[tokio::test]
 async fn a_missing_permission_is_named() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, action) = (scene.disk("d").await, "Microsoft.Compute/virtualMachines/write");
     let denial = scene.rig.azure.inject(Fault::reject(ArmError::forbidden(action, &scene.a.vm.id)));
     scene.pod("app", &disk, &scene.a).await;
@@ -62,7 +62,7 @@ async fn a_missing_permission_is_named() {
 
 #[tokio::test]
 async fn a_controller_that_may_read_nothing_in_the_cloud_is_a_problem_before_any_pod_waits() {
-    let mut scene = Scene::set().await;
+    let mut scene = ExplainRig::set().await;
     let disk = scene.disk("d").await;
     scene.stop_controller().await;
     scene.rig.azure.inject(Fault::reject(ArmError::forbidden("Microsoft.Compute/disks/read", "/")).on_every_arm_call());
@@ -77,7 +77,7 @@ async fn a_controller_that_may_read_nothing_in_the_cloud_is_a_problem_before_any
 
 #[tokio::test]
 async fn a_holder_outside_the_cluster_is_named_and_no_command_takes_the_disk_from_it() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, outsider) = (scene.disk("d").await, scene.rig.azure.add_vm(VmSpec::standalone("outsider")));
     scene.rig.azure.attach(&outsider, &disk).unwrap();
     scene.pod("app", &disk, &scene.a).await;
@@ -89,7 +89,7 @@ async fn a_holder_outside_the_cluster_is_named_and_no_command_takes_the_disk_fro
 
 #[tokio::test]
 async fn a_slow_attach_is_a_wait_and_a_deleted_disk_is_not() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (slow, lost) = tokio::join!(scene.disk("slow"), scene.disk("lost"));
     let held = scene.rig.azure.inject(Fault::hold_operation().once());
     scene.pod("slow", &slow, &scene.a).await;
@@ -105,7 +105,7 @@ async fn a_slow_attach_is_a_wait_and_a_deleted_disk_is_not() {
 
 #[tokio::test]
 async fn a_stopped_controller_is_the_cause_of_whatever_waits_for_it() {
-    let mut scene = Scene::set().await;
+    let mut scene = ExplainRig::set().await;
     let disk = scene.disk("d").await;
     scene.stop_controller().await;
     scene.explained(&format!("pvc/{}", disk.name), "Degraded", "NoController").await;
@@ -117,7 +117,7 @@ async fn a_stopped_controller_is_the_cause_of_whatever_waits_for_it() {
 
 #[tokio::test]
 async fn a_node_without_the_plugin_is_blamed() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let vm = scene.rig.azure.add_vm(VmSpec::standalone(scene.rig.name("bare")));
     let bare = Node { name: vm.computer_name.clone(), vm };
     let spec = NodeSpec { driver: "other.example.com".into(), ..scene.rig.spec(&bare) };
@@ -128,7 +128,7 @@ async fn a_node_without_the_plugin_is_blamed() {
 
 #[tokio::test]
 async fn a_controller_that_waits_behind_another_attacher_is_not_said_to_serve_its_disks() {
-    let mut scene = Scene::set().await;
+    let mut scene = ExplainRig::set().await;
     let claim = format!("pvc/{}", scene.disk("d").await.name);
     scene.stop_controller().await;
     let leases = Api::<Lease>::namespaced(scene.rig.client.clone(), &scene.rig.id);
@@ -146,7 +146,7 @@ async fn a_controller_that_waits_behind_another_attacher_is_not_said_to_serve_it
     scene.explained(&claim, "NotManaged", "OtherDriver").await.says(&["upstream"]);
 
     let _waiting = scene.rig.spawn(&ELECTED, &[]);
-    let own = report::lease_name(&scene.rig.driver);
+    let own = names::own_lease(&scene.rig.driver);
     let holder = async || leases.get(&own).await.unwrap().spec.unwrap().holder_identity.filter(|it| !it.is_empty());
     scene.rig.until("it to take its own Lease", async || holder().await.ok_or(())).await;
     renew().await;

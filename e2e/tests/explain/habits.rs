@@ -4,12 +4,12 @@ use std::{fs, os::unix::fs::symlink};
 
 use diskmoor_sandbox::objects;
 
-use super::{Scene, fails, succeeds};
+use super::{ExplainRig, fails, succeeds};
 use crate::rig::create;
 
 #[tokio::test]
 async fn objects_and_clusters_are_found_as_kubectl_finds_them_and_mistakes_get_a_remedy() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (id, pod) = (&scene.rig.id, scene.rig.name("app"));
     create(&scene.rig.pods(), objects::pod(id, &pod, &[], Some(&scene.a.name))).await;
     for words in
@@ -54,7 +54,7 @@ async fn objects_and_clusters_are_found_as_kubectl_finds_them_and_mistakes_get_a
 
 #[tokio::test]
 async fn kubectl_runs_it_as_a_plugin_and_completes_its_words() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     for name in ["diskmoor", "kubectl-diskmoor", "kubectl_complete-diskmoor"] {
         symlink(env!("CARGO_BIN_EXE_diskmoor"), scene.rig.dir.join(name)).unwrap();
     }
@@ -82,7 +82,7 @@ async fn kubectl_runs_it_as_a_plugin_and_completes_its_words() {
 
 #[tokio::test]
 async fn colour_is_only_for_a_terminal_that_wants_it() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let words = format!("explain node/{}", scene.a.name);
     assert!(!scene.text(&words).await.contains('\x1b'));
     // Python, which other tests need too, lends it a terminal.

@@ -8,10 +8,10 @@ use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Api, api::DeleteParams};
 use serde_json::{from_value, json};
 
-use super::{Scene, list};
+use super::{ExplainRig, list};
 use crate::rig::{Disk, Node, create, patch};
 
-impl Scene {
+impl ExplainRig {
     fn deployments(&self) -> Api<Deployment> {
         Api::namespaced(self.rig.client.clone(), &self.rig.id)
     }
@@ -48,7 +48,7 @@ impl Scene {
 
 #[tokio::test]
 async fn a_pod_whose_disk_another_pod_has_is_followed_to_the_cloud_from_every_end() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, _kubelet, b) = scene.contest().await;
     let said = scene.explained("pod/stuck", "Stuck", "InUseElsewhere").await;
     said.blames("Pod", "holder").says(&[&disk.name, &scene.a.name]);
@@ -76,7 +76,7 @@ async fn a_pod_whose_disk_another_pod_has_is_followed_to_the_cloud_from_every_en
 
 #[tokio::test]
 async fn a_rolling_deployment_with_one_disk_is_freed_by_the_suggested_patch() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     scene.deploy(&scene.disk("d").await).await;
     let _b = scene.rig.live_node("b", None).await;
     let restart = json!({"spec": {"template": {"metadata": {"annotations": {"example.com/round": "2"}}}}});
@@ -90,7 +90,7 @@ async fn a_rolling_deployment_with_one_disk_is_freed_by_the_suggested_patch() {
 
 #[tokio::test]
 async fn two_replicas_of_a_deployment_with_one_disk_are_not_taken_for_a_rolling_update() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     scene.deploy(&scene.disk("d").await).await;
     let _b = scene.rig.live_node("b", None).await;
     patch(&scene.deployments(), "web", json!({"spec": {"replicas": 2}})).await;
@@ -103,7 +103,7 @@ async fn two_replicas_of_a_deployment_with_one_disk_are_not_taken_for_a_rolling_
 
 #[tokio::test]
 async fn a_busy_mount_is_laid_at_its_node_and_no_force_is_offered() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, busy) = (scene.disk("d").await, scene.rig.node("busy").await);
     let attachment = scene.leave_mounted(&disk, &busy).await;
     scene.pod("next", &disk, &scene.a).await;
@@ -121,7 +121,7 @@ async fn a_busy_mount_is_laid_at_its_node_and_no_force_is_offered() {
 
 #[tokio::test]
 async fn a_pod_that_is_slow_to_stop_is_waited_for() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, slow) = (scene.disk("d").await, scene.rig.node("slow").await);
     scene.pod("old", &disk, &slow).await;
     scene.rig.usable(&disk.on(&slow), diskmoor_api::Role::Primary).await;
@@ -133,7 +133,7 @@ async fn a_pod_that_is_slow_to_stop_is_waited_for() {
 
 #[tokio::test]
 async fn a_dead_node_with_the_disk_has_to_be_stopped_or_fenced_and_its_pod_is_not_to_be_deleted() {
-    let mut scene = Scene::set().await;
+    let mut scene = ExplainRig::set().await;
     let (disk, _kubelet, _b) = scene.contest().await;
     scene.kubelet = None;
     scene.rig.set_not_ready(&scene.a).await;
@@ -153,7 +153,7 @@ async fn a_dead_node_with_the_disk_has_to_be_stopped_or_fenced_and_its_pod_is_no
 
 #[tokio::test]
 async fn a_detach_that_the_cloud_refuses_is_named_to_the_pod_that_waits_for_it() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, _kubelet, _b) = scene.contest().await;
     let refusal = scene.rig.azure.inject(Fault::reject(ArmError::internal()).detaches());
     scene.rig.pods().delete("holder", &Default::default()).await.unwrap();

@@ -21,15 +21,15 @@ use crate::rig::{Disk, Node, Rig, create};
 const ELECTED: [&str; 2] = ["--leader-election=true", "--leader-election-lease-duration=8s"];
 
 /// A controller that takes its Leases, and one node with a kubelet.
-struct Scene {
+struct ExplainRig {
     rig: Rig,
     a: Node,
     kubelet: Option<SimulatedNode>,
-    /// Its context's namespace is the rig's.
+    /// A kubeconfig whose context has the rig's namespace.
     kubeconfig: PathBuf,
 }
 
-impl Scene {
+impl ExplainRig {
     async fn set() -> Self {
         let rig = Rig::with(Options::default(), &ELECTED).await;
         let (kubelet, a) = rig.live_node("a", None).await;
@@ -69,7 +69,7 @@ impl Scene {
         command
     }
 
-    /// With a folder of the test's own first on `PATH`, and then only the sandbox's kubectl.
+    /// A shell command, with a folder of the test's own first on `PATH`, and then only the sandbox's kubectl.
     async fn shell(&self, line: &str) -> Command {
         static KUBECTL: OnceCell<PathBuf> = OnceCell::const_new();
         let find = async || Binaries::find(|_| {}).await.unwrap().kubectl.expect("these tests need kubectl");
@@ -144,7 +144,7 @@ impl Scene {
 struct Explanation(Value);
 
 impl Explanation {
-    /// The first finding has all of these words in its cause or its steps.
+    /// Checks that the first finding has all of these words in its cause or its steps.
     #[track_caller]
     fn says(&self, words: &[&str]) -> &Self {
         let finding = &self.0["findings"][0];
@@ -177,7 +177,8 @@ async fn fails(mut command: Command) -> String {
     String::from_utf8(output.stderr).unwrap()
 }
 
-/// Nothing that it prints leads to a second writer, and each command is one of a few that are known to be safe.
+/// Checks that nothing in the explanation leads to a second writer, and that each command is one of a few that are
+/// known to be safe.
 fn assert_safe(explanation: &Value) {
     let said = explanation.to_string().replace("Do not force-delete", "");
     for words in ["force-detach", "force-delete", "--force", "grace-period", "finalizer"] {
@@ -198,7 +199,7 @@ fn assert_safe(explanation: &Value) {
                     ["diskmoor", "status" | "doctor", ..] | ["kubectl", "get" | "describe" | "cordon", ..] => true,
                     ["kubectl", "delete", pod, "-n", _] => pod.starts_with("pod/"),
                     ["kubectl", "patch" | "scale", target, ..] => target.starts_with("deployment/"),
-                    ["kubectl", "annotate", _, "-n", _, wish, "--overwrite"] => wish == "diskmoor.io/failover=true",
+                    ["kubectl", "annotate", _, "-n", _, option, "--overwrite"] => option == "diskmoor.io/failover=true",
                     _ => false,
                 };
                 assert!(safe, "{line} is not known to be safe");

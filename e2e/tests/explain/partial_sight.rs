@@ -12,10 +12,10 @@ use kube::{
 };
 use serde_json::{Value, from_value, json};
 
-use super::{Scene, fails, list};
+use super::{ExplainRig, fails, list};
 use crate::rig::create;
 
-impl Scene {
+impl ExplainRig {
     fn untyped<K: Resource<DynamicType = ()>>(&self) -> Api<DynamicObject> {
         Api::namespaced_with(self.rig.client.clone(), &self.rig.id, &ApiResource::erase::<K>(&()))
     }
@@ -27,7 +27,7 @@ fn notes(said: &Value) -> String {
 
 #[tokio::test]
 async fn the_last_second_of_9999_and_a_malformed_record_stop_no_command() {
-    let mut scene = Scene::set().await;
+    let mut scene = ExplainRig::set().await;
     let (disk, _kubelet, _b) = scene.contest().await;
     let event = json!({
         "apiVersion": "v1", "kind": "Event", "metadata": {"name": "never"},
@@ -65,7 +65,7 @@ async fn the_last_second_of_9999_and_a_malformed_record_stop_no_command() {
 
 #[tokio::test]
 async fn a_user_of_one_namespace_gets_what_it_shows_and_is_told_what_is_missing() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (disk, _kubelet, _b) = scene.contest().await;
     let (client, id) = (&scene.rig.client, &scene.rig.id);
     let rule =

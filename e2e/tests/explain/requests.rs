@@ -5,12 +5,12 @@ use diskmoor_emulator::{ArmError, CallKind, Fault};
 use diskmoor_sandbox::objects;
 use serde_json::json;
 
-use super::Scene;
+use super::ExplainRig;
 use crate::rig::create;
 
 #[tokio::test]
 async fn a_claim_that_gets_no_disk_is_explained_by_its_cause() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let rig = &scene.rig;
     rig.schedule("typo", &["nowhere"]).await;
     scene.explained("pod/typo", "Stuck", "ClaimMissing").await.blames("PersistentVolumeClaim", "nowhere");
@@ -33,7 +33,7 @@ async fn a_claim_that_gets_no_disk_is_explained_by_its_cause() {
 
 #[tokio::test]
 async fn a_missing_replica_holds_no_pod_up_and_nor_does_diskmoor_answer_for_other_volumes() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let rig = &scene.rig;
     let disk = rig.claimed_disk("d", 2, json!({keys::REPLICAS: "1"})).await;
     scene.pod("db", &disk, &scene.a).await;

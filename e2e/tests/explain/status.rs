@@ -7,11 +7,11 @@ use futures::future::join_all;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::{Scene, list};
+use super::{ExplainRig, list};
 
 #[tokio::test]
 async fn status_shows_roles_slots_and_what_is_stuck_first_however_many_disks_there_are() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (rig, a) = (&scene.rig, &scene.a);
     let (contested, _kubelet, b) = scene.contest().await;
     let shared = rig.claimed_disk("shared", 2, json!({keys::REPLICAS: "1"})).await;
@@ -49,7 +49,7 @@ async fn status_shows_roles_slots_and_what_is_stuck_first_however_many_disks_the
 
 #[tokio::test]
 async fn a_watch_prints_each_change_and_ends_when_its_reader_does() {
-    let scene = Scene::set().await;
+    let scene = ExplainRig::set().await;
     let (_disk, _kubelet, b) = scene.contest().await;
     let mut watch = scene.diskmoor(&format!("status -w -n {}", scene.rig.id)).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();

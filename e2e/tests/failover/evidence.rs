@@ -5,7 +5,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use super::*;
 use crate::rig::patch;
 
-impl Stage {
+impl RunningPod {
     /// Another node with a pod whose disk has opted in.
     async fn busy_node(&self, short: &str) -> (SimulatedNode, Node, Disk) {
         let (rig, (kubelet, node)) = (&self.rig, self.rig.live_node(short, None).await);
@@ -18,7 +18,7 @@ impl Stage {
 
 #[tokio::test]
 async fn a_vm_that_azure_does_not_find_is_no_fence_while_its_disk_names_it() {
-    let mut stage = Stage::set(&[SOON], &[with_replica()]).await;
+    let mut stage = RunningPod::set(&[SOON], &[with_replica()]).await;
     let not_found = Fault::reject(ArmError::not_found(&stage.a.vm.id)).on_every_arm_call().vm(&stage.a);
     let not_found = stage.rig.azure.inject(not_found);
     stage.silence();
@@ -31,7 +31,7 @@ async fn a_vm_that_azure_does_not_find_is_no_fence_while_its_disk_names_it() {
 
 #[tokio::test]
 async fn nodes_that_all_fall_silent_are_not_fenced_although_one_has_a_fast_clock() {
-    let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in()]).await;
     let others = [stage.busy_node("c").await, stage.busy_node("e").await];
     stage.silence();
     let ahead = format!("{:.6}", jiff::Timestamp::now() + Duration::from_secs(180));
@@ -50,7 +50,7 @@ async fn nodes_that_all_fall_silent_are_not_fenced_although_one_has_a_fast_clock
 
 #[tokio::test]
 async fn a_fence_that_the_cloud_keeps_refusing_holds_up_no_other() {
-    let mut stage = Stage::set(&[SOON, "--max-failovers=1"], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON, "--max-failovers=1"], &[opted_in()]).await;
     let (stopped, running) = (stage.busy_node("c").await, stage.busy_node("e").await);
     let rig = &stage.rig;
     let _enough = [rig.live_node("f", None).await, rig.live_node("g", None).await, rig.live_node("h", None).await];
@@ -66,7 +66,7 @@ async fn a_fence_that_the_cloud_keeps_refusing_holds_up_no_other() {
 
 #[tokio::test]
 async fn a_claims_annotation_alone_gets_a_detach_and_no_power_off() {
-    let mut stage = Stage::set(&[SOON, "--fence-method=power-off"], &[opted_in()]).await;
+    let mut stage = RunningPod::set(&[SOON, "--fence-method=power-off"], &[opted_in()]).await;
     stage.silence();
     stage.moved().await;
     assert_eq!((stage.rig.azure.power(&stage.a), stage.forced()), (Some(Power::Running), 1));
@@ -75,8 +75,8 @@ async fn a_claims_annotation_alone_gets_a_detach_and_no_power_off() {
 
 #[tokio::test]
 async fn pods_that_write_to_a_share_or_name_endless_claims_stay_and_hold_up_no_other() {
-    let mut stage = Stage::set(&[SOON], &[opted_in()]).await;
-    let Stage { rig, a, .. } = &stage;
+    let mut stage = RunningPod::set(&[SOON], &[opted_in()]).await;
+    let RunningPod { rig, a, .. } = &stage;
     let share = Disk { name: rig.name("share"), handle: String::new() };
     rig.pv(&share, json!({"accessModes": ["ReadWriteMany"], "csi": null, "hostPath": {"path": "/nowhere"}})).await;
     let mut claim = objects::claim(&rig.id, &share.name, &share.name);
@@ -95,6 +95,6 @@ async fn pods_that_write_to_a_share_or_name_endless_claims_stay_and_hold_up_no_o
     rig.event_saying(&rig.name("endless"), "FailoverBlocked", "more than 64 claims").await;
     rig.pods().delete(&rig.name("endless"), &DeleteParams::default().grace_period(0)).await.unwrap();
     rig.event_saying(&rig.name("writer"), "FailoverBlocked", &share.name).await;
-    rig.wish(&share, opted_in()).await;
+    rig.option(&share, opted_in()).await;
     rig.event(&rig.name("writer"), "FailedOver").await;
 }

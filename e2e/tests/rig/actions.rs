@@ -33,7 +33,7 @@ impl AsRef<str> for Node {
 
 #[derive(Clone)]
 pub struct Disk {
-    /// Also the name of its PersistentVolume and its AzVolume.
+    /// The disk's name, which is also that of its PersistentVolume and its AzVolume.
     pub name: String,
     pub handle: String,
 }

@@ -49,7 +49,7 @@ impl Rig {
         create(&self.pods(), pod).await;
     }
 
-    /// Returns its node.
+    /// Waits until the pod runs, and gives its node.
     pub async fn running(&self, pod: &str) -> String {
         self.until("the pod to run", async || {
             let Pod { spec, status, .. } = self.pods().get(pod).await.unwrap();
@@ -124,7 +124,7 @@ impl Rig {
         self.snapshots_made().iter().for_each(|snapshot| self.azure.set_completion(snapshot, 100).unwrap());
     }
 
-    /// Returns its handle.
+    /// Waits until the snapshot is ready, and gives its handle.
     pub async fn snapshot_ready(&self, name: &str) -> String {
         self.until(&format!("snapshot {name} to be ready"), async || self.snapshots().ready(name).await).await
     }

@@ -26,11 +26,11 @@ pub struct Collector {
 
 #[derive(Default)]
 pub struct Received {
-    /// Each with the name of the service that sent it.
+    /// The spans, each with the name of the service that sent it.
     pub spans: Vec<(String, Span)>,
     /// Every request's body.
     pub bytes: Vec<u8>,
-    /// While set, every request is refused, with a reply that quotes its headers.
+    /// Every request is refused, with a reply that quotes its headers.
     pub refusing: bool,
 }
 
@@ -79,7 +79,7 @@ impl Received {
     }
 }
 
-/// Empty if there is no such text.
+/// The text of an attribute, which is empty if there is none.
 pub fn text<'a>(attributes: &'a [KeyValue], key: &str) -> &'a str {
     match attributes.iter().find(|it| it.key == key).and_then(|it| it.value.as_ref()?.value.as_ref()) {
         Some(Value::StringValue(text)) => text,

@@ -8,7 +8,7 @@ use super::Rig;
 
 pub const ENDPOINT: &str = "--http-endpoint=127.0.0.1:0";
 
-/// By name and labels, as in the page.
+/// The metrics, by name and labels as in the page.
 pub type Series = BTreeMap<String, f64>;
 
 pub fn address(controller: &ControllerProcess) -> String {

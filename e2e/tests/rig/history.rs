@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 
 #[derive(Default)]
 pub struct History {
-    /// By record name.
+    /// Each record's states so far, by its name.
     pub states: BTreeMap<String, Vec<State>>,
     /// By disk, the most records that were Primary at one time. One that is still detaching counts.
     pub most_primaries: BTreeMap<String, usize>,
@@ -35,8 +35,14 @@ pub async fn follow(api: Api<AzVolumeAttachment>) -> Arc<Mutex<History>> {
             match event {
                 Ok(Event::Init) => shared.lock().unwrap().primaries.clear(),
                 Ok(Event::Apply(record) | Event::InitApply(record)) => shared.lock().unwrap().note(&record),
-                Ok(Event::Delete(record)) => drop(shared.lock().unwrap().primaries.remove(&record.name_any())),
-                Ok(Event::InitDone) => drop(started.take().map(|started| started.send(()))),
+                Ok(Event::Delete(record)) => {
+                    shared.lock().unwrap().primaries.remove(&record.name_any());
+                }
+                Ok(Event::InitDone) => {
+                    if let Some(started) = started.take() {
+                        let _ = started.send(());
+                    }
+                }
                 _ => {}
             }
         }

@@ -52,7 +52,7 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// With its controller running.
+    /// A rig with its controller running.
     pub async fn start() -> Self {
         Self::with(Options::default(), &[]).await
     }
@@ -63,12 +63,13 @@ impl Rig {
         rig
     }
 
-    /// With no controller yet.
+    /// A rig with no controller yet.
     pub async fn idle(options: Options) -> Self {
         Self::on(None, options).await
     }
 
-    /// The same on an API server of its own, with no other part of Kubernetes, for a test that breaks it.
+    /// A rig with no controller yet, on an API server of its own, with no other part of Kubernetes, for a test that
+    /// breaks it.
     pub async fn on_own_plane(options: Options) -> Self {
         Self::on(Some(plane::bare().await), options).await
     }
@@ -138,7 +139,7 @@ impl Rig {
         Api::all(self.client.clone())
     }
 
-    /// In this test's namespace.
+    /// The API of a kind in this test's namespace.
     pub fn own<K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.id)
     }

@@ -25,13 +25,13 @@ impl Run {
 pub async fn run(kubeconfig: &Path, words: &str) -> Run {
     let mut command = Command::new(env!("CARGO_BIN_EXE_diskmoor"));
     command.args(words.split(' ')).env_clear().env("KUBECONFIG", kubeconfig).kill_on_drop(true);
-    let output = tokio::time::timeout(super::waits::PATIENCE, command.output()).await.expect(words).unwrap();
+    let output = tokio::time::timeout(super::waits::WAIT_TIMEOUT, command.output()).await.expect(words).unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Run { code: output.status.code().unwrap(), out, err }
 }
 
 impl Rig {
-    /// As an administrator, for this test's driver.
+    /// Runs a command as an administrator, for this test's driver.
     pub async fn operate(&self, words: &str) -> Run {
         run(self.plane().kubeconfig(), &format!("{words} --driver-name {}", self.driver)).await
     }

@@ -20,7 +20,7 @@ use kube::{
 };
 use serde_json::Value;
 
-/// This run's own. It is kept for its logs until a later run finds that this process has ended.
+/// This run's own folder. It is kept for its logs until a later run finds that this process has ended.
 pub fn work_dir() -> PathBuf {
     runs_dir().join(std::process::id().to_string())
 }

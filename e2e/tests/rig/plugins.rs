@@ -13,7 +13,7 @@ impl Rig {
         self.own()
     }
 
-    /// The same as [`Self::live_node`], with a plugin that stages, releases and answers.
+    /// A running node with a plugin that stages, releases and answers.
     pub async fn node_with_plugin(&self, short: &str) -> (SimulatedNode, Node) {
         let vm = self.azure.add_vm(VmSpec::standalone(self.name(short)));
         let node = Node { name: vm.computer_name.clone(), vm };
@@ -26,7 +26,9 @@ impl Rig {
         let spec = AzDriverNodeSpec { node_name: node.name.clone(), ..Default::default() };
         match self.driver_nodes().create(&Default::default(), &AzDriverNode::new(&node.name, spec)).await {
             Err(kube::Error::Api(refusal)) if refusal.is_already_exists() => {}
-            result => drop(result.unwrap()),
+            result => {
+                result.unwrap();
+            }
         }
         let patch = Patch::Merge(json!({"status": status}));
         self.driver_nodes().patch_status(&node.name, &Default::default(), &patch).await.unwrap();

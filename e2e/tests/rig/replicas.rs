@@ -25,7 +25,7 @@ impl Rig {
         self.bound(&create(&self.claims(), claim).await).await;
     }
 
-    pub async fn wish(&self, disk: &Disk, annotations: Value) {
+    pub async fn option(&self, disk: &Disk, annotations: Value) {
         patch(&self.claims(), &disk.name, json!({"metadata": {"annotations": annotations}})).await;
     }
 

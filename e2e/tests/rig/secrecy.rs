@@ -21,13 +21,13 @@ use super::{
     endpoint::{self, ENDPOINT},
 };
 
-pub struct Onlooker {
+pub struct SecretWatch {
     pub collector: Collector,
-    /// Each with the place where it was seen.
+    /// The texts that were seen, each with the place where it was seen.
     seen: Vec<(&'static str, String)>,
 }
 
-impl Onlooker {
+impl SecretWatch {
     pub async fn new() -> Self {
         Self { collector: Collector::start().await, seen: Vec::new() }
     }

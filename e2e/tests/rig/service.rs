@@ -16,14 +16,14 @@ use tonic::{
 
 use super::{Disk, Node, Rig};
 
-/// In every request that can carry one.
+/// The secret that is put in every request which can carry one.
 pub const SECRET: &str = "hunter2";
 
 /// A socket, which outlives the controllers that serve it. It is not in the rig's folder, whose path is too long.
 pub struct Service(TempDir);
 
 impl Rig {
-    /// With its controller running and serving.
+    /// A rig with its controller running and serving.
     pub async fn serving(flags: &[&str]) -> (Self, Service) {
         let service = Service::new();
         (Self::with(Options::default(), &[&[&*service.flag()], flags].concat()).await, service)
@@ -45,14 +45,14 @@ impl Service {
 
     pub fn channel(&self) -> Channel {
         let endpoint = Endpoint::from_shared(format!("unix://{}", self.path().display())).unwrap();
-        endpoint.timeout(super::waits::PATIENCE).connect_lazy()
+        endpoint.timeout(super::waits::WAIT_TIMEOUT).connect_lazy()
     }
 
     pub fn client(&self) -> ControllerClient<Channel> {
         ControllerClient::new(self.channel())
     }
 
-    /// As a filesystem for one node. Returns the LUN.
+    /// Publishes the disk as a filesystem for one node, and gives the LUN.
     pub async fn publish(&self, disk: &Disk, node: &Node) -> Result<u32, Status> {
         self.publish_as(disk, node, files(Mode::SingleNodeWriter)).await
     }
@@ -103,7 +103,7 @@ pub fn gib(count: i64) -> Option<CapacityRange> {
     Some(CapacityRange { required_bytes: count << 30, limit_bytes: 0 })
 }
 
-/// For a filesystem on one node.
+/// The request for a filesystem on one node.
 pub fn creation(name: &str, size_gib: i64) -> CreateVolumeRequest {
     let (name, volume_capabilities) = (name.into(), vec![files(Mode::SingleNodeWriter)]);
     CreateVolumeRequest {

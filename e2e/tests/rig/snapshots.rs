@@ -10,7 +10,7 @@ use serde_json::{Value, from_value, json};
 const GROUP: &str = "snapshot.storage.k8s.io";
 pub const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
 
-/// With the real names and any content, so that our own types are not checked against themselves.
+/// The snapshot CRDs with the real names and any content, so that our own types are not checked against themselves.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let kinds =
         [("VolumeSnapshot", "Namespaced"), ("VolumeSnapshotContent", "Cluster"), ("VolumeSnapshotClass", "Cluster")];
@@ -62,7 +62,7 @@ impl Snapshots {
         create(&self.classes, "VolumeSnapshotClass", class).await;
     }
 
-    /// Of the disk with this handle. Returns the VolumeSnapshot's uid.
+    /// Takes a snapshot of the disk with this handle, and gives the VolumeSnapshot's uid.
     pub async fn take(&self, name: &str, class: &str, disk: &str) -> String {
         self.bind(name, json!({"volumeSnapshotClassName": class, "source": {"volumeHandle": disk}}), json!({})).await
     }
@@ -101,7 +101,7 @@ impl Snapshots {
         self.contents.delete(name, &Default::default()).await.unwrap();
     }
 
-    /// For a claim's spec.
+    /// The `dataSource` in a claim's spec for this snapshot.
     pub fn data_source(name: &str) -> Value {
         json!({"apiGroup": GROUP, "kind": "VolumeSnapshot", "name": name})
     }

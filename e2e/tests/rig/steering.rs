@@ -13,10 +13,10 @@ use serde_json::json;
 use super::Rig;
 
 impl Rig {
-    /// Has a controller serve the webhook on a free port.
+    /// The flag that has a controller serve the webhook on a free port.
     pub const WEBHOOK: &str = "--webhook-endpoint=127.0.0.1:0";
 
-    /// Like [`Self::restart`], and returns when the new controller steers this test's pods.
+    /// Restarts the controller, and returns when the new one steers this test's pods.
     pub async fn restart_steering(&mut self, flags: &[&str]) {
         self.restart(&[flags, &[Self::WEBHOOK]].concat()).await;
         self.steer_through(self.controller.as_ref().unwrap()).await;

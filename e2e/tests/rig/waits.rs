@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use super::Rig;
 
-pub(super) const PATIENCE: Duration = Duration::from_secs(90);
+pub(super) const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 impl Rig {
     /// Repeats `probe` until it gives `Ok`. Its `Err` says what it saw instead.
@@ -26,9 +26,11 @@ impl Rig {
         loop {
             match probe().await {
                 Ok(value) => return value,
-                Err(seen) => assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}; last saw {seen:?}"),
+                Err(seen) => assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}; last saw {seen:?}"),
             }
-            self.controller.as_ref().inspect(|controller| controller.check().unwrap());
+            if let Some(controller) = &self.controller {
+                controller.check().unwrap();
+            }
             tokio::time::sleep(Duration::from_millis(40)).await;
         }
     }
@@ -75,7 +77,7 @@ impl Rig {
         self.event_saying(object, reason, "").await
     }
 
-    /// The messages so far.
+    /// The messages of the object's events so far.
     pub async fn events(&self, object: &str, reason: &str) -> Vec<String> {
         let params = ListParams::default().fields(&format!("involvedObject.name={object},reason={reason}"));
         self.all::<Event>().list(&params).await.unwrap().into_iter().filter_map(|event| event.message).collect()
@@ -110,7 +112,7 @@ impl Rig {
         self.until(&format!("VolumeAttachment {name}"), probe).await
     }
 
-    /// Returns the LUN.
+    /// Waits until the VolumeAttachment is attached, and gives the LUN.
     pub async fn va_attached(&self, name: &str) -> u32 {
         let status = self.va_where(name, |status| status.attached.then_some(status)).await;
         assert_eq!(status.attach_error, None);

@@ -32,7 +32,7 @@ const TROUBLES: [(&str, &str, &str, u32); 13] = [
 ];
 
 /// What has to wake nobody.
-const TRIFLES: [(&str, &str); 4] = [
+const QUIET_CASES: [(&str, &str); 4] = [
     ("leader", "1 0 1x70"),
     ("cloud_requests_total result=throttled", "0 50x70"),
     ("kubernetes_errors_total call=watch", "0+1x70"),
@@ -74,7 +74,7 @@ async fn each_alert_fires_on_time_for_its_own_trouble_and_none_for_a_healthy_con
     tests.extend(
         TROUBLES.map(|(alert, series, values, quiet)| test(series, input(series, values), fires(alert, quiet))),
     );
-    tests.extend(TRIFLES.map(|(series, values)| test(series, input(series, values), vec![fired_by(70, None)])));
+    tests.extend(QUIET_CASES.map(|(series, values)| test(series, input(series, values), vec![fired_by(70, None)])));
 
     let path = rig.dir.join("alerts.test.json");
     fs::write(&path, json!({"rule_files": [file("alerts.yaml")], "tests": tests}).to_string()).unwrap();

@@ -1,6 +1,6 @@
 //! What the leader says in its Lease.
 
-use diskmoor_core::report::{self, AccessState::*, Report};
+use diskmoor_core::{names, objects::AccessState::*, objects::LeaderStatus};
 use diskmoor_emulator::{ArmError, CallKind, Fault, Options};
 use diskmoor_sandbox::Signal;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -10,11 +10,11 @@ use crate::rig::{Rig, endpoint::ENDPOINT};
 
 impl Rig {
     async fn own_lease(&self) -> Lease {
-        Api::namespaced(self.client.clone(), &self.id).get(&report::lease_name(&self.driver)).await.unwrap()
+        Api::namespaced(self.client.clone(), &self.id).get(&names::own_lease(&self.driver)).await.unwrap()
     }
 
-    pub async fn report_where(&self, holds: impl Fn(&Report) -> bool) -> Report {
-        let probe = async || match Report::of(&self.own_lease().await) {
+    pub async fn report_where(&self, holds: impl Fn(&LeaderStatus) -> bool) -> LeaderStatus {
+        let probe = async || match LeaderStatus::of(&self.own_lease().await) {
             Some(report) if holds(&report) => Ok(report),
             other => Err(other),
         };
@@ -43,8 +43,8 @@ async fn an_idle_leader_reports_a_denial_and_its_end_with_no_other_write_and_lea
     leader.signal(Signal::TERM).unwrap();
     assert!(leader.wait().await.unwrap().success());
     let lease = rig.own_lease().await;
-    let left = Report::of(&lease).unwrap();
+    let left = LeaderStatus::of(&lease).unwrap();
     assert_eq!(lease.spec.unwrap().holder_identity, None);
     assert_eq!([&left.driver, &left.namespace, &left.backend], [&rig.driver, &rig.id, "azure"]);
-    assert_eq!((&left.leases[0], &*left.jobs[0]), (&report::lease_name(&rig.driver), "attacher"));
+    assert_eq!((&left.leases[0], &*left.jobs[0]), (&names::own_lease(&rig.driver), "attacher"));
 }

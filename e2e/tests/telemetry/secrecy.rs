@@ -6,41 +6,41 @@ use diskmoor_emulator::{ArmError, CLIENT_ID, CallKind, Fault, Options};
 use diskmoor_sandbox::ControllerProcess;
 use serde_json::{Value, json};
 
-use crate::rig::{Rig, helm::documents, secrecy::Onlooker};
+use crate::rig::{Rig, helm::documents, secrecy::SecretWatch};
 
 #[tokio::test]
 async fn no_output_holds_a_secret_at_the_most_verbose_level() {
-    let (mut rig, mut onlooker) = (Rig::idle(Options::default()).await, Onlooker::new().await);
+    let (mut rig, mut secret_watch) = (Rig::idle(Options::default()).await, SecretWatch::new().await);
     let (node, disk, secret) = (rig.node("a").await, rig.volume("d").await, rig.azure.client_secret());
     rig.azure.register_secret(CLIENT_ID, "another");
     let quoting = ArmError::new(400, "invalid_request", format!("cannot parse client_secret={secret}"));
     rig.azure.inject(Fault::reject(quoting).on(CallKind::Token).once());
-    onlooker.start(&mut rig, &[]).await;
+    secret_watch.start(&mut rig, &[]).await;
     let va = rig.va(&disk, &node).await;
     rig.attach_error(&va, "aadClientSecret").await;
     rig.blocked(&disk.on(&node), "CloudUnreadable").await;
     rig.report_where(|report| report.access.cause.is_some()).await;
-    onlooker.look(&rig).await;
+    secret_watch.look(&rig).await;
 
     rig.azure.register_secret(CLIENT_ID, &secret);
-    onlooker.start(&mut rig, &["--log-format=json"]).await;
+    secret_watch.start(&mut rig, &["--log-format=json"]).await;
     rig.va_attached(&va).await;
-    onlooker.look(&rig).await;
+    secret_watch.look(&rig).await;
     rig.azure.expire_tokens();
-    onlooker.collector.received().refusing = true;
+    secret_watch.collector.received().refusing = true;
     rig.delete_va(&va).await;
     rig.va_gone(&va).await;
     rig.logged(rig.controller.as_ref().unwrap(), "spans are being dropped").await;
 
     let tokens = rig.azure.tokens();
     assert!(tokens.len() >= 2, "a token was to be refused and replaced");
-    onlooker.finish(&mut rig, "aadClientSecret", &[tokens, vec![secret]].concat()).await;
+    secret_watch.finish(&mut rig, "aadClientSecret", &[tokens, vec![secret]].concat()).await;
 }
 
 #[tokio::test]
 async fn no_output_holds_a_secret_of_a_kubeconfig_that_does_not_work() {
     const SECRET: &str = "hunter2-of-the-cluster";
-    let (rig, mut onlooker) = (Rig::idle(Options::default()).await, Onlooker::new().await);
+    let (rig, mut secret_watch) = (Rig::idle(Options::default()).await, SecretWatch::new().await);
     let plugin = |name: &str, script: &str| {
         let path = rig.dir.join(name);
         fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
@@ -50,7 +50,7 @@ async fn no_output_holds_a_secret_of_a_kubeconfig_that_does_not_work() {
     };
     let expired = json!({"status": {"token": SECRET, "expirationTimestamp": "2001-01-01T00:00:00Z"}});
     // It works for as many runs as it takes to make a client, and so fails at the first renewal.
-    let tiring = format!(
+    let expiring = format!(
         r#"echo >>"$0.runs"; [ "$(/usr/bin/wc -l <"$0.runs")" -gt 3 ] && echo "token: [$1" || echo '{expired}'"#
     );
     let users = [
@@ -60,7 +60,7 @@ async fn no_output_holds_a_secret_of_a_kubeconfig_that_does_not_work() {
         (json!({"client-certificate-data": SECRET, "client-key-data": SECRET}), "kubeconfig"),
         (plugin("failing", r#"echo "$1"; echo "$1" >&2; exit 3"#), "credential plugin ended with exit status: 3"),
         (plugin("garbling", r#"echo "token: [$1""#), "credential plugin gave no usable credential"),
-        (plugin("tiring", &tiring), "credential plugin gave no usable credential"),
+        (plugin("tiring", &expiring), "credential plugin gave no usable credential"),
     ];
     let mut kubeconfig: Value = documents(&fs::read_to_string(rig.plane().kubeconfig()).unwrap()).remove(0);
     for (index, (user, cause)) in users.into_iter().enumerate() {
@@ -71,7 +71,7 @@ async fn no_output_holds_a_secret_of_a_kubeconfig_that_does_not_work() {
         let flags = ["--driver-name", &rig.driver, "--namespace", &rig.id];
         let controller = ControllerProcess::start(env!("CARGO_BIN_EXE_diskmoor"), file, env, &flags, log).unwrap();
         rig.logged(&controller, cause).await;
-        onlooker.read_log(&controller);
+        secret_watch.read_log(&controller);
     }
-    onlooker.assert_unseen(SECRET);
+    secret_watch.assert_unseen(SECRET);
 }

@@ -2,16 +2,10 @@
 //!
 //! Public reports often give the wording but not the status or code, so a row asks for no more than is known.
 
-use diskmoor_core::{
-    cloud::{
-        Blame, CloudError,
-        Code::{self, *},
-        ErrorKind::{self, *},
-    },
-    ids::DiskId,
-};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, FailedDisk};
+use diskmoor_types::{Code::*, ErrorKind::*};
 
-use self::{Subject::*, Trigger::*};
+use self::{Concerns::*, Trigger::*};
 use super::{fault::Fault, prose};
 
 /// The codes with which ARM, or Compute behind it, says that a resource does not exist.
@@ -19,21 +13,21 @@ pub(super) const ABSENT: &[&str] = &["ResourceNotFound", "ResourceGroupNotFound"
 
 enum Trigger {
     Codes(&'static [&'static str]),
-    /// Any of these phrases, in lower case.
+    /// The error's message has any of these phrases, which are in lower case.
     Says(&'static [&'static str]),
     Status(&'static [u16]),
 }
 
 /// What a row is about, which decides the blame when Azure's text names none of our disks.
 #[derive(Clone, Copy, PartialEq)]
-enum Subject {
+enum Concerns {
     ADisk,
     TheCall,
     /// The call, with text that differs at each attempt and so is not quoted.
     TheMoment,
 }
 
-struct Row(Trigger, ErrorKind, Code, Subject, &'static str);
+struct Row(Trigger, ErrorKind, Code, Concerns, &'static str);
 
 impl Row {
     fn matches(&self, fault: &Fault) -> bool {
@@ -114,7 +108,7 @@ const UPDATES: &[Row] = &[
         "it will be tried again; if this lasts, see the VM's activity log"),
 ];
 
-/// For creating or deleting a disk. Only lack of capacity is `ResourceExhausted`, which reschedules the pod.
+/// The errors of creating or deleting a disk. Only lack of capacity is `ResourceExhausted`, which reschedules the pod.
 #[rustfmt::skip]
 const DISK_WRITES: &[Row] = &[
     Row(Codes(&["AllocationFailed", "ZonalAllocationFailed", "OverconstrainedAllocationRequest", "OverconstrainedZonalAllocationRequest", "SkuNotAvailable"]),
@@ -133,7 +127,7 @@ const DISK_WRITES: &[Row] = &[
         "it will be tried again; if this lasts, see the disk's activity log"),
 ];
 
-/// For growing or modifying a disk. `FailedPrecondition` means that it has to be detached.
+/// The errors of growing or modifying a disk. `FailedPrecondition` means that the disk has to be detached.
 #[rustfmt::skip]
 const DISK_CHANGES: &[Row] = &[
     Row(Codes(&["ChangeDiskSizeWhileActiveSasNotAllowed"]), Final, Aborted, TheCall,
@@ -154,7 +148,7 @@ const DISK_CHANGES: &[Row] = &[
         "Azure limits how often a disk may change; if this lasts, see the disk's activity log"),
 ];
 
-/// For taking, copying or deleting a snapshot.
+/// The errors of taking, copying or deleting a snapshot.
 #[rustfmt::skip]
 const SNAPSHOTS: &[Row] = &[
     Row(Says(&["quota"]), Final, ResourceExhausted, TheCall,
@@ -234,15 +228,15 @@ fn look_up(table: &Table, fault: &Fault, purpose: &str, disks: &[DiskId]) -> Clo
 
     let texts = || fault.parts.iter().flat_map(|part| [part.message.as_str(), part.target.as_str()]);
     let named: Vec<_> = disks.iter().filter(|disk| texts().any(|text| prose::names(text, disk))).collect();
-    let blame = match (&named[..], subject) {
-        ([only], _) => Blame::Disk((*only).clone()),
-        ([], TheCall | TheMoment) => Blame::NoDisk,
-        _ if disks.is_empty() => Blame::NoDisk,
-        _ => Blame::SomeDisk,
+    let failed_disk = match (&named[..], subject) {
+        ([only], _) => FailedDisk::Named((*only).clone()),
+        ([], TheCall | TheMoment) => FailedDisk::None,
+        _ if disks.is_empty() => FailedDisk::None,
+        _ => FailedDisk::Unnamed,
     };
 
     let said = fault.parts.iter().filter(|_| subject != TheMoment).take(3).map(|part| part.message.as_str());
     let said = prose::steady(&said.collect::<Vec<_>>().join(" "));
     let cause = if said.is_empty() { label } else { format!("{label}: {said}") };
-    CloudError::new(kind, code, format!("cannot {purpose} ({cause}): {remedy}")).blaming(blame)
+    CloudError::new(kind, code, format!("cannot {purpose} ({cause}): {remedy}")).with_failed_disk(failed_disk)
 }

@@ -2,20 +2,17 @@
 
 use std::time::Duration;
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    ids::DiskId,
-};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind};
 use serde_json::Value;
 
 use super::catalogue::{self, DiskWrite};
 use crate::http::{HttpError, Reply};
 
-/// For a 429 without `Retry-After`.
+/// The pause after a 429 without `Retry-After`.
 const DEFAULT_PAUSE: Duration = Duration::from_secs(5);
 
 pub(crate) enum Failure {
-    /// No authority or no token, so nothing left this process.
+    /// The request never left this process, for want of authority or of a token.
     Unsent(CloudError),
     /// The budget has no token for this long.
     OverBudget(Duration),
@@ -27,7 +24,7 @@ pub(crate) enum Failure {
 
 impl Failure {
     /// Whether asking again in a moment could go better.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         match self {
             Self::Unsent(_) | Self::OverBudget(_) | Self::Abandoned(_) => false,
             Self::Transport(error) => !matches!(error, HttpError::Untrusted(..) | HttpError::TooLarge(_)),
@@ -57,7 +54,7 @@ impl Failure {
         }
     }
 
-    /// For a write to a disk or a snapshot.
+    /// The error as that of a write to a disk or a snapshot.
     pub(crate) fn of_disk_write(self, write: DiskWrite, purpose: &str) -> CloudError {
         match self {
             Self::Refused(fault) => catalogue::classify_disk_write(&fault, write, purpose),
@@ -74,7 +71,7 @@ impl Failure {
 /// An error as Azure reports it, in a reply or inside a poll. Anything else in its place has no parts.
 #[derive(Debug)]
 pub(crate) struct Fault {
-    /// `None` inside a poll.
+    /// The HTTP status, which an error inside a poll's reply does not have.
     pub(crate) status: Option<u16>,
     retry_after: Option<Duration>,
     /// The error itself, then its details.

@@ -2,11 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use diskmoor_cloud::traffic::Traffic;
-use diskmoor_core::{
-    budget::{Answer, Budget, Charge, Permit, Ticket},
-    cloud::Priority,
+use diskmoor_cloud::{
+    budget::{Answer, Budget, Charge, Permit, QueuePlace},
+    traffic::Traffic,
 };
+use diskmoor_types::Priority;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
@@ -31,46 +31,47 @@ struct Shared {
 #[derive(Default)]
 struct State {
     budget: Budget<Bucket>,
-    waiters: HashMap<Ticket, oneshot::Sender<Result<Pass, Duration>>>,
+    waiters: HashMap<QueuePlace, oneshot::Sender<Result<Admission, Duration>>>,
     /// A task is serving the queue, and will until it is empty.
     attended: bool,
 }
 
 /// Admission for one call. Dropping it tells the budget what the reply said, if there was one.
-pub(crate) struct Pass {
+pub(crate) struct Admission {
     gate: Gate,
     permit: Option<Permit<Bucket>>,
-    /// Empty until the request is sent.
+    /// What the call has cost each bucket. It is empty until the request is sent.
     charges: Vec<(Bucket, Charge)>,
     pause: Option<(Bucket, Duration)>,
 }
 
 /// Leaves the queue when the caller's future is dropped.
-struct Place<'a>(&'a Gate, Ticket);
+struct QueueGuard<'a>(&'a Gate, QueuePlace);
 
 fn now() -> std::time::Instant {
     Instant::now().into_std()
 }
 
 impl Gate {
-    /// Waits for tokens. If that would take longer than `patience`, says how long instead.
+    /// Waits for tokens. If that would take longer than `wait_timeout`, says how long instead.
     pub(super) async fn enter(
         &self,
         cost: &Cost,
         priority: Priority,
-        patience: Option<Duration>,
-    ) -> Result<Pass, Duration> {
+        wait_timeout: Option<Duration>,
+    ) -> Result<Admission, Duration> {
         let (sender, answer) = oneshot::channel();
         let (place, attended) = {
             let mut state = self.0.state.lock();
-            let ticket = state.budget.request(cost.buckets.clone(), priority, patience.map(|time| now() + time));
-            state.waiters.insert(ticket, sender);
-            (Place(self, ticket), std::mem::replace(&mut state.attended, true))
+            let queue_place =
+                state.budget.request(cost.buckets.clone(), priority, wait_timeout.map(|time| now() + time));
+            state.waiters.insert(queue_place, sender);
+            (QueueGuard(self, queue_place), std::mem::replace(&mut state.attended, true))
         };
         if attended {
             self.0.changed.notify_one();
         } else if let Some(next) = self.serve() {
-            tokio::spawn(self.clone().attend(next));
+            tokio::spawn(self.clone().serve_queue(next));
         }
         let answer = answer.await.unwrap_or(Err(Duration::ZERO));
         drop(place);
@@ -91,7 +92,7 @@ impl Gate {
         Traffic { budgets: budgets.into(), pause, waiting: state.budget.waiting(), ..Traffic::default() }
     }
 
-    async fn attend(self, first: Instant) {
+    async fn serve_queue(self, first: Instant) {
         let mut next = Some(first);
         while let Some(moment) = next {
             let _ = timeout_at(moment, self.0.changed.notified()).await;
@@ -105,13 +106,13 @@ impl Gate {
         let round = state.budget.serve(now());
         state.attended = round.next.is_some();
         let answers: Vec<_> =
-            round.answers.into_iter().map(|(ticket, it)| (state.waiters.remove(&ticket), it)).collect();
-        // A pass that nobody receives is dropped here, and takes the lock.
+            round.answers.into_iter().map(|(queue_place, it)| (state.waiters.remove(&queue_place), it)).collect();
+        // An admission that nobody receives is dropped here, and takes the lock.
         drop(state);
         for (sender, answer) in answers {
             let answer = match answer {
                 Answer::Go(permit) => {
-                    Ok(Pass { gate: self.clone(), permit: Some(permit), charges: Vec::new(), pause: None })
+                    Ok(Admission { gate: self.clone(), permit: Some(permit), charges: Vec::new(), pause: None })
                 }
                 Answer::TooLate { wait } => Err(wait),
             };
@@ -123,7 +124,7 @@ impl Gate {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.0.0.state.lock();
         state.budget.withdraw(self.1);
@@ -131,7 +132,7 @@ impl Drop for Place<'_> {
     }
 }
 
-impl Pass {
+impl Admission {
     pub(super) fn spend(&mut self, cost: &Cost) {
         self.charges = cost.buckets.iter().map(|bucket| (bucket.clone(), Charge::Assumed)).collect();
     }
@@ -142,7 +143,7 @@ impl Pass {
     }
 }
 
-impl Drop for Pass {
+impl Drop for Admission {
     fn drop(&mut self) {
         let mut state = self.gate.0.state.lock();
         let charge =
@@ -164,7 +165,7 @@ mod tests {
     use futures::{StreamExt as _, poll, stream::FuturesUnordered};
 
     use super::*;
-    use crate::arm::{PATIENCE, limits::Policy};
+    use crate::arm::{WAIT_TIMEOUT, limits::Policy};
 
     async fn drained() -> (Gate, Cost) {
         let (gate, cost) = (Gate::default(), Cost::new(Policy::UpdateVm, "s", "/vm"));
@@ -176,20 +177,21 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn waiting_calls_go_by_priority_and_those_that_would_wait_too_long_are_told() {
-        use Priority::{Fence, Primary, Upkeep};
+        use Priority::{Background, Fence, Primary};
         let (gate, cost) = drained().await;
         let start = Instant::now();
         let (gate, cost) = (&gate, &cost);
-        let call = |priority, patience| async move {
-            let admitted = gate.enter(cost, priority, patience).await.map(|mut pass| pass.spend(cost)).is_ok();
+        let call = |priority, wait_timeout| async move {
+            let admitted =
+                gate.enter(cost, priority, wait_timeout).await.map(|mut admission| admission.spend(cost)).is_ok();
             (start.elapsed().as_secs() / 60, admitted, priority)
         };
-        let mut calls: FuturesUnordered<_> = (0..3).map(|_| call(Primary, Some(PATIENCE))).collect();
-        calls.extend([call(Upkeep, None), call(Fence, Some(PATIENCE))]);
+        let mut calls: FuturesUnordered<_> = (0..3).map(|_| call(Primary, Some(WAIT_TIMEOUT))).collect();
+        calls.extend([call(Background, None), call(Fence, Some(WAIT_TIMEOUT))]);
         let mut outcomes: Vec<_> = calls.collect().await;
         outcomes.sort();
         let primary = (1, true, Primary);
-        assert_eq!(outcomes, [(0, false, Primary), (1, true, Fence), primary, primary, (2, true, Upkeep)]);
+        assert_eq!(outcomes, [(0, false, Primary), (1, true, Fence), primary, primary, (2, true, Background)]);
     }
 
     #[tokio::test(start_paused = true)]
@@ -216,8 +218,8 @@ mod tests {
         for call in &mut calls {
             assert!(poll!(call).is_pending());
         }
-        assert!(gate.delay(&cost, Priority::Primary) > PATIENCE);
+        assert!(gate.delay(&cost, Priority::Primary) > WAIT_TIMEOUT);
         drop(calls);
-        assert!(gate.enter(&cost, Priority::Primary, Some(PATIENCE)).await.is_ok());
+        assert!(gate.enter(&cost, Priority::Primary, Some(WAIT_TIMEOUT)).await.is_ok());
     }
 }

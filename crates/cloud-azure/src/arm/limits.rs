@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use diskmoor_core::budget::{Charge, Limit, Metered};
+use diskmoor_cloud::budget::{BucketKey, Charge, Limit};
 
 use super::fault::Fault;
 use crate::http::Reply;
@@ -17,7 +17,7 @@ const COMPUTE_COUNTS: &str = "x-ms-ratelimit-remaining-resource";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Policy {
     UpdateVm,
-    /// Any write to the disks of a uniform instance.
+    /// A write of any kind to the disks of a uniform instance.
     UpdateInstance,
     /// Compute counts this with the deletions of instances.
     StopInstance,
@@ -28,14 +28,14 @@ pub(crate) enum Policy {
     ListScaleSets,
     ListInstances,
     GetOperation,
-    /// Also of a snapshot.
+    /// A read of a disk or a snapshot.
     GetDisk,
-    /// Also a PATCH.
+    /// A PUT or a PATCH of a disk.
     PutDisk,
     PutSnapshot,
     ListDisks,
     ListSnapshots,
-    /// Also of a snapshot.
+    /// A deletion of a disk or a snapshot.
     DeleteDisk,
     ListSkus,
 }
@@ -60,12 +60,12 @@ impl Policy {
             }
             // A fence reads the VM before and after its update, and its power state about five times on the way.
             Self::GetVm | Self::GetInstance => {
-                Some(Limit::new(36, 12, MINUTE).keeping_from_upkeep(13).keeping_for_fences(8))
+                Some(Limit::new(36, 12, MINUTE).keeping_from_background(13).keeping_for_fences(8))
             }
             Self::ListInstances => Some(Limit::new(30, 10, MINUTE)),
-            Self::GetOperation => Some(Limit::new(45, 15, MINUTE).keeping_from_upkeep(0)),
+            Self::GetOperation => Some(Limit::new(45, 15, MINUTE).keeping_from_background(0)),
             // The resource is the source. Azure keeps its pace, and this bucket lets a 429 pause one disk alone.
-            Self::PutSnapshot => Some(Limit::new(500, 500, MINUTE).keeping_from_upkeep(0)),
+            Self::PutSnapshot => Some(Limit::new(500, 500, MINUTE).keeping_from_background(0)),
             Self::ListVms | Self::ListScaleSets | Self::ListSkus => None,
             Self::GetDisk | Self::PutDisk | Self::ListDisks | Self::ListSnapshots | Self::DeleteDisk => None,
         }
@@ -85,7 +85,7 @@ impl Policy {
             // Disk calls are limited in 3 minutes, and to eight times as many in 30.
             Self::GetDisk => Limit::new(15_000, 12_000, Duration::from_secs(181)),
             Self::PutDisk | Self::PutSnapshot => Limit::new(1000, 800, Duration::from_secs(181)),
-            Self::ListDisks => Limit::new(240, 192, Duration::from_secs(181)).keeping_from_upkeep(0),
+            Self::ListDisks => Limit::new(240, 192, Duration::from_secs(181)).keeping_from_background(0),
             Self::ListSnapshots => Limit::new(240, 192, Duration::from_secs(181)),
             Self::DeleteDisk => Limit::new(3000, 2400, Duration::from_secs(181)),
         }
@@ -106,7 +106,7 @@ pub(crate) enum Bucket {
     Resource { policy: Policy, path: Arc<str> },
 }
 
-impl Metered for Bucket {
+impl BucketKey for Bucket {
     fn limit(&self) -> Limit {
         match self {
             Self::ArmReads { .. } => Limit::new(250, 25, SECOND),
@@ -118,10 +118,10 @@ impl Metered for Bucket {
 }
 
 impl Bucket {
-    /// As metrics and the leader's report name them.
+    /// The kinds of bucket, as metrics and the leader's status name them.
     pub(super) const KINDS: [&str; 5] = ["reads", "writes", "deletes", "compute", "resource"];
 
-    /// Its place in [`Self::KINDS`].
+    /// The bucket's place in [`Self::KINDS`].
     pub(super) fn kind(&self) -> usize {
         match self {
             Self::ArmReads { .. } => 0,
@@ -176,14 +176,14 @@ impl Bucket {
 #[derive(Clone, Debug)]
 pub(crate) struct Cost {
     pub(crate) policy: Policy,
-    /// From the widest to the narrowest.
+    /// The buckets that a call is charged to, from the widest to the narrowest.
     pub(super) buckets: Vec<Bucket>,
 }
 
 impl Cost {
     pub(crate) fn new(policy: Policy, subscription: &str, path: &str) -> Self {
         let subscription: Arc<str> = subscription.into();
-        let front_door = match policy {
+        let subscription_buckets = match policy {
             Policy::UpdateVm
             | Policy::UpdateInstance
             | Policy::StopInstance
@@ -193,7 +193,7 @@ impl Cost {
             Policy::DeleteDisk => Bucket::ArmDeletes { subscription: subscription.clone() },
             _ => Bucket::ArmReads { subscription: subscription.clone() },
         };
-        let mut buckets = vec![front_door, Bucket::Subscription { policy, subscription }];
+        let mut buckets = vec![subscription_buckets, Bucket::Subscription { policy, subscription }];
         buckets.extend(policy.per_resource().map(|_| Bucket::Resource { policy, path: path.into() }));
         Self { policy, buckets }
     }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use diskmoor_core::cloud::{CloudError, ErrorKind, Priority};
+use diskmoor_types::{CloudError, ErrorKind, Priority};
 use reqwest::StatusCode;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -25,7 +25,7 @@ const MOST_FAILURES: u32 = 12;
 /// The resource that a write went to.
 #[async_trait]
 pub(crate) trait Written: Sync {
-    /// For messages, such as "create disk data-0".
+    /// What the write is for, in messages, such as "create disk data-0".
     fn purpose(&self) -> String;
     fn subscription(&self) -> &str;
     fn error(&self, failure: Failure) -> CloudError;
@@ -53,7 +53,7 @@ pub(crate) enum Progress {
     Running {
         retry_after: Option<Duration>,
     },
-    /// This poll told us nothing, but the next may.
+    /// The poll told us nothing, but the next may.
     Unknown {
         error: CloudError,
         retry_after: Option<Duration>,
@@ -148,7 +148,8 @@ impl Operation<'_> {
         }
     }
 
-    /// Here the operation's failure and the poll's own look alike. An error of Compute's is the operation's.
+    /// Polls a `Location` URL, where the operation's failure and the poll's own look alike. An error of Compute's is
+    /// the operation's.
     async fn poll_location(&self, url: &Url) -> Progress {
         match self.ask(url).await.0 {
             Ok(reply) if reply.status == StatusCode::ACCEPTED => Progress::Running { retry_after: reply.retry_after() },

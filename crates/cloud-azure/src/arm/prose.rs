@@ -1,6 +1,6 @@
 //! Reading Azure's error messages: which disk one names, and which of its words are the same at every attempt.
 
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 
 const MOST_CHARACTERS: usize = 700;
 
@@ -54,7 +54,7 @@ fn has_date(word: &str) -> bool {
     word.len() <= 10 && ["0000-00-00", "0/0/0000", "0/00/0000"].iter().any(|shape| has_shape(word, shape))
 }
 
-/// In `shape`, `0` stands for any digit.
+/// Whether `word` has this shape, in which `0` stands for any digit.
 fn has_shape(word: &str, shape: &str) -> bool {
     let fits = |(byte, wanted): (&u8, u8)| if wanted == b'0' { byte.is_ascii_digit() } else { *byte == wanted };
     word.as_bytes().windows(shape.len()).any(|window| window.iter().zip(shape.bytes()).all(fits))

@@ -13,11 +13,11 @@ use super::{ConfigError, MAX_CONFIG_BYTES};
 
 pub(crate) struct Document<'a> {
     origin: &'a str,
-    values: BTreeMap<&'static str, Spelled>,
+    values: BTreeMap<&'static str, KeyedValue>,
 }
 
 /// A value, with its key as the file spells it.
-struct Spelled {
+struct KeyedValue {
     key: String,
     value: String,
 }
@@ -28,19 +28,20 @@ impl<'a> Document<'a> {
         if bytes.len() > MAX_CONFIG_BYTES {
             return Err(whole("is larger than 1 MiB; check that this is the right file"));
         }
-        let text = decode(bytes).ok_or_else(|| whole("is not text in UTF-8 or UTF-16; save it as UTF-8"))?;
+        let text = decode(bytes)
+            .ok_or_else(|| whole("is not text in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8"))?;
         if text.trim().is_empty() {
             return Err(whole("is empty; it should hold the cloud configuration as JSON or YAML"));
         }
 
-        let trouble = Cell::new(Trouble::NoMapping);
+        let trouble = Cell::new(ReadFailure::NoMapping);
         let mut json = serde_json::Deserializer::from_str(&text);
         let as_json = Reader { keys, yaml: false, trouble: &trouble }.deserialize(&mut json);
         let json_error = match as_json.and_then(|values| json.end().map(|()| values)) {
             Ok(values) => return Ok(Self { origin, values }),
             Err(error) => error,
         };
-        let json_trouble = trouble.replace(Trouble::NoMapping);
+        let json_trouble = trouble.replace(ReadFailure::NoMapping);
 
         // Upstream reads everything as YAML, so JSON with a trailing comma or a `#` comment works there too.
         let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::PassThrough };
@@ -58,19 +59,19 @@ impl<'a> Document<'a> {
         let syntax = format!("is not valid {format}{place}");
         let remedy = "check the quotes, commas and indentation there";
         Err(match trouble {
-            Trouble::NoMapping | Trouble::Syntax { .. } if text.contains('\u{a0}') => {
+            ReadFailure::NoMapping | ReadFailure::Syntax { .. } if text.contains('\u{a0}') => {
                 whole(&format!("{syntax}; it holds non-breaking spaces, so replace them with plain ones"))
             }
-            Trouble::NoMapping => whole(
+            ReadFailure::NoMapping => whole(
                 "does not begin as a JSON or YAML mapping; remove what comes before the first key, such as a // \
                  comment or a code fence, or decode it if it is base64",
             ),
-            Trouble::Syntax { after: None } => whole(&format!("{syntax}; {remedy}")),
-            Trouble::Syntax { after: Some(key) } => whole(&format!("{syntax}, after `{key}`; {remedy}")),
-            Trouble::Value(key) => {
+            ReadFailure::Syntax { after: None } => whole(&format!("{syntax}; {remedy}")),
+            ReadFailure::Syntax { after: Some(key) } => whole(&format!("{syntax}, after `{key}`; {remedy}")),
+            ReadFailure::Value(key) => {
                 ConfigError::key(origin, key, format!("needs a single {format} value{place}; put text in quotes"))
             }
-            Trouble::Twice(key) => {
+            ReadFailure::Twice(key) => {
                 ConfigError::key(origin, key, "is set twice, in different case and to different values; keep one")
             }
         })
@@ -109,7 +110,7 @@ pub(super) fn endpoint(text: &str) -> Option<Url> {
 
 /// What the reader was doing when it failed.
 #[derive(Clone, Copy)]
-enum Trouble {
+enum ReadFailure {
     NoMapping,
     Syntax { after: Option<&'static str> },
     Value(&'static str),
@@ -119,11 +120,11 @@ enum Trouble {
 struct Reader<'a> {
     keys: &'static [&'static str],
     yaml: bool,
-    trouble: &'a Cell<Trouble>,
+    trouble: &'a Cell<ReadFailure>,
 }
 
 impl<'de> DeserializeSeed<'de> for Reader<'_> {
-    type Value = BTreeMap<&'static str, Spelled>;
+    type Value = BTreeMap<&'static str, KeyedValue>;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
         deserializer.deserialize_map(self)
@@ -131,7 +132,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
 }
 
 impl<'de> Visitor<'de> for Reader<'_> {
-    type Value = BTreeMap<&'static str, Spelled>;
+    type Value = BTreeMap<&'static str, KeyedValue>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a mapping")
@@ -139,18 +140,18 @@ impl<'de> Visitor<'de> for Reader<'_> {
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
         let mut values = Self::Value::new();
-        self.trouble.set(Trouble::Syntax { after: None });
+        self.trouble.set(ReadFailure::Syntax { after: None });
         while let Some(spelling) = map.next_key::<String>()? {
             // YAML takes a `//` comment or a curly quote for part of the next key, which would then be ignored.
             if self.yaml && (spelling.contains(['"', '“', '”', '‘', '’']) || spelling.starts_with('/')) {
                 return Err(M::Error::custom("not a key"));
             }
             let Some(&key) = self.keys.iter().find(|key| key.eq_ignore_ascii_case(spelling.trim())) else {
-                self.trouble.set(Trouble::Syntax { after: None });
+                self.trouble.set(ReadFailure::Syntax { after: None });
                 map.next_value::<IgnoredAny>()?;
                 continue;
             };
-            self.trouble.set(Trouble::Value(key));
+            self.trouble.set(ReadFailure::Value(key));
             // Asking YAML for a string keeps a password such as 007 or 1e5 as it was typed.
             let value = if self.yaml {
                 map.next_value::<Option<String>>()?.unwrap_or_default()
@@ -163,11 +164,11 @@ impl<'de> Visitor<'de> for Reader<'_> {
                 }
             };
             if values.get(key).is_some_and(|earlier| earlier.key != spelling && earlier.value != value) {
-                self.trouble.set(Trouble::Twice(key));
+                self.trouble.set(ReadFailure::Twice(key));
                 return Err(M::Error::custom("set twice"));
             }
-            values.insert(key, Spelled { key: spelling, value });
-            self.trouble.set(Trouble::Syntax { after: Some(key) });
+            values.insert(key, KeyedValue { key: spelling, value });
+            self.trouble.set(ReadFailure::Syntax { after: Some(key) });
         }
         Ok(values)
     }

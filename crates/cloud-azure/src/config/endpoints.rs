@@ -20,27 +20,27 @@ const FILE_VARIABLE: &str = "AZURE_ENVIRONMENT_FILEPATH";
 const FILE_KEYS: &[&str] = &["resourceManagerEndpoint", "activeDirectoryEndpoint", "tokenAudience"];
 
 #[derive(PartialEq)]
-struct Known {
+struct KnownCloud {
     names: &'static [&'static str],
     arm: &'static str,
     login: &'static str,
     audience: &'static str,
 }
 
-const KNOWN: [Known; 3] = [
-    Known {
+const KNOWN: [KnownCloud; 3] = [
+    KnownCloud {
         names: &["AzurePublicCloud", "AzureCloud"],
         arm: "https://management.azure.com",
         login: "https://login.microsoftonline.com",
         audience: "https://management.core.windows.net",
     },
-    Known {
+    KnownCloud {
         names: &["AzureUSGovernmentCloud", "AzureUSGovernment"],
         arm: "https://management.usgovcloudapi.net",
         login: "https://login.microsoftonline.us",
         audience: "https://management.core.usgovcloudapi.net",
     },
-    Known {
+    KnownCloud {
         names: &["AzureChinaCloud"],
         arm: "https://management.chinacloudapi.cn",
         login: "https://login.chinacloudapi.cn",
@@ -48,7 +48,7 @@ const KNOWN: [Known; 3] = [
     },
 ];
 
-fn known(name: &str) -> Option<&'static Known> {
+fn known(name: &str) -> Option<&'static KnownCloud> {
     KNOWN.iter().find(|cloud| cloud.names.iter().any(|known| known.eq_ignore_ascii_case(name)))
 }
 
@@ -68,7 +68,7 @@ pub(crate) struct Endpoints {
     pub(crate) dialect: Dialect,
 }
 
-/// What one source says.
+/// What one source says of the endpoints.
 #[derive(Default)]
 struct Partial {
     arm: Option<Url>,
@@ -171,7 +171,7 @@ pub(crate) fn read_bounded(path: &Path) -> std::io::Result<Vec<u8>> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Described {
+struct CloudMetadata {
     name: Option<String>,
     resource_manager: Option<String>,
     authentication: Authentication,
@@ -200,7 +200,7 @@ async fn discover(config: &Config, arm: &Url, http: &Http) -> Result<Partial, Co
 }
 
 fn choose(cloud: Option<&str>, arm: &Url, body: &[u8]) -> Result<Partial, &'static str> {
-    let clouds = serde_json::from_slice::<Vec<Described>>(body)
+    let clouds = serde_json::from_slice::<Vec<CloudMetadata>>(body)
         .or_else(|_| serde_json::from_slice(body).map(|only| vec![only]))
         .map_err(|_| "its answer is not a list of clouds; check the URL")?;
     let same = |wanted: &str, name: &str| {
@@ -210,7 +210,7 @@ fn choose(cloud: Option<&str>, arm: &Url, body: &[u8]) -> Result<Partial, &'stat
         (_, [only]) => Some(only),
         (Some(wanted), _) => clouds.iter().find(|it| it.name.as_deref().is_some_and(|name| same(wanted, name))),
         (None, _) => {
-            let here = |it: &&Described| it.resource_manager.as_deref().and_then(endpoint).as_ref() == Some(arm);
+            let here = |it: &&CloudMetadata| it.resource_manager.as_deref().and_then(endpoint).as_ref() == Some(arm);
             clouds.iter().find(here).or(clouds.first())
         }
     };

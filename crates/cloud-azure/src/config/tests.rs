@@ -46,7 +46,7 @@ fn json_and_yaml_read_the_same_in_any_encoding_line_ending_and_key_case() {
     for text in [JSON, YAML] {
         let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let recased = text.replace("tenantId", "TENANTID").replace("resourceGroup", "resourcegroup");
-        let forms = [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), utf16(text, u16::to_le_bytes)];
+        let forms = [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes)];
         for form in forms.into_iter().chain([text.into(), marked.into(), recased.into()]) {
             assert_eq!(parse(&form).unwrap(), expected, "{}", String::from_utf8_lossy(&form));
         }

@@ -9,7 +9,7 @@ use azure_core::{
     http::{AsyncRawResponse, Body, HttpClient, Method, Request, headers::Headers},
 };
 use diskmoor_cloud::Authority;
-use diskmoor_core::cloud::CloudError;
+use diskmoor_types::CloudError;
 use reqwest::header::{HeaderName, HeaderValue};
 use serde_json::Value;
 use url::Url;
@@ -21,7 +21,7 @@ pub(super) enum TokenError {
     #[error("it was refused ({0})")]
     Refused(String),
     #[error("{0}")]
-    Proof(String),
+    Credential(String),
     #[error("this kind of host is not supported; unset IDENTITY_ENDPOINT and MSI_ENDPOINT, or use another identity")]
     Unsupported,
     #[error(transparent)]
@@ -54,7 +54,7 @@ impl TokenError {
 pub(crate) struct TokenTransport {
     pub(crate) http: Http,
     pub(crate) authority: Authority,
-    /// `None` for a managed identity, whose address the SDK knows.
+    /// Where tokens come from. `None` for a managed identity, whose address the SDK knows.
     pub(crate) token_url: Option<Url>,
 }
 

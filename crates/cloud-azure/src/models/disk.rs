@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use diskmoor_core::{
-    cloud::{Disk, Health},
-    ids::{DiskId, VmId},
-};
+use diskmoor_types::{Disk, DiskId, ProvisioningState, VmId};
 use serde::Deserialize;
 
 use super::{Named, health, traits};
@@ -72,7 +69,7 @@ impl DiskModel {
     }
 
     /// How the last write to the disk stands.
-    pub(crate) fn health(&self) -> Health {
+    pub(crate) fn health(&self) -> ProvisioningState {
         health(self.properties.provisioning_state.as_deref())
     }
 
@@ -88,7 +85,7 @@ impl DiskModel {
         self.sku.as_ref()?.name.as_deref()
     }
 
-    /// IOPS and MB/s.
+    /// The disk's IOPS and MB/s.
     pub(crate) fn performance(&self) -> [Option<u64>; 2] {
         [self.properties.iops, self.properties.throughput]
     }
@@ -109,7 +106,7 @@ impl DiskModel {
 
     /// Whether this snapshot is complete. Instant access makes one usable sooner, but it can then still fail.
     pub(crate) fn is_ready(&self) -> bool {
-        self.health() == Health::Settled && !self.is_partial()
+        self.health() == ProvisioningState::Succeeded && !self.is_partial()
     }
 
     /// Azure ignores the case of a tag's key.
@@ -136,7 +133,7 @@ impl DiskModel {
         let encryption_set = properties.encryption.and_then(|it| it.disk_encryption_set_id);
         Disk {
             id,
-            holders,
+            attached_to: holders,
             copying,
             max_shares: properties.max_shares.unwrap_or(1).max(1),
             // The keys that upstream's node plugin looks for.
@@ -149,7 +146,7 @@ impl DiskModel {
                 ("diskencryptionsetid", encryption_set.clone()),
                 ("maxshares", number(properties.max_shares.map(u64::from))),
             ]),
-            traits: present([
+            backend_properties: present([
                 (traits::ID, Some(self.id)),
                 (traits::SKU, sku),
                 (traits::SIZE_GIB, number(properties.size_gib)),

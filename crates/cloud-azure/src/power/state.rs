@@ -1,20 +1,21 @@
 //! What a VM's instance view proves about its power. Every doubt counts as "not off".
 
-use diskmoor_core::cloud::Health;
+use diskmoor_types::ProvisioningState;
 use serde_json::Value;
 
 use crate::{models::health, resource::VmRef};
 
 pub(super) struct State {
     pub(super) unique_id: String,
-    pub(super) health: Health,
+    pub(super) health: ProvisioningState,
     can_hibernate: bool,
     /// The instance view's status codes, in lower case.
     codes: Vec<String>,
 }
 
 impl State {
-    /// `None` unless `body` is `vm` and has its `vmId`: a missing one would pass for a later VM at that address.
+    /// The state in an instance view. `None` unless `body` is `vm` and has its `vmId`: a missing one would pass for a
+    /// later VM at that address.
     pub(super) fn of(vm: &VmRef, body: &[u8]) -> Option<Self> {
         let body: Value = serde_json::from_slice(body).ok()?;
         VmRef::parse(body["id"].as_str()?).ok().filter(|found| found == vm)?;
@@ -37,7 +38,7 @@ impl State {
         };
         // The power state is the last one known, and a start passes through "stopped". A start shows as an update.
         let mut steps = self.values("provisioningstate/").map(|value| health(value.split('/').next()));
-        down && self.health != Health::Busy && steps.all(|step| step != Health::Busy)
+        down && self.health != ProvisioningState::Updating && steps.all(|step| step != ProvisioningState::Updating)
     }
 
     /// Whether the VM's memory could outlive a stop.
@@ -45,7 +46,7 @@ impl State {
         self.can_hibernate || self.is_hibernated()
     }
 
-    /// Any hibernation state counts, since Azure lists no values.
+    /// Whether the VM has any hibernation state. Azure lists no values for it.
     fn is_hibernated(&self) -> bool {
         self.values("hibernationstate/").next().is_some()
     }

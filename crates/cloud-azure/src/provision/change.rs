@@ -2,20 +2,15 @@
 //!
 //! Whether a change needs the disk detached is left to Azure, which moves those limits from time to time.
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind, Health},
-    ids::DiskId,
-    order::{Resize, Resized},
-    view::Attributes,
-};
+use diskmoor_types::{Attributes, CloudError, Code, DiskId, ErrorKind, ProvisioningState, Resize, Resized};
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{
     create::bytes,
-    design::{GIB, PREMIUM_V2, ULTRA, is_tunable, largest_gib, skus},
-    job::{Goal, Job, uncertain},
+    disk_operation::{DiskOperation, Goal, uncertain},
     parameters::{CHANGES, Parameters},
+    spec::{GIB, PREMIUM_V2, ULTRA, is_tunable, largest_gib, skus},
 };
 use crate::{
     arm::{catalogue::as_denial, limits::Policy},
@@ -28,7 +23,7 @@ struct Patch {
     shown: bool,
 }
 
-impl Job<'_> {
+impl DiskOperation<'_> {
     pub(super) async fn grow(&self, resize: &Resize) -> Result<Resized, CloudError> {
         let grown = self.patch(|found| {
             let (required, sku) = (resize.required_bytes, found.sku().unwrap_or_default());
@@ -84,7 +79,9 @@ impl Job<'_> {
         let snapshots =
             self.provisioner.inventory.snapshots(&self.disk.group, self.priority).await.map_err(as_denial)?;
         let mut own = snapshots.iter().filter(|it| it.source().map(DiskId::new) == Some(self.disk.id()));
-        let Some(pending) = own.find(|it| it.is_partial() && it.health() != Health::Failed) else { return Ok(()) };
+        let Some(pending) = own.find(|it| it.is_partial() && it.health() != ProvisioningState::Failed) else {
+            return Ok(());
+        };
         let why =
             format!("that would spoil snapshot {}, which is not complete; wait for it, or delete it", pending.name());
         Err(self.refusal(ErrorKind::Final, Code::Aborted, &why))
@@ -92,13 +89,13 @@ impl Job<'_> {
 
     /// Returns the disk once it shows the patch. What a failed write left counts for nothing.
     async fn patch(&self, draft: impl Fn(&DiskModel) -> Result<Patch, CloudError>) -> Result<DiskModel, CloudError> {
-        let (mut pass, mut sent) = (None, false);
+        let (mut admission, mut sent) = (None, false);
         loop {
-            let read = self.read_at_rest(&mut pass).await.map_err(as_denial);
+            let read = self.read_at_rest(&mut admission).await.map_err(as_denial);
             let found = read.map_err(|error| if sent { uncertain(error) } else { error })?;
             let found = found.ok_or_else(|| self.lacks(&self.disk))?;
             let Patch { body, shown } = draft(&found)?;
-            if shown && found.health() == Health::Settled {
+            if shown && found.health() == ProvisioningState::Succeeded {
                 return Ok(found);
             }
             if sent {
@@ -108,7 +105,7 @@ impl Job<'_> {
                 self.spare_snapshots().await?;
             }
             let call = self.call(Method::PATCH, &self.disk.path(), Policy::PutDisk, Some(&body));
-            sent = self.write(&call, &mut pass).await?;
+            sent = self.write(&call, &mut admission).await?;
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use diskmoor_core::{cloud::CloudError, order::Order, snapshot::SnapshotOrder};
+use diskmoor_types::{CloudError, SnapshotRequest, VolumeRequest};
 
-use super::parameters::{Parameters, Stated, invalid};
+use super::parameters::{Parameter, Parameters, invalid};
 
-/// The tag by which a disk is known to be an order's own. The upstream driver writes it too.
+/// The tag by which a disk is known to be a request's own. The upstream driver writes it too.
 pub(super) const PV_TAG: &str = "kubernetes.io-created-for-pv-name";
-/// On a snapshot, the handle of its disk. A copy in another region has no other trace of that.
+/// The tag on a snapshot that has the handle of its disk. A copy in another region has no other trace of that.
 pub(super) const SOURCE_TAG: &str = "source_volume_id";
 pub(super) const CREATOR: (&str, &str) = ("k8s-azure-created-by", "kubernetes-azure-dd");
 
@@ -22,15 +22,15 @@ type Tags = BTreeMap<String, String>;
 /// What templates may hold, each with its value.
 type Variables<'a> = [(&'static str, &'a str)];
 
-fn variables(order: &Order) -> [(&'static str, &str); 3] {
+fn variables(request: &VolumeRequest) -> [(&'static str, &str); 3] {
     [
-        ("${pvc.metadata.name}", &order.claim_name),
-        ("${pvc.metadata.namespace}", &order.claim_namespace),
-        ("${pv.metadata.name}", &order.pv),
+        ("${pvc.metadata.name}", &request.claim_name),
+        ("${pvc.metadata.namespace}", &request.claim_namespace),
+        ("${pv.metadata.name}", &request.pv),
     ]
 }
 
-/// Of a disk or a snapshot.
+/// Whether `name` may be that of a disk or a snapshot.
 pub(super) fn is_valid(name: &str) -> bool {
     name.len() <= 80
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
@@ -38,9 +38,10 @@ pub(super) fn is_valid(name: &str) -> bool {
         && !name.ends_with(['.', '-'])
 }
 
-pub(super) fn name(order: &Order, parameters: &Parameters) -> Result<String, CloudError> {
+pub(super) fn name(request: &VolumeRequest, parameters: &Parameters) -> Result<String, CloudError> {
     let stated = parameters.get("diskName");
-    let name = stated.map_or_else(|| Ok(order.pv.clone()), |stated| expand(stated.value, &variables(order), stated))?;
+    let name =
+        stated.map_or_else(|| Ok(request.pv.clone()), |stated| expand(stated.value, &variables(request), stated))?;
     match stated {
         _ if is_valid(&name) => Ok(name),
         Some(stated) => Err(stated.refuse(format_args!("that gives {name:?}, but {NAME_RULE}"))),
@@ -48,24 +49,24 @@ pub(super) fn name(order: &Order, parameters: &Parameters) -> Result<String, Clo
     }
 }
 
-pub(super) fn tags(order: &Order, parameters: &Parameters) -> Result<Tags, CloudError> {
+pub(super) fn tags(request: &VolumeRequest, parameters: &Parameters) -> Result<Tags, CloudError> {
     let accelerated = parameters.flag("writeAcceleratorEnabled")?;
     let ours = [
         CREATOR,
-        ("kubernetes.io-created-for-pvc-name", &order.claim_name),
-        ("kubernetes.io-created-for-pvc-namespace", &order.claim_namespace),
-        (PV_TAG, &order.pv),
+        ("kubernetes.io-created-for-pvc-name", &request.claim_name),
+        ("kubernetes.io-created-for-pvc-namespace", &request.claim_namespace),
+        (PV_TAG, &request.pv),
     ];
     let ours = ours.into_iter().chain(accelerated.then_some(("writeacceleratorenabled", "true")));
-    with_users_tags(ours, parameters, &variables(order), &[PV_TAG])
+    with_users_tags(ours, parameters, &variables(request), &[PV_TAG])
 }
 
-pub(super) fn snapshot_tags(order: &SnapshotOrder, parameters: &Parameters) -> Result<Tags, CloudError> {
+pub(super) fn snapshot_tags(request: &SnapshotRequest, parameters: &Parameters) -> Result<Tags, CloudError> {
     let ours = [
         CREATOR,
-        ("kubernetes.io-created-for-snapshot-name", &order.snapshot_name),
-        ("kubernetes.io-created-for-snapshot-namespace", &order.snapshot_namespace),
-        (SOURCE_TAG, &order.source),
+        ("kubernetes.io-created-for-snapshot-name", &request.snapshot_name),
+        ("kubernetes.io-created-for-snapshot-namespace", &request.snapshot_namespace),
+        (SOURCE_TAG, &request.source),
     ];
     let ours = ours.into_iter().filter(|(_, value)| (1..=LONGEST_VALUE).contains(&value.chars().count()));
     with_users_tags(ours, parameters, &[], &[CREATOR.0, SOURCE_TAG])
@@ -86,7 +87,9 @@ fn with_users_tags<'a>(
             match find(&tags, &key) {
                 Some(other) if other != value => return Err(stated.refuse(format_args!("it sets {key} twice"))),
                 Some(_) => {}
-                None => drop(tags.insert(key, value)),
+                None => {
+                    tags.insert(key, value);
+                }
             }
         }
     }
@@ -114,7 +117,7 @@ fn user_tag(
     delimiter: &str,
     variables: &Variables,
     reserved: &[&str],
-    stated: Stated,
+    stated: Parameter,
 ) -> Result<(String, String), CloudError> {
     let Some((key, value)) = pair.split_once('=').filter(|(key, _)| !key.trim().is_empty()) else {
         return Err(stated.refuse(format_args!("{pair:?} is no tag; the form is key=value{delimiter}key=value")));
@@ -132,7 +135,7 @@ fn user_tag(
     Err(stated.refuse(format_args!("the tag {key} {problem}")))
 }
 
-fn expand(template: &str, variables: &Variables, stated: Stated) -> Result<String, CloudError> {
+fn expand(template: &str, variables: &Variables, stated: Parameter) -> Result<String, CloudError> {
     let text = variables.iter().fold(template.to_owned(), |text, (variable, value)| text.replace(variable, value));
     if text.contains("${") && !variables.is_empty() {
         let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();

@@ -2,17 +2,14 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    view::Attributes,
-};
+use diskmoor_types::{Attributes, CloudError, Code, ErrorKind};
 
 use crate::{
     config::region,
     resource::{Group, is_name},
 };
 
-/// As the upstream driver's manual spells them.
+/// The parameters that are supported, as the upstream driver's manual spells them.
 pub(super) const SUPPORTED: &[&str] = &[
     "skuName",
     "cachingMode",
@@ -48,7 +45,7 @@ pub(super) const SUPPORTED: &[&str] = &[
 pub(super) struct Class(&'static str, pub(super) &'static [&'static str]);
 
 pub(super) const STORAGE: Class = Class("StorageClass", SUPPORTED);
-/// For a new disk, it can override any key.
+/// A VolumeAttributesClass for a new disk, which can override any key.
 pub(super) const OVERRIDES: Class = Class("VolumeAttributesClass", SUPPORTED);
 pub(super) const CHANGES: Class =
     Class("VolumeAttributesClass", &["skuName", "diskIOPSReadWrite", "diskMBpsReadWrite"]);
@@ -70,11 +67,11 @@ pub(super) const SNAPSHOTS: Class = Class(
 
 pub(super) const NO_TUNING: &str = "diskmoor does not tune block devices";
 
-pub(super) struct Parameters<'a>(BTreeMap<&'static str, Stated<'a>>);
+pub(super) struct Parameters<'a>(BTreeMap<&'static str, Parameter<'a>>);
 
 /// A value, with its key as the class spells it.
 #[derive(Clone, Copy)]
-pub(super) struct Stated<'a> {
+pub(super) struct Parameter<'a> {
     class: &'static str,
     pub(super) key: &'a str,
     pub(super) value: &'a str,
@@ -91,7 +88,7 @@ impl<'a> Parameters<'a> {
         }
         let mut known = BTreeMap::new();
         for (key, value) in parameters {
-            let (name, stated) = (class.canonical(key).map_err(invalid)?, Stated { class: class.0, key, value });
+            let (name, stated) = (class.canonical(key).map_err(invalid)?, Parameter { class: class.0, key, value });
             if value.is_empty() {
                 continue;
             }
@@ -129,13 +126,13 @@ impl<'a> Parameters<'a> {
     }
 
     pub(super) fn location(&self) -> Result<Option<String>, CloudError> {
-        let read = |stated: Stated| {
+        let read = |stated: Parameter| {
             region(stated.value).ok_or_else(|| stated.refuse("use a region's name, such as westeurope"))
         };
         self.get("location").map(read).transpose()
     }
 
-    pub(super) fn get(&self, key: &str) -> Option<Stated<'a>> {
+    pub(super) fn get(&self, key: &str) -> Option<Parameter<'a>> {
         debug_assert!(SUPPORTED.contains(&key) || SNAPSHOTS.1.contains(&key), "{key}");
         self.0.get(key).copied()
     }
@@ -180,7 +177,7 @@ impl<'a> Parameters<'a> {
     }
 }
 
-impl Stated<'_> {
+impl Parameter<'_> {
     pub(super) fn refuse(self, why: impl Display) -> CloudError {
         let value: String = self.value.chars().take(300).collect();
         invalid(format!("the {} parameter {} is {value:?}: {why}", self.class, self.key))

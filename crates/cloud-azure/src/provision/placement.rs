@@ -1,16 +1,13 @@
 //! The region and zone of a new disk, and the nodes that can then reach it.
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    order::Segments,
-};
+use diskmoor_types::{CloudError, Code, ErrorKind, Topology};
 
 use super::parameters::Parameters;
 use crate::config::region;
 
 /// `<region>-<number>`, or empty on a node in no zone.
 const ZONE_KEY: &str = "topology.disk.csi.azure.com/zone";
-/// The same, except that a node in no zone has its fault domain's number.
+/// Kubernetes' own zone label, under which a node in no zone has its fault domain's number.
 const STANDARD_ZONE_KEY: &str = "topology.kubernetes.io/zone";
 const REGION_KEY: &str = "topology.kubernetes.io/region";
 
@@ -18,19 +15,19 @@ pub(super) struct Placement {
     pub(super) region: String,
     /// The zone's number.
     pub(super) zone: Option<u8>,
-    pub(super) reach: Vec<Segments>,
+    pub(super) reach: Vec<Topology>,
 }
 
 impl Placement {
     /// `home` is the cluster's region, if the configuration states it.
     pub(super) fn choose(
-        places: &[Segments],
+        places: &[Topology],
         parameters: &Parameters,
         home: Option<&str>,
         zone_redundant: bool,
     ) -> Result<Self, CloudError> {
         let stated = parameters.location()?;
-        let usable = |place: &&Segments| match (&stated, region_of(place)) {
+        let usable = |place: &&Topology| match (&stated, region_of(place)) {
             (Some(stated), Some(region)) => *stated == region,
             _ => true,
         };
@@ -52,18 +49,18 @@ impl Placement {
     }
 }
 
-fn zone_of(place: &Segments) -> Option<(String, u8)> {
+fn zone_of(place: &Topology) -> Option<(String, u8)> {
     [ZONE_KEY, STANDARD_ZONE_KEY].iter().find_map(|key| {
         let (name, number) = place.get(*key)?.rsplit_once('-')?;
         Some((region(name)?, number.parse().ok()?))
     })
 }
 
-fn region_of(place: &Segments) -> Option<String> {
+fn region_of(place: &Topology) -> Option<String> {
     zone_of(place).map(|(region, _)| region).or_else(|| region(place.get(REGION_KEY)?))
 }
 
 /// The place of the nodes in a zone.
-pub(super) fn in_zone(region: &str, zone: &str) -> Segments {
+pub(super) fn in_zone(region: &str, zone: &str) -> Topology {
     [(ZONE_KEY.to_owned(), format!("{region}-{zone}"))].into()
 }

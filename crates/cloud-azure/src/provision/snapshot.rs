@@ -3,23 +3,19 @@
 //! One for another region is cut beside its disk as `local_NAME`, copied once that is complete, and the local one is
 //! then deleted. Each call takes the next step that is due. The names are upstream's, so either driver can finish.
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind, Health},
-    ids::DiskId,
-    snapshot::{Snapshot, SnapshotOrder},
-};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, ProvisioningState, Snapshot, SnapshotRequest};
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{
     create::bytes,
-    job::{Job, never_final, uncertain},
+    disk_operation::{DiskOperation, never_final, uncertain},
     naming::{self, CREATOR, NAME_RULE, SOURCE_TAG},
     parameters::{Parameters, SNAPSHOTS, invalid},
 };
 use crate::{
     arm::{
-        Call, Pass,
+        Admission, Call,
         catalogue::as_denial,
         limits::{Cost, Policy},
     },
@@ -28,22 +24,22 @@ use crate::{
     resource::{DiskRef, Kind},
 };
 
-/// An order whose parameters have been checked.
+/// A request for a snapshot whose parameters have been checked.
 pub(super) struct Request<'a> {
-    order: &'a SnapshotOrder,
+    wanted: &'a SnapshotRequest,
     source: DiskRef,
     pub(super) target: DiskRef,
-    /// `None` for the disk's own.
+    /// The snapshot's region, or `None` for the disk's own.
     region: Option<String>,
-    /// Of the PUT, without its location.
+    /// The body of the PUT, without its location.
     body: Value,
 }
 
 impl<'a> Request<'a> {
-    pub(super) fn new(order: &'a SnapshotOrder, dialect: Dialect) -> Result<Self, CloudError> {
-        let (source, parameters) = (DiskRef::parse(&order.source)?, Parameters::read(SNAPSHOTS, &order.parameters)?);
-        if !naming::is_valid(&order.name) {
-            return Err(invalid(format!("{:?} cannot be a snapshot's name: {NAME_RULE}", order.name)));
+    pub(super) fn new(wanted: &'a SnapshotRequest, dialect: Dialect) -> Result<Self, CloudError> {
+        let (source, parameters) = (DiskRef::parse(&wanted.source)?, Parameters::read(SNAPSHOTS, &wanted.parameters)?);
+        if !naming::is_valid(&wanted.name) {
+            return Err(invalid(format!("{:?} cannot be a snapshot's name: {NAME_RULE}", wanted.name)));
         }
         let mut properties = json!({"creationData": {"createOption": "Copy", "sourceResourceId": source.path()}});
         let incremental = parameters.choice_in_any_case("incremental", &["true", "false"])? != Some("false");
@@ -82,17 +78,19 @@ impl<'a> Request<'a> {
             let mut keys = settings.into_iter().map(|(key, _)| key).chain([instant]);
             keys.try_for_each(|key| parameters.forbid(key, "Azure Stack has no such setting"))?;
         }
-        let target = match &order.known {
+        let target = match &wanted.known {
             Some(handle) => DiskRef::parse_as(Kind::Snapshot, handle)?,
-            None => DiskRef { kind: Kind::Snapshot, group: parameters.group(&source.group)?, name: order.name.clone() },
+            None => {
+                DiskRef { kind: Kind::Snapshot, group: parameters.group(&source.group)?, name: wanted.name.clone() }
+            }
         };
-        let body = json!({"tags": naming::snapshot_tags(order, &parameters)?, "properties": properties});
-        Ok(Self { order, source, target, region: parameters.location()?, body })
+        let body = json!({"tags": naming::snapshot_tags(wanted, &parameters)?, "properties": properties});
+        Ok(Self { wanted, source, target, region: parameters.location()?, body })
     }
 
     fn report(&self, found: &DiskModel) -> Snapshot {
-        let handle = self.order.known.clone().unwrap_or_else(|| self.target.path());
-        Snapshot { source: Some(self.order.source.clone()), ..report(&handle, found) }
+        let handle = self.wanted.known.clone().unwrap_or_else(|| self.target.path());
+        Snapshot { source: Some(self.wanted.source.clone()), ..report(&handle, found) }
     }
 }
 
@@ -116,18 +114,18 @@ fn is_copy(snapshot: &DiskModel) -> bool {
     snapshot.source().is_some_and(|source| DiskRef::parse_as(Kind::Snapshot, source).is_ok())
 }
 
-impl Job<'_> {
+impl DiskOperation<'_> {
     pub(super) async fn take(&self, request: &Request<'_>) -> Result<Snapshot, CloudError> {
-        let (local, known, mut pass) = (self.local(), request.order.known.is_some(), None);
+        let (local, known, mut admission) = (self.local(), request.wanted.known.is_some(), None);
         loop {
-            if let Some(found) = self.existing(request, &mut pass).await? {
+            if let Some(found) = self.existing(request, &mut admission).await? {
                 if is_copy(&found) && found.is_ready() {
                     local.delete(Some(CREATOR)).await.map_err(never_final)?;
                 }
                 return Ok(request.report(&found));
             }
             if (known || request.region.is_some())
-                && let Some(found) = local.existing(request, &mut pass).await?
+                && let Some(found) = local.existing(request, &mut admission).await?
             {
                 if found.is_partial() {
                     return Ok(Snapshot { ready: false, ..request.report(&found) });
@@ -139,14 +137,14 @@ impl Job<'_> {
                 let mut body = request.body.clone();
                 body["properties"]["creationData"] =
                     json!({"createOption": "CopyStart", "sourceResourceId": local.disk.path()});
-                match self.put(body, region, &local.disk, &mut pass).await.map_err(never_final)? {
+                match self.put(body, region, &local.disk, &mut admission).await.map_err(never_final)? {
                     // Ready only once a later call has deleted the local one.
                     Some(copy) => return Ok(Snapshot { ready: false, ..request.report(&copy) }),
                     None => continue,
                 }
             }
 
-            // Its time has been reported. Cutting it again would pass later data off as that.
+            // The snapshot's time has been reported. Cutting it again would pass later data off as that.
             if known {
                 let message = format!("{} was deleted before it was complete; take another", self.disk);
                 return Err(CloudError::new(ErrorKind::Final, Code::NotFound, message));
@@ -159,8 +157,8 @@ impl Job<'_> {
                 let why = "only an incremental snapshot can go to another region; use a class without location";
                 return Err(self.refusal(ErrorKind::Final, Code::InvalidArgument, why));
             }
-            let job = if travels { &local } else { self };
-            if let Some(cut) = job.put(request.body.clone(), &here, &request.source, &mut pass).await? {
+            let disk_operation = if travels { &local } else { self };
+            if let Some(cut) = disk_operation.put(request.body.clone(), &here, &request.source, &mut admission).await? {
                 return Ok(Snapshot { ready: cut.is_ready() && !travels, ..request.report(&cut) });
             }
         }
@@ -168,7 +166,7 @@ impl Job<'_> {
 
     pub(super) async fn look_up(&self, handle: &str) -> Result<Option<Snapshot>, CloudError> {
         match self.read().await? {
-            Some(found) if found.health() == Health::Failed => Err(self.spoiled()),
+            Some(found) if found.health() == ProvisioningState::Failed => Err(self.spoiled()),
             Some(found) => Ok(Some(report(handle, &found))),
             None => {
                 let local = self.local().read().await?.filter(|found| found.tag(CREATOR.0) == Some(CREATOR.1));
@@ -188,9 +186,13 @@ impl Job<'_> {
     }
 
     /// The snapshot that an earlier call made. One that has failed is deleted, if it may be made again.
-    async fn existing(&self, request: &Request<'_>, pass: &mut Option<Pass>) -> Result<Option<DiskModel>, CloudError> {
+    async fn existing(
+        &self,
+        request: &Request<'_>,
+        admission: &mut Option<Admission>,
+    ) -> Result<Option<DiskModel>, CloudError> {
         // A subscription that we cannot see proves nothing about what is in it.
-        let Some(found) = self.read_at_rest(pass).await.map_err(as_denial)? else { return Ok(None) };
+        let Some(found) = self.read_at_rest(admission).await.map_err(as_denial)? else { return Ok(None) };
         let of_another = match disk_of(&found) {
             Some(disk) => DiskRef::parse(disk)?.id() != request.source.id(),
             None => found.source().map(DiskId::new) != Some(self.local().disk.id()),
@@ -200,28 +202,28 @@ impl Job<'_> {
             return Err(self.refusal(ErrorKind::Final, Code::AlreadyExists, why));
         }
         match found.health() {
-            Health::Failed if request.order.known.is_some() && !is_copy(&found) => Err(self.spoiled()),
-            Health::Failed => self.delete(None).await.map(|()| None).map_err(never_final),
+            ProvisioningState::Failed if request.wanted.known.is_some() && !is_copy(&found) => Err(self.spoiled()),
+            ProvisioningState::Failed => self.delete(None).await.map(|()| None).map_err(never_final),
             _ => Ok(Some(found)),
         }
     }
 
-    /// `None` if nothing was sent, since the reads have gone stale.
+    /// Sends the snapshot's PUT. Gives `None` if nothing was sent, since the reads have gone stale.
     async fn put(
         &self,
         mut body: Value,
         region: &str,
         source: &DiskRef,
-        pass: &mut Option<Pass>,
+        admission: &mut Option<Admission>,
     ) -> Result<Option<DiskModel>, CloudError> {
         body["location"] = json!(region);
         let cost = Cost::new(Policy::PutSnapshot, &self.disk.group.subscription, &source.path());
         let call = Call { cost, ..self.call(Method::PUT, &self.disk.path(), Policy::PutSnapshot, Some(&body)) };
-        if !self.write(&call, pass).await? {
+        if !self.write(&call, admission).await? {
             return Ok(None);
         }
-        let found = self.read_at_rest(pass).await.map_err(uncertain)?;
-        found.filter(|found| found.health() == Health::Settled).map(Some).ok_or_else(|| self.undone())
+        let found = self.read_at_rest(admission).await.map_err(uncertain)?;
+        found.filter(|found| found.health() == ProvisioningState::Succeeded).map(Some).ok_or_else(|| self.undone())
     }
 
     fn spoiled(&self) -> CloudError {
@@ -238,13 +240,13 @@ mod tests {
     use super::*;
 
     fn export_policy(parameters: &[(&str, &str)], dialect: Dialect) -> Value {
-        let order = SnapshotOrder {
+        let wanted = SnapshotRequest {
             name: "snapshot".into(),
             source: "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/d".into(),
             parameters: parameters.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
-            ..SnapshotOrder::default()
+            ..SnapshotRequest::default()
         };
-        let properties = &Request::new(&order, dialect).unwrap().body["properties"];
+        let properties = &Request::new(&wanted, dialect).unwrap().body["properties"];
         json!([properties["networkAccessPolicy"], properties["publicNetworkAccess"]])
     }
 

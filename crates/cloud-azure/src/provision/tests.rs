@@ -1,9 +1,10 @@
-//! What an order yields, and which orders are refused.
+//! What a request yields, and which requests are refused.
 
+use diskmoor_types::AccessMode;
 use serde_json::{Value, json};
 
-use super::{design::Design, parameters::SUPPORTED, *};
-use crate::{config::endpoints::Dialect, tests::provisioning::order};
+use super::{parameters::SUPPORTED, spec::DiskSpec, *};
+use crate::{config::endpoints::Dialect, tests::provisioning::volume_request};
 
 const ZONE: &str = "topology.disk.csi.azure.com/zone";
 const SET: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/diskEncryptionSets/Keys";
@@ -11,30 +12,31 @@ const ACCESS: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Comp
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
-fn home() -> Home {
+fn home() -> Defaults {
     let group = Group { subscription: "s".into(), name: "g".into() };
-    Home { group, region: Some("westeurope".into()), dialect: Dialect::Azure }
+    Defaults { group, region: Some("westeurope".into()), dialect: Dialect::Azure }
 }
 
-fn made(order: &Order) -> Design {
-    design(order, &home()).unwrap()
+fn made(request: &VolumeRequest) -> DiskSpec {
+    spec(request, &home()).unwrap()
 }
 
 #[track_caller]
-fn refusal(order: &Order, home: &Home) -> String {
-    let Err(error) = design(order, home) else { panic!("{order:?} was accepted") };
+fn refusal(request: &VolumeRequest, home: &Defaults) -> String {
+    let Err(error) = spec(request, home) else { panic!("{request:?} was accepted") };
     assert_eq!((error.kind, error.code), (ErrorKind::Final, Code::InvalidArgument));
     error.message
 }
 
-fn placed(parameters: Pairs, places: Pairs) -> Order {
-    let places = places.iter().map(|&(key, value)| [(key.into(), value.into())].into()).collect();
-    Order { places, ..order("pv", parameters) }
+fn placed(parameters: Pairs, topology_requirement: Pairs) -> VolumeRequest {
+    let topology_requirement =
+        topology_requirement.iter().map(|&(key, value)| [(key.into(), value.into())].into()).collect();
+    VolumeRequest { topology_requirement, ..volume_request("pv", parameters) }
 }
 
 #[test]
 fn an_order_without_parameters_gets_upstreams_defaults() {
-    let Design { blueprint, body, .. } = made(&order("pvc-1", &[]));
+    let DiskSpec { volume_spec, body, .. } = made(&volume_request("pvc-1", &[]));
     let tags = json!({
         "k8s-azure-created-by": "kubernetes-azure-dd",
         "kubernetes.io-created-for-pv-name": "pvc-1",
@@ -47,15 +49,15 @@ fn an_order_without_parameters_gets_upstreams_defaults() {
     });
     let sku = json!({"name": "StandardSSD_LRS"});
     assert_eq!(body, json!({"location": "westeurope", "sku": sku, "tags": tags, "properties": properties}));
-    assert_eq!(blueprint.handle, "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/pvc-1");
-    assert_eq!((blueprint.bytes, blueprint.fs_type), (8 << 30, None));
+    assert_eq!(volume_spec.handle, "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/pvc-1");
+    assert_eq!((volume_spec.bytes, volume_spec.fs_type), (8 << 30, None));
     let attributes = json!({
         "requestedsizegib": "8",
         "csi.storage.k8s.io/pv/name": "pvc-1",
         "csi.storage.k8s.io/pvc/name": "data",
         "csi.storage.k8s.io/pvc/namespace": "db",
     });
-    assert_eq!(json!(blueprint.attributes), attributes);
+    assert_eq!(json!(volume_spec.attributes), attributes);
 }
 
 #[test]
@@ -102,14 +104,13 @@ fn every_parameter_has_its_effect_in_any_key_case() {
     ];
     for (parameters, pointer, expected) in cases {
         for spell in [str::to_owned, str::to_lowercase, str::to_uppercase] {
-            let mut order = order("pv", &[]);
-            order.parameters = parameters.iter().map(|&(key, value)| (spell(key), value.to_owned())).collect();
-            let Design { blueprint, body, .. } = made(&order);
+            let mut request = volume_request("pv", &[]);
+            request.parameters = parameters.iter().map(|&(key, value)| (spell(key), value.to_owned())).collect();
+            let DiskSpec { volume_spec, body, .. } = made(&request);
             let attributes: HashMap<_, _> =
-                blueprint.attributes.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
-            let all =
-                json!({"body": body, "attributes": attributes, "handle": blueprint.handle, "fs": blueprint.fs_type});
-            assert_eq!(all.pointer(pointer), Some(expected), "{:?}", order.parameters);
+                volume_spec.attributes.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
+            let all = json!({"body": body, "attributes": attributes, "handle": volume_spec.handle, "fs": volume_spec.fs_type});
+            assert_eq!(all.pointer(pointer), Some(expected), "{:?}", request.parameters);
         }
     }
     let manual = include_str!("../../../../docs/storage-classes.md");
@@ -122,7 +123,7 @@ fn every_parameter_has_its_effect_in_any_key_case() {
 #[test]
 fn all_unknown_and_unsupported_keys_are_refused_together_as_the_class_spells_them() {
     let keys = ["skuNmae", "UserAgent", "attachDiskInitialDelay", "device-setting/queue/x"];
-    let message = refusal(&order("pv", &keys.map(|key| (key, ""))), &home());
+    let message = refusal(&volume_request("pv", &keys.map(|key| (key, ""))), &home());
     assert!(message.contains("skuNmae is unknown"), "{message}");
     assert!(keys[1..].iter().all(|key| message.contains(&format!("{key} is not supported"))), "{message}");
 }
@@ -170,7 +171,7 @@ fn a_value_that_cannot_work_is_refused_by_its_key() {
         &[("tags", &long_tag)],
     ];
     for parameters in cases {
-        let message = refusal(&order("pv", parameters), &home());
+        let message = refusal(&volume_request("pv", parameters), &home());
         assert!(message.contains(&format!("parameter {} is", parameters[0].0)), "{parameters:?}: {message}");
     }
 }
@@ -179,33 +180,39 @@ fn a_value_that_cannot_work_is_refused_by_its_key() {
 fn text_that_could_change_a_url_is_refused() {
     for text in ["..", "a/b", "../../disks/x", "a?api-version=1", "a#b", "a%2Fb", "a\\b", "a\nb"] {
         for key in ["diskName", "resourceGroup", "subscriptionID", "location"] {
-            let mut order = order("pv", &[("resourceGroup", "g")]);
-            order.parameters.insert(key.into(), text.into());
-            assert!(refusal(&order, &home()).contains(key), "{key}: {text}");
+            let mut request = volume_request("pv", &[("resourceGroup", "g")]);
+            request.parameters.insert(key.into(), text.into());
+            assert!(refusal(&request, &home()).contains(key), "{key}: {text}");
         }
-        assert!(refusal(&order(text, &[]), &home()).contains("cannot be a disk's"));
+        assert!(refusal(&volume_request(text, &[]), &home()).contains("cannot be a disk's"));
     }
 }
 
 #[test]
 fn sizes_round_up_to_gib_within_the_claims_limit_and_azures() {
-    let sized = |required_bytes, limit_bytes| Order { required_bytes, limit_bytes, ..order("pv", &[]) };
+    let sized =
+        |required_bytes, limit_bytes| VolumeRequest { required_bytes, limit_bytes, ..volume_request("pv", &[]) };
     for (required, gib) in [(0, 1), (1, 1), (1 << 30, 1), ((1 << 30) + 1, 2), (32_767 << 30, 32_767)] {
-        assert_eq!(made(&sized(required, Some(gib << 30))).blueprint.bytes, gib << 30);
+        assert_eq!(made(&sized(required, Some(gib << 30))).volume_spec.bytes, gib << 30);
     }
     assert!(refusal(&sized(1_500_000_000, Some(2_000_000_000)), &home()).contains("rounds up to 2 GiB"));
     for required in [-1, (32_767 << 30) + 1, i64::MAX] {
         assert!(refusal(&sized(required, None), &home()).contains("1 to 32767 GiB"));
     }
-    let ultra = made(&Order { required_bytes: 65_536 << 30, ..order("pv", &[("skuName", "UltraSSD_LRS")]) }).body;
+    let ultra =
+        made(&VolumeRequest { required_bytes: 65_536 << 30, ..volume_request("pv", &[("skuName", "UltraSSD_LRS")]) })
+            .body;
     assert_eq!([&ultra["properties"]["diskIOPSReadWrite"], &ultra["properties"]["diskMBpsReadWrite"]], [65_536, 256]);
 }
 
 #[test]
 fn several_nodes_need_a_shared_disk_and_block_mode() {
     for mode in [3, 4, 5] {
-        let shared =
-            |block, shares| Order { block, access_modes: vec![1, mode], ..order("pv", &[("maxShares", shares)]) };
+        let shared = |block, shares| VolumeRequest {
+            block,
+            access_modes: [1, mode].map(AccessMode::from_number).into(),
+            ..volume_request("pv", &[("maxShares", shares)])
+        };
         assert!(refusal(&shared(false, "2"), &home()).contains("volumeMode: Block"));
         assert!(refusal(&shared(true, "1"), &home()).contains("maxShares is 2 or more"));
         assert_eq!(made(&shared(true, "2")).body["properties"]["maxShares"], 2);
@@ -227,28 +234,28 @@ fn a_disk_goes_to_the_first_place_and_reaches_its_zone_or_with_zrs_every_node() 
         (&[("location", "eastus")], &[(ZONE, "westus-1"), (ZONE, "eastus-2")], json!(["eastus", ["2"]]), &["eastus-2"]),
         (zrs, &[(ZONE, "eastus-3")], json!(["eastus", null]), &everywhere),
     ];
-    for (parameters, places, location, reach) in cases {
-        let Design { blueprint, body, .. } = made(&placed(parameters, places));
-        assert_eq!(json!([body["location"], body["zones"]]), location, "{places:?}");
-        assert_eq!(blueprint.reach.iter().map(|place| &place[ZONE]).collect::<Vec<_>>(), reach);
+    for (parameters, topology_requirement, location, reach) in cases {
+        let DiskSpec { volume_spec, body, .. } = made(&placed(parameters, topology_requirement));
+        assert_eq!(json!([body["location"], body["zones"]]), location, "{topology_requirement:?}");
+        assert_eq!(volume_spec.accessible_topology.iter().map(|place| &place[ZONE]).collect::<Vec<_>>(), reach);
     }
 }
 
 #[test]
 fn a_region_that_the_nodes_are_not_in_or_that_nobody_states_is_refused() {
-    let astray = placed(&[("location", "eastus")], &[(ZONE, "westus-1")]);
-    assert!(refusal(&astray, &home()).contains("the nodes are in westus"));
-    let error = design(&order("pv", &[]), &Home { region: None, ..home() }).err().unwrap();
+    let misdirected = placed(&[("location", "eastus")], &[(ZONE, "westus-1")]);
+    assert!(refusal(&misdirected, &home()).contains("the nodes are in westus"));
+    let error = spec(&volume_request("pv", &[]), &Defaults { region: None, ..home() }).err().unwrap();
     assert!(error.message.contains("set location"), "{error}");
 }
 
 #[test]
 fn azure_stack_gets_only_what_its_api_has() {
-    let stack = Home { dialect: Dialect::Stack, ..home() };
-    let body = design(&order("pv", &[]), &stack).unwrap().body;
+    let stack = Defaults { dialect: Dialect::Stack, ..home() };
+    let body = spec(&volume_request("pv", &[]), &stack).unwrap().body;
     assert_eq!(body["sku"]["name"], "Standard_LRS");
     assert_eq!(body["properties"], json!({"creationData": {"createOption": "Empty"}, "diskSizeGB": 8}));
     for (key, value) in [("skuName", "Premium_ZRS"), ("maxShares", "2"), ("networkAccessPolicy", "DenyAll")] {
-        assert!(refusal(&order("pv", &[(key, value)]), &stack).contains(&format!("parameter {key} is")));
+        assert!(refusal(&volume_request("pv", &[(key, value)]), &stack).contains(&format!("parameter {key} is")));
     }
 }

@@ -1,22 +1,23 @@
 //! The call budget against an emulator that enforces Azure's limits.
 
-use diskmoor_core::cloud::Priority::{self, Fence, Upkeep};
 use diskmoor_emulator::{Bucket, Throttling};
+use diskmoor_types::Priority;
+use diskmoor_types::Priority::{Background, Fence};
 use futures::{StreamExt as _, future::select_all, poll, stream};
 
 use super::*;
 
-async fn enforcing() -> Rig {
+async fn enforcing() -> AttachFixture {
     let throttling = Throttling::enforced().counting_refused_calls();
-    Rig::on(Site::new(Options { throttling, ..Options::default() }).await, json!({})).await
+    AttachFixture::on(TestCloud::new(Options { throttling, ..Options::default() }).await, json!({})).await
 }
 
-fn refusals(rig: &Rig) -> usize {
+fn refusals(rig: &AttachFixture) -> usize {
     rig.journal().iter().filter(|call| call.status == 429).count()
 }
 
 /// Updates the VM until `cloud` says that it would have to wait.
-async fn update_while_free(cloud: &AzureCloud, rig: &Rig, priority: Priority) -> usize {
+async fn update_while_free(cloud: &AzureCloud, rig: &AttachFixture, priority: Priority) -> usize {
     let mut updates = 0;
     while cloud.update_delay(&VmId::new(&rig.vm.id), priority).is_zero() {
         let attached = rig.is_attached(&rig.vm, &rig.disk);
@@ -40,7 +41,7 @@ async fn a_burst_larger_than_arms_bucket_meets_no_429() {
 #[tokio::test]
 async fn upkeep_leaves_a_vms_last_updates_to_a_primary_and_the_very_last_to_a_fence() {
     let rig = enforcing().await;
-    assert_eq!(update_while_free(&rig.cloud, &rig, Upkeep).await, 9);
+    assert_eq!(update_while_free(&rig.cloud, &rig, Background).await, 9);
     assert_eq!(update_while_free(&rig.cloud, &rig, Primary).await, 2);
     assert_eq!(update_while_free(&rig.cloud, &rig, Fence).await, 1);
     assert_eq!(refusals(&rig), 0);
@@ -49,7 +50,7 @@ async fn upkeep_leaves_a_vms_last_updates_to_a_primary_and_the_very_last_to_a_fe
 #[tokio::test]
 async fn a_successor_learns_from_the_headers_what_its_predecessor_spent() {
     let rig = enforcing().await;
-    update_while_free(&rig.cloud, &rig, Upkeep).await;
+    update_while_free(&rig.cloud, &rig, Background).await;
     let successor = rig.connect(json!({})).await.unwrap();
     assert_eq!(update_while_free(&successor, &rig, Fence).await, 3);
     assert_eq!(refusals(&rig), 0);
@@ -57,7 +58,7 @@ async fn a_successor_learns_from_the_headers_what_its_predecessor_spent() {
 
 #[tokio::test]
 async fn a_429_pauses_that_vms_updates_and_nothing_else() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::reject(ArmError::throttled("AttachDetachVMDisksResource", 600)).once());
     let retry_after = Duration::from_secs(600);
     assert_eq!(kind(rig.attach_own().await), Some(ErrorKind::Throttled { retry_after }));
@@ -66,14 +67,14 @@ async fn a_429_pauses_that_vms_updates_and_nothing_else() {
 
     let other = rig.read(&rig.add_vm(VmSpec::standalone("other"))).await;
     assert!(rig.cloud.update_delay(&VmId::new(&rig.vm.id), Fence) > retry_after / 2);
-    assert_eq!(rig.cloud.update_delay(&other.id, Upkeep), Duration::ZERO);
+    assert_eq!(rig.cloud.update_delay(&other.id, Background), Duration::ZERO);
     pass_time(600).await;
     rig.attach_own().await.unwrap();
 }
 
 #[tokio::test]
 async fn a_429_from_arm_itself_pauses_the_writes_of_every_vm_but_no_read() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::reject(ArmError::subscription_throttled(600)).once());
     rig.attach_own().await.unwrap_err();
     let other = rig.read(&rig.add_vm(VmSpec::uniform("pool", 0))).await;
@@ -85,7 +86,7 @@ async fn a_429_from_arm_itself_pauses_the_writes_of_every_vm_but_no_read() {
 }
 
 /// Starts an attach that has to wait for the budget, does `meanwhile`, and lets the wait end.
-async fn attach_after_a_wait(rig: &Rig, meanwhile: impl FnOnce()) -> Result<(), CloudError> {
+async fn attach_after_a_wait(rig: &AttachFixture, meanwhile: impl FnOnce()) -> Result<(), CloudError> {
     rig.inject(Fault::reject(ArmError::subscription_throttled(70)).once());
     let (vm, update) = (rig.read(&rig.vm).await, rig.attaching(&rig.disk, 0).await);
     rig.cloud.update(&vm, &update, Primary).await.unwrap_err();
@@ -99,14 +100,14 @@ async fn attach_after_a_wait(rig: &Rig, meanwhile: impl FnOnce()) -> Result<(), 
 
 #[tokio::test]
 async fn a_write_that_waited_for_the_budget_does_not_leave_once_authority_is_lost() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     assert_eq!(kind(attach_after_a_wait(&rig, || rig.authority.revoke()).await), Some(ErrorKind::Retryable));
     assert!(rig.journal().is_empty());
 }
 
 #[tokio::test]
 async fn a_write_that_waited_for_the_budget_does_not_go_to_a_replacement_vm() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let outcome = attach_after_a_wait(&rig, || drop(rig.replace_vm(&rig.vm))).await;
     assert_eq!((kind(outcome), rig.writes().len()), (Some(ErrorKind::Retryable), 0));
     attach_after_a_wait(&rig, || ()).await.unwrap();
@@ -114,7 +115,8 @@ async fn a_write_that_waited_for_the_budget_does_not_go_to_a_replacement_vm() {
 
 #[tokio::test]
 async fn updates_that_never_reach_compute_cost_the_vm_nothing() {
-    let rig = Rig::on(Site::new(Options::default()).await, json!({"disableAzureStackCloud": false})).await;
+    let rig =
+        AttachFixture::on(TestCloud::new(Options::default()).await, json!({"disableAzureStackCloud": false})).await;
     let stale = rig.read(&rig.vm).await;
     rig.replace_vm(&rig.vm).unwrap();
     rig.inject(Fault::reject(ArmError::forbidden("write", "the VM")));
@@ -122,12 +124,13 @@ async fn updates_that_never_reach_compute_cost_the_vm_nothing() {
         for _ in 0..9 {
             rig.cloud.update(&vm, &Update::default(), Primary).await.unwrap_err();
         }
-        assert_eq!(rig.cloud.update_delay(&vm.id, Upkeep), Duration::ZERO);
+        assert_eq!(rig.cloud.update_delay(&vm.id, Background), Duration::ZERO);
     }
     assert_eq!(rig.writes().len(), 9);
 }
 
-/// `waiting` take up the next refill, which is all that a call's patience reaches. So whoever is last is turned away.
+/// Checks that `fence` is served before `waiting`. Those take up the next refill, which is as long as a call waits, so
+/// whoever is last is turned away.
 async fn assert_overtakes<T, F>(fence: impl Future<Output = Result<T, CloudError>>, waiting: impl Iterator<Item = F>)
 where
     F: Future<Output = Result<T, CloudError>> + Unpin,
@@ -167,7 +170,7 @@ async fn a_fences_detach_power_off_and_read_each_go_ahead_of_calls_that_were_wai
 async fn a_storm_of_snapshots_leaves_calls_for_a_fence_an_attach_and_a_resize() {
     let hour = Duration::from_secs(3600);
     let throttling = Throttling::enforced().with_size(Bucket::ArmWrites, 60, 1, hour);
-    let rig = Rig::on(Site::new(Options { throttling, ..Options::default() }).await, json!({})).await;
+    let rig = AttachFixture::on(TestCloud::new(Options { throttling, ..Options::default() }).await, json!({})).await;
     let (lost, held) = (rig.add_vm(VmSpec::standalone("lost")), rig.add_disk(DiskSpec::new("held")));
     rig.attach(&lost, &held).unwrap();
     let take = async |number| {
@@ -177,7 +180,7 @@ async fn a_storm_of_snapshots_leaves_calls_for_a_fence_an_attach_and_a_resize() 
     take(0).await.unwrap();
     let mut storm = stream::iter(1..100).map(take).buffer_unordered(16);
     let vm = VmId::new(&rig.vm.id);
-    let held_back = || rig.snapshots().len() >= 10 && !rig.cloud.update_delay(&vm, Upkeep).is_zero();
+    let held_back = || rig.snapshots().len() >= 10 && !rig.cloud.update_delay(&vm, Background).is_zero();
     tokio::select! {
         () = async { while storm.next().await.is_some() {} } => panic!("the storm was never held back"),
         () = until(held_back) => {}
@@ -194,7 +197,7 @@ async fn a_storm_of_snapshots_leaves_calls_for_a_fence_an_attach_and_a_resize() 
 async fn snapshots_stop_short_of_the_last_quarter_of_computes_bucket_for_disk_writes() {
     let writes = Bucket::Subscription(emulator::Policy::WriteDisk);
     let throttling = Throttling::enforced().with_size(writes, 253, 1, Duration::from_secs(3600));
-    let rig = Rig::on(Site::new(Options { throttling, ..Options::default() }).await, json!({})).await;
+    let rig = AttachFixture::on(TestCloud::new(Options { throttling, ..Options::default() }).await, json!({})).await;
     for number in 0..5 {
         let outcome = kind(rig.take(&format!("s{number}"), &rig.disk, &[]).await);
         assert_eq!(matches!(outcome, Some(ErrorKind::Throttled { .. })), number >= 3, "{outcome:?}");

@@ -1,18 +1,18 @@
 //! Growing and modifying disks, through refusals and faults.
 
 use diskmoor_cloud::Secrets;
-use diskmoor_core::order::{Order, Resize};
 use diskmoor_emulator::DiskSku;
+use diskmoor_types::{Resize, VolumeRequest};
 
 use super::{
-    provisioning::{attributes, order},
+    provisioning::{attributes, volume_request},
     *,
 };
 
-impl Rig {
-    /// In GiB.
+impl AttachFixture {
+    /// Grows the disk, and gives its size. Both sizes are in GiB.
     pub(super) async fn grow(&self, disk: &str, gib: i64) -> Result<i64, CloudError> {
-        let resize = Resize { required_bytes: gib << 30, limit_bytes: None, usage: None };
+        let resize = Resize { required_bytes: gib << 30, limit_bytes: None, capability: None };
         Ok(self.cloud.resize_disk(&DiskId::new(disk), &resize, Secrets::NONE, Primary).await?.bytes >> 30)
     }
 
@@ -23,7 +23,7 @@ impl Rig {
 
 #[tokio::test]
 async fn what_azure_does_only_to_a_detached_disk_says_so_and_works_after_the_detach() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let shared = rig.add_disk(DiskSpec::new("shared").max_shares(2));
     for disk in [&rig.disk, &shared] {
         rig.attach(&rig.vm, disk).unwrap();
@@ -46,7 +46,7 @@ async fn what_azure_does_only_to_a_detached_disk_says_so_and_works_after_the_det
 
 #[tokio::test]
 async fn no_other_refusal_has_a_workload_stopped() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let disabled = || ArmError::new(409, "ReadOnlyDisabledSubscription", "The subscription is disabled.");
     let export = ArmError::new(409, "ChangeDiskSizeWhileActiveSasNotAllowed", "Cannot resize with an active SAS.");
     for (on, error, code) in [
@@ -61,11 +61,11 @@ async fn no_other_refusal_has_a_workload_stopped() {
 
 #[tokio::test]
 async fn a_size_over_the_quota_azures_largest_or_the_limit_is_out_of_range() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.configure(|options| options.disk_quota_gib = Some(50));
     assert_refused(rig.grow(&rig.disk, 51).await, Code::OutOfRange, "raise that quota");
     assert_refused(rig.grow(&rig.disk, i64::MAX >> 30).await, Code::OutOfRange, "at most 32767 GiB");
-    let odd = Resize { required_bytes: (40 << 30) + 1, limit_bytes: Some((40 << 30) + 2), usage: None };
+    let odd = Resize { required_bytes: (40 << 30) + 1, limit_bytes: Some((40 << 30) + 2), capability: None };
     let rounded = rig.cloud.resize_disk(&DiskId::new(&rig.disk), &odd, Secrets::NONE, Primary).await;
     assert_refused(rounded, Code::OutOfRange, "41 GiB");
     assert_eq!((rig.grow(&rig.disk, 50).await, rig.statuses(CallKind::DiskWrite)), (Ok(50), vec![409, 202]));
@@ -75,7 +75,7 @@ async fn a_size_over_the_quota_azures_largest_or_the_limit_is_out_of_range() {
 async fn an_uncertain_resize_is_sent_again_only_if_it_failed() {
     let failed = Fault::fail_operation(ArmError::internal());
     for (fault, then, writes) in [(Fault::drop_after_effect(), 64, 1), (failed.clone(), 64, 2), (failed, 32, 2)] {
-        let rig = Rig::new().await;
+        let rig = AttachFixture::new().await;
         rig.disturb_disk_write(fault);
         assert_eq!(kind(rig.grow(&rig.disk, 64).await), Some(ErrorKind::Uncertain));
         assert_eq!((rig.grow(&rig.disk, then).await, rig.writes().len()), (Ok(then), writes));
@@ -84,7 +84,7 @@ async fn an_uncertain_resize_is_sent_again_only_if_it_failed() {
 
 #[tokio::test]
 async fn a_resize_after_a_crash_waits_for_the_running_one_although_the_new_size_shows() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let held = rig.disturb_disk_write(Fault::hold_result());
     tokio::select! {
         outcome = rig.grow(&rig.disk, 64) => panic!("it ended before its operation: {outcome:?}"),
@@ -96,12 +96,12 @@ async fn a_resize_after_a_crash_waits_for_the_running_one_although_the_new_size_
 
 #[tokio::test]
 async fn a_volume_attributes_class_wins_at_creation_and_later_changes_only_what_it_names() {
-    let rig = Rig::new().await;
-    let class = order("pv", &[("storageAccountType", "Premium_LRS"), ("diskMBpsReadWrite", "150")]);
+    let rig = AttachFixture::new().await;
+    let class = volume_request("pv", &[("storageAccountType", "Premium_LRS"), ("diskMBpsReadWrite", "150")]);
     let mutable_parameters = attributes(&[("SKUNAME", "PremiumV2_LRS"), ("diskIOPSReadWrite", "3500")]);
-    let order = Order { mutable_parameters, ..class };
-    rig.create(&order).await.unwrap();
-    let (disk, stated) = (rig.handle(&order), rig.cloud.design(&order).unwrap().attributes);
+    let request = VolumeRequest { mutable_parameters, ..class };
+    rig.create(&request).await.unwrap();
+    let (disk, stated) = (rig.handle(&request), rig.cloud.resolve_volume(&request).unwrap().attributes);
     assert_eq!((&*stated["SKUNAME"], stated.get("storageAccountType")), ("PremiumV2_LRS", None));
     let settings = || rig.disk_spec(&disk).map(|spec| (spec.sku, spec.iops, spec.mbps)).unwrap();
     assert_eq!(settings(), (DiskSku::PremiumV2Lrs, Some(3500), Some(150)));
@@ -116,7 +116,7 @@ async fn a_volume_attributes_class_wins_at_creation_and_later_changes_only_what_
 
 #[tokio::test]
 async fn a_change_that_cannot_be_had_is_an_invalid_argument_that_names_its_cause() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let zrs = rig.add_disk(DiskSpec::new("zrs").sku(DiskSku::PremiumZrs));
     for (disk, parameter, words) in [
         (&rig.disk, ("cachingMode", "None"), "cachingMode is not supported: it can be set only for a new disk"),

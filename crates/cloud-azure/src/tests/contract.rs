@@ -4,23 +4,23 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use async_trait::async_trait;
-use diskmoor_cloud::contract::{self, Bench, Machine, Storage};
+use diskmoor_cloud::contract::{self, ContractCloud, NodeIds, Storage};
 use diskmoor_emulator::{BadDisk, Concurrent, FirstReply, ManagedBy, Repeat, UniformEtag};
 
 use super::*;
 
-struct AzureBench {
-    rig: Rig,
+struct AzureContractCloud {
+    rig: AttachFixture,
     spec: fn(u32) -> VmSpec,
     made: AtomicU32,
 }
 
-fn id(vm: &Machine) -> &str {
+fn id(vm: &NodeIds) -> &str {
     vm.provider_id.trim_start_matches("azure://")
 }
 
 #[async_trait]
-impl Bench for AzureBench {
+impl ContractCloud for AzureContractCloud {
     fn cloud(&self) -> &dyn Cloud {
         &self.rig.cloud
     }
@@ -29,9 +29,9 @@ impl Bench for AzureBench {
         &self.rig.authority
     }
 
-    async fn add_vm(&self) -> Machine {
+    async fn add_vm(&self) -> NodeIds {
         let vm = self.rig.add_vm((self.spec)(self.made.fetch_add(1, Ordering::Relaxed)));
-        Machine { provider_id: vm.provider_id, node_id: vm.computer_name.to_lowercase() }
+        NodeIds { provider_id: vm.provider_id, node_id: vm.computer_name.to_lowercase() }
     }
 
     async fn add_disk(&self, max_shares: u32) -> String {
@@ -39,7 +39,7 @@ impl Bench for AzureBench {
         self.rig.add_disk(DiskSpec::new(name).max_shares(max_shares).resource_group("Other_Group"))
     }
 
-    async fn delete_vm(&self, vm: &Machine) {
+    async fn delete_vm(&self, vm: &NodeIds) {
         self.rig.delete_vm(id(vm)).unwrap();
     }
 
@@ -47,11 +47,11 @@ impl Bench for AzureBench {
         self.rig.delete_disk(disk).unwrap();
     }
 
-    async fn attach_behind_our_back(&self, vm: &Machine, disk: &str) {
+    async fn attach_behind_our_back(&self, vm: &NodeIds, disk: &str) {
         self.rig.attach_at(id(vm), disk, 63).unwrap();
     }
 
-    async fn real_lun(&self, vm: &Machine, disk: &str) -> Option<Lun> {
+    async fn real_lun(&self, vm: &NodeIds, disk: &str) -> Option<Lun> {
         let attachment = self.rig.disks_on(id(vm)).into_iter().find(|attachment| attachment.disk == disk)?;
         Some(Lun::new(attachment.lun.try_into().unwrap()))
     }
@@ -68,11 +68,11 @@ impl Bench for AzureBench {
         self.rig.inject(Fault::fail_operation(ArmError::internal()).on(CallKind::DiskWrite).once());
     }
 
-    async fn has_memory(&self, vm: &Machine) -> bool {
+    async fn has_memory(&self, vm: &NodeIds) -> bool {
         !self.rig.power(id(vm)).unwrap().is_off()
     }
 
-    async fn suspend(&self, vm: &Machine) {
+    async fn suspend(&self, vm: &NodeIds) {
         self.rig.set_power(id(vm), emulator::Power::Hibernated).unwrap();
     }
 
@@ -89,7 +89,7 @@ impl Bench for AzureBench {
 }
 
 #[async_trait]
-impl Storage for Rig {
+impl Storage for AttachFixture {
     async fn disk_bytes(&self, disk: &str) -> i64 {
         i64::from(self.disk_spec(disk).unwrap().size_gib) << 30
     }
@@ -109,19 +109,23 @@ async fn holds(switches: Switches, changes: Value) {
         |number| VmSpec::flexible("Flex", format!("Flex_{number:08}")),
         |number| VmSpec::uniform("Pool_1", number),
     ];
-    let rig =
-        Rig::on(Site::new(Options { switches: switches.clone(), ..Options::default() }).await, changes.clone()).await;
+    let rig = AttachFixture::on(
+        TestCloud::new(Options { switches: switches.clone(), ..Options::default() }).await,
+        changes.clone(),
+    )
+    .await;
     contract::run_storage(&rig.cloud, &rig).await;
     for spec in kinds {
-        let site = Site::new(Options { switches: switches.clone(), page_size: 4, ..Options::default() }).await;
-        let rig = Rig::on(site, changes.clone()).await;
-        let bench = AzureBench { rig, spec, made: AtomicU32::new(30) };
-        contract::run(&bench).await;
-        assert_eq!(&role::needed_by(&bench.rig.journal()) - &role::granted(), [].into(), "missing from the role");
+        let test_cloud =
+            TestCloud::new(Options { switches: switches.clone(), page_size: 4, ..Options::default() }).await;
+        let rig = AttachFixture::on(test_cloud, changes.clone()).await;
+        let fixture = AzureContractCloud { rig, spec, made: AtomicU32::new(30) };
+        contract::run(&fixture).await;
+        assert_eq!(&role::needed_by(&fixture.rig.journal()) - &role::granted(), [].into(), "missing from the role");
     }
 }
 
-/// The other answer to every open question.
+/// The emulator's switches with the other answer to every open question about Azure.
 fn contrary(post: Post) -> Switches {
     Switches {
         post,

@@ -2,12 +2,13 @@
 
 use Code::*;
 use ErrorKind::*;
+use diskmoor_types::FailedDisk;
 
 use super::*;
 
-/// With an update that names `Data-1` and `Data-10`.
-fn catalogue(rig: &Rig) -> Vec<(ArmError, ErrorKind, Code, Blame)> {
-    let (disk, ours, some, none) = (&rig.disk, || blaming(&rig.disk), || Blame::SomeDisk, || Blame::NoDisk);
+/// The errors of an update that names `Data-1` and `Data-10`, with what each should be taken for.
+fn catalogue(rig: &AttachFixture) -> Vec<(ArmError, ErrorKind, Code, FailedDisk)> {
+    let (disk, ours, some, none) = (&rig.disk, || blaming(&rig.disk), || FailedDisk::Unnamed, || FailedDisk::None);
     let not_allowed = |message: &str| ArmError::new(409, "OperationNotAllowed", message);
     vec![
         (ArmError::conflict(), Retryable, Aborted, none()),
@@ -47,7 +48,7 @@ fn catalogue(rig: &Rig) -> Vec<(ArmError, ErrorKind, Code, Blame)> {
     ]
 }
 
-async fn pair(rig: &Rig) -> (Vm, Update) {
+async fn pair(rig: &AttachFixture) -> (Vm, Update) {
     let mut update = rig.attaching(&rig.disk, 0).await;
     update.attach.extend(rig.attaching(&rig.add_disk(DiskSpec::new("Data-10")), 1).await.attach);
     (rig.read(&rig.vm).await, update)
@@ -55,33 +56,33 @@ async fn pair(rig: &Rig) -> (Vm, Update) {
 
 #[tokio::test]
 async fn each_refusal_has_its_kind_code_and_culprit() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let (vm, update) = pair(&rig).await;
-    for (refusal, kind, code, blame) in catalogue(&rig) {
+    for (refusal, kind, code, failed_disk) in catalogue(&rig) {
         rig.inject(Fault::reject(refusal.clone()).once());
         let error = rig.cloud.update(&vm, &update, Primary).await.unwrap_err();
         assert!(error.message.contains(&refusal.code) && error.message.contains("VM node-a"), "{error}");
-        assert_eq!((error.kind, error.code, error.blame), (kind, code, blame), "{refusal}");
+        assert_eq!((error.kind, error.code, error.failed_disk), (kind, code, failed_disk), "{refusal}");
     }
 }
 
 #[tokio::test]
 async fn after_acceptance_each_is_uncertain_but_keeps_its_code_and_culprit() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let (_, update) = pair(&rig).await;
     let known = |case: &(ArmError, _, Code, _)| case.2 != Unavailable && !["BrandNew"].contains(&&*case.0.code);
-    for (refusal, _, code, blame) in catalogue(&rig).into_iter().filter(known) {
+    for (refusal, _, code, failed_disk) in catalogue(&rig).into_iter().filter(known) {
         let code = if refusal.message.contains("do not get on") { Internal } else { code };
         rig.replace_vm(&rig.vm).unwrap();
         rig.inject(Fault::fail_operation(refusal.clone()).once());
         let error = rig.apply(update.clone()).await.unwrap_err();
-        assert_eq!((error.kind, error.code, error.blame), (Uncertain, code, blame), "{refusal}");
+        assert_eq!((error.kind, error.code, error.failed_disk), (Uncertain, code, failed_disk), "{refusal}");
     }
 }
 
 #[tokio::test]
 async fn a_message_gives_the_cause_and_the_remedy_and_stays_the_same_between_attempts() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::reject(ArmError::too_many_disks(4)).once());
     assert_eq!(
         rig.attach_own().await.unwrap_err().message,
@@ -99,7 +100,7 @@ async fn a_message_gives_the_cause_and_the_remedy_and_stays_the_same_between_att
 
 #[tokio::test]
 async fn a_missing_permission_is_named_with_its_action_and_scope() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::reject(ArmError::forbidden("Microsoft.Compute/virtualMachines/write", &rig.vm.id)));
     let error = rig.attach_own().await.unwrap_err();
     assert_eq!((error.kind, error.code), (Final, PermissionDenied));
@@ -110,10 +111,10 @@ async fn a_missing_permission_is_named_with_its_action_and_scope() {
 
 #[tokio::test]
 async fn an_untrusted_server_is_sent_nothing_and_the_error_says_how_to_trust_it() {
-    let mut site = Site::new(Options::default()).await;
-    let other = Site::new(Options::default()).await;
-    site.env.ssl_cert_file.clone_from(&other.env.ssl_cert_file);
-    let rig = Rig::on(site, json!({})).await;
+    let mut test_cloud = TestCloud::new(Options::default()).await;
+    let other = TestCloud::new(Options::default()).await;
+    test_cloud.env.ssl_cert_file.clone_from(&other.env.ssl_cert_file);
+    let rig = AttachFixture::on(test_cloud, json!({})).await;
     let error = rig.cloud.disk(&DiskId::new(&rig.disk), Primary).await.unwrap_err();
     assert!(error.kind == Retryable && error.message.contains("SSL_CERT_FILE"), "{error:?}");
     assert!(rig.journal().is_empty());

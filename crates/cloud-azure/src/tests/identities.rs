@@ -12,13 +12,13 @@ use p12_keystore::Pkcs12Archive;
 use super::*;
 use crate::{Secret, config::endpoints::Endpoints, http, identity::transport::TokenTransport};
 
-/// One throw-away RSA key, exported by `openssl pkcs12` with and without `-legacy`. The first has its issuer too.
+/// A throw-away RSA key, exported by `openssl pkcs12` with and without `-legacy`. The first has its issuer too.
 const AES_P12: &[u8] = include_bytes!("../../testdata/aes.p12");
 const LEGACY_P12: &[u8] = include_bytes!("../../testdata/legacy.p12");
 const PASSWORD: &str = "test-only";
 
-async fn site() -> Site {
-    Site::new(Options::default()).await
+async fn test_cloud() -> TestCloud {
+    TestCloud::new(Options::default()).await
 }
 
 /// Makes one call that needs a token.
@@ -28,30 +28,30 @@ async fn call(cloud: &AzureCloud) -> Result<(), CloudError> {
     cloud.disk(&DiskId::new(&path), Primary).await.map(drop)
 }
 
-async fn sign_in(site: &Site, changes: Value) -> Result<(), CloudError> {
-    call(&site.connect(changes).await.unwrap()).await
+async fn sign_in(test_cloud: &TestCloud, changes: Value) -> Result<(), CloudError> {
+    call(&test_cloud.connect(changes).await.unwrap()).await
 }
 
-async fn complaint(site: &Site, changes: Value) -> String {
-    site.connect(changes).await.err().expect("it connected").to_string()
+async fn error_text(test_cloud: &TestCloud, changes: Value) -> String {
+    test_cloud.connect(changes).await.err().expect("it connected").to_string()
 }
 
 #[tokio::test]
 async fn one_token_is_fetched_on_first_use_and_shared() {
-    let site = site().await;
+    let test_cloud = test_cloud().await;
     for (tenant, path) in [("adfs", "/adfs/oauth2/token".to_owned()), (TENANT, format!("/{TENANT}/oauth2/v2.0/token"))]
     {
-        let cloud = site.connect(json!({"tenantId": tenant})).await.unwrap();
-        assert!(site.journal().is_empty());
+        let cloud = test_cloud.connect(json!({"tenantId": tenant})).await.unwrap();
+        assert!(test_cloud.journal().is_empty());
         assert!(join_all((0..5).map(|_| call(&cloud))).await.iter().all(Result::is_ok));
-        let sign_ins = site.drain_journal().into_iter().filter(|call| call.kind == CallKind::Token);
+        let sign_ins = test_cloud.drain_journal().into_iter().filter(|call| call.kind == CallKind::Token);
         assert_eq!(sign_ins.map(|call| call.path).collect::<Vec<_>>(), [path]);
     }
 }
 
 #[tokio::test]
 async fn a_rejected_token_is_refreshed_once() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let (vm, update) = (rig.read(&rig.vm).await, rig.attaching(&rig.disk, 0).await);
     rig.expire_tokens();
     rig.cloud.update(&vm, &update, Primary).await.unwrap();
@@ -63,7 +63,7 @@ async fn a_rejected_token_is_refreshed_once() {
 
 #[tokio::test]
 async fn a_failed_renewal_stops_no_call_until_the_old_token_expires() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     call(&rig.cloud).await.unwrap();
     let outage = rig.inject(Fault::reject(ArmError::internal()).on(CallKind::Token));
     pass_time(3400).await;
@@ -78,37 +78,37 @@ async fn a_failed_renewal_stops_no_call_until_the_old_token_expires() {
 
 #[tokio::test]
 async fn a_wrong_secret_is_named_as_the_cause_and_the_environment_overrides_it() {
-    let mut site = site().await;
-    let error = sign_in(&site, json!({"aadClientSecret": "hunter2"})).await.unwrap_err();
+    let mut test_cloud = test_cloud().await;
+    let error = sign_in(&test_cloud, json!({"aadClientSecret": "hunter2"})).await.unwrap_err();
     assert_eq!((error.kind, error.code), (ErrorKind::Final, Code::Unauthenticated));
     assert!(error.message.contains("the secret is wrong") && error.message.contains("aadClientSecret"), "{error}");
 
-    site.register_secret("from-env", "a&b=c+d é");
-    site.env.client_id = Some("from-env".into());
-    site.env.client_secret = Some(Secret::new("a&b=c+d é"));
-    site.env.tenant_id = Some(TENANT.into());
-    sign_in(&site, json!({"aadClientSecret": "hunter2", "tenantId": "wrong"})).await.unwrap();
+    test_cloud.register_secret("from-env", "a&b=c+d é");
+    test_cloud.env.client_id = Some("from-env".into());
+    test_cloud.env.client_secret = Some(Secret::new("a&b=c+d é"));
+    test_cloud.env.tenant_id = Some(TENANT.into());
+    sign_in(&test_cloud, json!({"aadClientSecret": "hunter2", "tenantId": "wrong"})).await.unwrap();
 }
 
 #[tokio::test]
 async fn workload_identity_comes_first_and_its_file_is_read_again_as_it_rotates() {
-    let mut site = site().await;
-    site.env.federated_token_file = Some(site.file("token", "first\n"));
-    site.register_federated_token(CLIENT_ID, "first");
-    let cloud = site.connect(json!({"tenantId": TENANT, "aadClientSecret": "wrong"})).await.unwrap();
+    let mut test_cloud = test_cloud().await;
+    test_cloud.env.federated_token_file = Some(test_cloud.file("token", "first\n"));
+    test_cloud.register_federated_token(CLIENT_ID, "first");
+    let cloud = test_cloud.connect(json!({"tenantId": TENANT, "aadClientSecret": "wrong"})).await.unwrap();
     call(&cloud).await.unwrap();
 
-    site.register_federated_token(CLIENT_ID, "second");
-    site.expire_tokens();
+    test_cloud.register_federated_token(CLIENT_ID, "second");
+    test_cloud.expire_tokens();
     assert!(call(&cloud).await.unwrap_err().message.contains("federated credential"));
-    let path = site.file("token", "second");
+    let path = test_cloud.file("token", "second");
     call(&cloud).await.unwrap();
 
-    site.env.federated_token_file = None;
+    test_cloud.env.federated_token_file = None;
     let from_file = json!({"useFederatedWorkloadIdentityExtension": true, "aadFederatedTokenFile": path});
-    sign_in(&site, from_file.clone()).await.unwrap();
+    sign_in(&test_cloud, from_file.clone()).await.unwrap();
     std::fs::remove_file(path).unwrap();
-    assert!(sign_in(&site, from_file).await.unwrap_err().message.contains("aadFederatedTokenFile"));
+    assert!(sign_in(&test_cloud, from_file).await.unwrap_err().message.contains("aadFederatedTokenFile"));
 }
 
 /// Sends the SDK's requests for the instance metadata service to the emulator.
@@ -126,25 +126,26 @@ impl HttpClient for ToEmulator {
 
 #[tokio::test]
 async fn a_managed_identity_is_chosen_by_client_id_by_resource_id_or_by_default() {
-    let site = site().await;
+    let test_cloud = test_cloud().await;
     let resource_id = "/subscriptions/s/resourceGroups/g/providers/Microsoft.ManagedIdentity/userAssignedIdentities/i";
-    site.register_managed_identity("kubelet", resource_id);
+    test_cloud.register_managed_identity("kubelet", resource_id);
     let sign_in = async |id: &str| {
-        let config = site.config(json!({"useManagedIdentityExtension": true, "userAssignedIdentityID": id}));
-        let http = http::client(site.env.ssl_cert_file.as_deref()).unwrap();
-        let endpoints = Endpoints::resolve(&config, &site.env, &http).await.unwrap();
-        let route = |transport| Arc::new(ToEmulator(transport, site.url().to_owned())) as _;
-        let cloud = AzureCloud::assemble(&config, &site.env, &endpoints, http, Authority::unlimited(), route).unwrap();
+        let config = test_cloud.config(json!({"useManagedIdentityExtension": true, "userAssignedIdentityID": id}));
+        let http = http::client(test_cloud.env.ssl_cert_file.as_deref()).unwrap();
+        let endpoints = Endpoints::resolve(&config, &test_cloud.env, &http).await.unwrap();
+        let route = |transport| Arc::new(ToEmulator(transport, test_cloud.url().to_owned())) as _;
+        let cloud =
+            AzureCloud::assemble(&config, &test_cloud.env, &endpoints, http, Authority::unlimited(), route).unwrap();
         assert!(cloud.uses_node_identity());
         call(&cloud).await
     };
-    site.inject(Fault::reject(ArmError::new(410, "gone", "Updating.")).on(CallKind::Token).once());
+    test_cloud.inject(Fault::reject(ArmError::new(410, "gone", "Updating.")).on(CallKind::Token).once());
     for id in ["", "kubelet", resource_id] {
         sign_in(id).await.unwrap();
     }
     let error = sign_in("stranger").await.unwrap_err();
     assert!(error.kind == ErrorKind::Final && error.message.contains("userAssignedIdentityID"), "{error:?}");
-    assert_eq!(site.statuses(CallKind::Token), [410, 200, 200, 200, 400]);
+    assert_eq!(test_cloud.statuses(CallKind::Token), [410, 200, 200, 200, 400]);
 }
 
 fn pem(label: &str, der: &[u8]) -> String {
@@ -153,15 +154,15 @@ fn pem(label: &str, der: &[u8]) -> String {
 
 #[tokio::test]
 async fn a_certificate_signs_in_from_pkcs12_or_pem_and_a_bad_one_names_its_key() {
-    let site = site().await;
+    let test_cloud = test_cloud().await;
     let archive = Pkcs12Archive::from_pkcs12(AES_P12, PASSWORD).unwrap();
     let [own, issuer] = [0, 1].map(|place| pem("CERTIFICATE", archive.certs[place].cert.as_der()));
-    site.register_certificate(CLIENT_ID, archive.certs[0].cert.as_der()).unwrap();
+    test_cloud.register_certificate(CLIENT_ID, archive.certs[0].cert.as_der()).unwrap();
     let key = archive.keys[0].key.as_der();
     // PKCS#8 puts 26 bytes before a PKCS#1 key of this size.
     let (pkcs8, pkcs1) = (pem("PRIVATE KEY", key), pem("RSA PRIVATE KEY", &key[26..]));
     let using = |content: &[u8], password: &str, tenant: &str| {
-        let path = site.file("certificate", content);
+        let path = test_cloud.file("certificate", content);
         json!({"aadClientSecret": null, "aadClientCertPath": path, "aadClientCertPassword": password, "tenantId": tenant})
     };
 
@@ -169,20 +170,20 @@ async fn a_certificate_signs_in_from_pkcs12_or_pem_and_a_bad_one_names_its_key()
     for (content, tenant) in
         [(AES_P12, TENANT), (LEGACY_P12, "adfs"), (chain.as_bytes(), TENANT), (key_first.as_bytes(), "adfs")]
     {
-        sign_in(&site, using(content, PASSWORD, tenant)).await.unwrap();
+        sign_in(&test_cloud, using(content, PASSWORD, tenant)).await.unwrap();
     }
 
-    let wrong = complaint(&site, using(AES_P12, "hunter2", TENANT)).await;
+    let wrong = error_text(&test_cloud, using(AES_P12, "hunter2", TENANT)).await;
     assert!(wrong.contains("`aadClientCertPassword`") && !wrong.contains("hunter2"), "{wrong}");
     for (content, cause) in [(own, "no private key"), (issuer + &pkcs8, "no certificate"), ("junk".into(), "neither")] {
-        let said = complaint(&site, using(content.as_bytes(), "", TENANT)).await;
+        let said = error_text(&test_cloud, using(content.as_bytes(), "", TENANT)).await;
         assert!(said.contains("`aadClientCertPath`") && said.contains(cause), "{said}");
     }
 }
 
 #[tokio::test]
 async fn what_signing_in_lacks_is_named_before_any_call() {
-    let site = site().await;
+    let test_cloud = test_cloud().await;
     for (changes, key) in [
         (json!({"tenantId": null}), "`tenantId`"),
         (json!({"tenantId": "../other"}), "`tenantId`"),
@@ -190,55 +191,55 @@ async fn what_signing_in_lacks_is_named_before_any_call() {
         (json!({"aadClientSecret": null}), "`aadClientSecret`"),
         (json!({"useFederatedWorkloadIdentityExtension": true}), "`aadFederatedTokenFile`"),
     ] {
-        let said = complaint(&site, changes).await;
+        let said = error_text(&test_cloud, changes).await;
         assert!(said.starts_with("azure.json: ") && said.contains(key), "{said}");
     }
-    assert!(site.journal().is_empty());
+    assert!(test_cloud.journal().is_empty());
 }
 
 #[tokio::test]
 async fn a_resource_manager_endpoint_is_asked_for_the_others() {
-    let mut site = site().await;
-    site.env.environment_file = None;
+    let mut test_cloud = test_cloud().await;
+    test_cloud.env.environment_file = None;
     for cloud in ["AzureStackCloud", "AzurePublicCloud", "Ours", ""] {
-        sign_in(&site, json!({"cloud": cloud, "resourceManagerEndpoint": site.url()})).await.unwrap();
+        sign_in(&test_cloud, json!({"cloud": cloud, "resourceManagerEndpoint": test_cloud.url()})).await.unwrap();
     }
-    assert_eq!(site.statuses(CallKind::Discovery), [200; 4]);
-    let said = complaint(&site, json!({"resourceManagerEndpoint": format!("{}/typo", site.url())})).await;
+    assert_eq!(test_cloud.statuses(CallKind::Discovery), [200; 4]);
+    let said = error_text(&test_cloud, json!({"resourceManagerEndpoint": format!("{}/typo", test_cloud.url())})).await;
     assert!(said.contains("`resourceManagerEndpoint`"), "{said}");
 }
 
 #[tokio::test]
 async fn azure_stack_without_its_endpoints_is_an_error_and_not_public_azure() {
-    let mut site = site().await;
-    let partial = json!({"resourceManagerEndpoint": site.url(), "activeDirectoryEndpoint": site.url()});
+    let mut test_cloud = test_cloud().await;
+    let partial = json!({"resourceManagerEndpoint": test_cloud.url(), "activeDirectoryEndpoint": test_cloud.url()});
     let plain = json!({"resourceManagerEndpoint": "http://127.0.0.1:1"});
     for (file, named) in [
         (None, "AZURE_ENVIRONMENT_FILEPATH"),
-        (Some(site.folder.path().join("absent")), "AZURE_ENVIRONMENT_FILEPATH"),
-        (Some(site.file("partial", partial.to_string())), "`tokenAudience`"),
-        (Some(site.file("plain", plain.to_string())), "https://"),
+        (Some(test_cloud.folder.path().join("absent")), "AZURE_ENVIRONMENT_FILEPATH"),
+        (Some(test_cloud.file("partial", partial.to_string())), "`tokenAudience`"),
+        (Some(test_cloud.file("plain", plain.to_string())), "https://"),
     ] {
-        site.env.environment_file = file;
-        let said = complaint(&site, json!({})).await;
+        test_cloud.env.environment_file = file;
+        let said = error_text(&test_cloud, json!({})).await;
         assert!(said.contains(named), "{said}");
     }
-    site.env.ssl_cert_file = Some(site.file("ca", "junk"));
-    assert!(complaint(&site, json!({})).await.contains("SSL_CERT_FILE"));
+    test_cloud.env.ssl_cert_file = Some(test_cloud.file("ca", "junk"));
+    assert!(error_text(&test_cloud, json!({})).await.contains("SSL_CERT_FILE"));
 }
 
 #[tokio::test]
 async fn no_secret_token_or_signature_reaches_a_log_or_an_error_at_any_level() {
-    let mut site = site().await;
-    let log = site.file("log", "");
+    let mut test_cloud = test_cloud().await;
+    let log = test_cloud.file("log", "");
     let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
     let writer = Arc::new(std::fs::OpenOptions::new().append(true).open(&log).unwrap());
     tracing::subscriber::set_global_default(subscriber.with_ansi(false).with_writer(writer).finish()).unwrap();
 
-    let secret = site.client_secret();
-    site.env.client_secret = Some(Secret::new(&secret));
-    let mut shown = format!("{:?} {:?}", site.config(json!({"aadClientCertPassword": secret})), site.env);
-    let rig = Rig::on(site, json!({})).await;
+    let secret = test_cloud.client_secret();
+    test_cloud.env.client_secret = Some(Secret::new(&secret));
+    let mut shown = format!("{:?} {:?}", test_cloud.config(json!({"aadClientCertPassword": secret})), test_cloud.env);
+    let rig = AttachFixture::on(test_cloud, json!({})).await;
     rig.inject(Fault::drop_request().on(CallKind::Poll).once());
     rig.attach_own().await.unwrap();
     let bearer = rig.cloud.inventory.arm.tokens.bearer().await.unwrap();

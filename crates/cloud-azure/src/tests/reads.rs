@@ -6,7 +6,7 @@ use super::*;
 
 #[tokio::test]
 async fn a_read_is_tried_three_times_and_no_more() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::drop_request().on(CallKind::Read).once());
     rig.inject(Fault::reject(ArmError::internal()).on(CallKind::Read).once());
     rig.read(&rig.vm).await;
@@ -19,7 +19,7 @@ async fn a_read_is_tried_three_times_and_no_more() {
 
 #[tokio::test]
 async fn only_arms_own_not_found_means_absent() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let read = async |status, code| {
         rig.inject(Fault::reject(ArmError::new(status, code, "Not found.")).on(CallKind::Read).once());
         rig.cloud.disk(&DiskId::new(&rig.disk), Primary).await
@@ -34,32 +34,32 @@ async fn only_arms_own_not_found_means_absent() {
 
 #[tokio::test]
 async fn a_survey_lists_each_group_and_scale_set_page_by_page() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.configure(|options| options.page_size = 4);
     let specs = (0..7).flat_map(|number| {
         let elsewhere = VmSpec::standalone(format!("vm-{number}")).resource_group("Elsewhere");
         [VmSpec::uniform("Pool", number), VmSpec::flexible("Flex", format!("flex-{number}")), elsewhere]
     });
     let vms: Vec<_> = specs.map(|spec| rig.add_vm(spec)).collect();
-    let survey = rig.cloud.survey(&vms.iter().map(|vm| VmId::new(&vm.id)).collect::<Vec<_>>()).await;
-    let seen: Vec<_> = survey.into_iter().map(|(_, vm)| vm.unwrap().unwrap().unique_id).collect();
+    let list_vms = rig.cloud.list_vms(&vms.iter().map(|vm| VmId::new(&vm.id)).collect::<Vec<_>>()).await;
+    let seen: Vec<_> = list_vms.into_iter().map(|(_, vm)| vm.unwrap().unwrap().unique_id).collect();
     assert_eq!(seen, vms.into_iter().map(|vm| vm.vm_id).collect::<Vec<_>>());
     assert_eq!(rig.statuses(CallKind::Read), [200; 6]);
 }
 
 #[tokio::test]
 async fn one_scale_set_that_cannot_be_listed_does_not_hide_the_others() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let specs = [("a", 0), ("a", 1), ("b", 0), ("b", 1)].map(|(set, number)| VmSpec::uniform(set, number));
     let ids = specs.map(|spec| VmId::new(&rig.add_vm(spec).id));
     rig.inject(Fault::reject(ArmError::forbidden("read", "one of them")).on(CallKind::Read).once());
-    let readable: Vec<_> = rig.cloud.survey(&ids).await.iter().map(|(_, vm)| matches!(vm, Ok(Some(_)))).collect();
+    let readable: Vec<_> = rig.cloud.list_vms(&ids).await.iter().map(|(_, vm)| matches!(vm, Ok(Some(_)))).collect();
     assert!(readable == [true, true, false, false] || readable == [false, false, true, true], "{readable:?}");
 }
 
 #[tokio::test]
 async fn a_node_is_found_by_host_name_or_vm_name_and_never_guessed() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let instance = rig.add_vm(VmSpec::uniform("Pool", 71));
     rig.add_vm(VmSpec::uniform("Unrelated", 0));
     let find = async |name| rig.cloud.find_vm(name, Primary).await;
@@ -77,18 +77,18 @@ async fn a_node_is_found_by_host_name_or_vm_name_and_never_guessed() {
 #[tokio::test]
 async fn a_wrong_resource_group_is_an_error_and_not_a_missing_node() {
     let switches = Switches { resource_group_not_found: true, ..Switches::default() };
-    let site = Site::new(Options { switches, ..Options::default() }).await;
-    let rig = Rig::on(site, json!({"resourceGroup": "typo"})).await;
+    let test_cloud = TestCloud::new(Options { switches, ..Options::default() }).await;
+    let rig = AttachFixture::on(test_cloud, json!({"resourceGroup": "typo"})).await;
     let error = rig.cloud.find_vm("node-a", Primary).await.unwrap_err();
     assert!(error.message.contains("resourceGroup"), "{error}");
 }
 
-fn sku_calls(rig: &Rig) -> usize {
+fn sku_calls(rig: &AttachFixture) -> usize {
     rig.journal().iter().filter(|call| call.path.ends_with("/skus")).count()
 }
 
 /// A caller may be told `None` while the list is still on its way.
-async fn eventual_slots(rig: &Rig, vm: &Vm) -> u32 {
+async fn eventual_slots(rig: &AttachFixture, vm: &Vm) -> u32 {
     let asking = async {
         loop {
             match rig.cloud.slots(vm).await {
@@ -102,7 +102,7 @@ async fn eventual_slots(rig: &Rig, vm: &Vm) -> u32 {
 
 #[tokio::test]
 async fn many_callers_share_one_fetch_of_the_sku_list_even_without_a_configured_location() {
-    let rig = Rig::on(Site::new(Options::default()).await, json!({"location": null})).await;
+    let rig = AttachFixture::on(TestCloud::new(Options::default()).await, json!({"location": null})).await;
     let small = rig.read(&rig.add_vm(VmSpec::uniform("pool", 0).size("Standard_D2s_v5"))).await;
     let unlisted = rig.read(&rig.add_vm(VmSpec::standalone("odd").size("Standard_Odd"))).await;
     assert_eq!(join_all((0..20).map(|_| eventual_slots(&rig, &small))).await, [4; 20]);
@@ -113,7 +113,7 @@ async fn many_callers_share_one_fetch_of_the_sku_list_even_without_a_configured_
 
 #[tokio::test]
 async fn a_failed_sku_list_gives_no_number_and_is_asked_for_again_only_later() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let vm = rig.read(&rig.vm).await;
     let refusal = rig.inject(Fault::reject(ArmError::forbidden("skus/read", "/")).on(CallKind::Read).once());
     for _ in 0..3 {
@@ -127,7 +127,7 @@ async fn a_failed_sku_list_gives_no_number_and_is_asked_for_again_only_later() {
 
 #[tokio::test]
 async fn a_slow_sku_list_holds_up_nobody_and_is_used_when_it_comes() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let vm = rig.read(&rig.vm).await;
     let slow = rig.inject(Fault::hold_request().on(CallKind::Read));
     let (slots, ()) = tokio::join!(rig.cloud.slots(&vm), async {
@@ -141,7 +141,7 @@ async fn a_slow_sku_list_holds_up_nobody_and_is_used_when_it_comes() {
 
 #[tokio::test]
 async fn the_probe_is_one_read_that_needs_no_disk_and_fails_without_the_role() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     assert_eq!(rig.cloud.probe().await, Ok(()));
     rig.inject(Fault::reject(ArmError::forbidden("read", "/")).on(CallKind::Read));
     assert_eq!(rig.cloud.probe().await.unwrap_err().code, Code::PermissionDenied);

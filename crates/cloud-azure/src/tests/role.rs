@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use diskmoor_cloud::Secrets;
-use diskmoor_core::snapshot::SnapshotOrder;
+use diskmoor_types::SnapshotRequest;
 
-use super::{provisioning::order, *};
+use super::{provisioning::volume_request, *};
 
 const DEFAULT: &str = include_str!("../../../../deploy/azure-role.json");
 const POWER_OFF: &str = include_str!("../../../../deploy/azure-role-power-off.json");
@@ -37,12 +37,12 @@ pub(super) fn needed_by(calls: &[emulator::Call]) -> BTreeSet<String> {
 
 #[tokio::test]
 async fn the_shipped_roles_grant_exactly_the_clients_calls_and_the_default_one_stops_no_vm() {
-    let (rig, order) = (Rig::new().await, order("pv", &[]));
-    let handle = rig.cloud.design(&order).unwrap().handle;
-    rig.cloud.create_disk(&order, &handle, Secrets::NONE, Primary).await.unwrap();
+    let (rig, request) = (AttachFixture::new().await, volume_request("pv", &[]));
+    let handle = rig.cloud.resolve_volume(&request).unwrap().handle;
+    rig.cloud.create_disk(&request, &handle, Secrets::NONE, Primary).await.unwrap();
     for vm in [rig.vm.clone(), rig.add_vm(VmSpec::uniform("pool", 0))] {
         rig.cloud.find_vm(&vm.computer_name, Primary).await.unwrap().unwrap();
-        rig.cloud.survey(&[VmId::new(&vm.id)]).await;
+        rig.cloud.list_vms(&[VmId::new(&vm.id)]).await;
         rig.cloud.slots(&rig.read(&vm).await).await.unwrap();
         // A repeated attach is sent as a list.
         for update in [rig.attaching(&handle, 0).await, rig.attaching(&handle, 0).await, detaching(&handle, false)] {
@@ -50,8 +50,8 @@ async fn the_shipped_roles_grant_exactly_the_clients_calls_and_the_default_one_s
         }
         rig.cloud.power_off(&VmId::new(&vm.id), None, Primary).await.unwrap();
     }
-    let order = SnapshotOrder { name: "snapshot".into(), source: handle.clone(), ..SnapshotOrder::default() };
-    let snapshot = rig.cloud.create_snapshot(&order, Secrets::NONE, Primary).await.unwrap();
+    let request = SnapshotRequest { name: "snapshot".into(), source: handle.clone(), ..SnapshotRequest::default() };
+    let snapshot = rig.cloud.create_snapshot(&request, Secrets::NONE, Primary).await.unwrap();
     rig.cloud.delete_snapshot(&snapshot.handle, Secrets::NONE, Primary).await.unwrap();
     rig.cloud.delete_disk(&DiskId::new(&handle), None, Secrets::NONE, Primary).await.unwrap();
     let mut needed = needed_by(&rig.journal());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use diskmoor_core::cloud::Priority::Fence;
+use diskmoor_types::Priority::Fence;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncBufReadExt as _, AsyncReadExt as _, AsyncWriteExt as _, BufReader},
@@ -15,18 +15,18 @@ use crate::{config::endpoints::Endpoints, http};
 
 const COMPUTE: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute";
 
-struct Heard {
+struct ReceivedRequest {
     /// The request line and the headers.
     head: String,
     body: Value,
     at: Instant,
 }
 
-/// Gives its answers in order. Tokens still come from an emulator.
+/// A server that gives its answers in order. Tokens still come from an emulator.
 struct Script {
     cloud: AzureCloud,
-    heard: Arc<Mutex<Vec<Heard>>>,
-    site: Site,
+    heard: Arc<Mutex<Vec<ReceivedRequest>>>,
+    test_cloud: TestCloud,
 }
 
 fn answer(status: u16, headers: &str, body: impl ToString) -> String {
@@ -35,16 +35,19 @@ fn answer(status: u16, headers: &str, body: impl ToString) -> String {
 }
 
 impl Script {
-    async fn new(answers: impl FnOnce(&Site) -> Vec<String>) -> Self {
-        let (site, listener) = (Site::new(Options::default()).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let (config, http) = (site.config(json!({})), http::client(site.env.ssl_cert_file.as_deref()).unwrap());
-        let mut endpoints = Endpoints::resolve(&config, &site.env, &http).await.unwrap();
+    async fn new(answers: impl FnOnce(&TestCloud) -> Vec<String>) -> Self {
+        let (test_cloud, listener) =
+            (TestCloud::new(Options::default()).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let (config, http) =
+            (test_cloud.config(json!({})), http::client(test_cloud.env.ssl_cert_file.as_deref()).unwrap());
+        let mut endpoints = Endpoints::resolve(&config, &test_cloud.env, &http).await.unwrap();
         endpoints.arm = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
         let direct = |transport| Arc::new(transport) as _;
-        let cloud = AzureCloud::assemble(&config, &site.env, &endpoints, http, Authority::unlimited(), direct).unwrap();
+        let cloud =
+            AzureCloud::assemble(&config, &test_cloud.env, &endpoints, http, Authority::unlimited(), direct).unwrap();
         let heard = Arc::default();
-        tokio::spawn(serve(listener, answers(&site), Arc::clone(&heard)));
-        Self { cloud, heard, site }
+        tokio::spawn(serve(listener, answers(&test_cloud), Arc::clone(&heard)));
+        Self { cloud, heard, test_cloud }
     }
 
     async fn vm(&self) -> Vm {
@@ -60,7 +63,7 @@ impl Script {
     }
 }
 
-async fn serve(listener: TcpListener, answers: Vec<String>, heard: Arc<Mutex<Vec<Heard>>>) {
+async fn serve(listener: TcpListener, answers: Vec<String>, heard: Arc<Mutex<Vec<ReceivedRequest>>>) {
     for answer in answers {
         let mut stream = BufReader::new(listener.accept().await.unwrap().0);
         let mut head = String::new();
@@ -68,7 +71,11 @@ async fn serve(listener: TcpListener, answers: Vec<String>, heard: Arc<Mutex<Vec
         let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         let mut body = vec![0; length.unwrap_or(0)];
         stream.read_exact(&mut body).await.unwrap();
-        heard.lock().push(Heard { head, body: serde_json::from_slice(&body).unwrap_or_default(), at: Instant::now() });
+        heard.lock().push(ReceivedRequest {
+            head,
+            body: serde_json::from_slice(&body).unwrap_or_default(),
+            at: Instant::now(),
+        });
         stream.write_all(answer.as_bytes()).await.unwrap();
     }
 }
@@ -177,27 +184,30 @@ async fn without_an_operation_on_arms_origin_the_vm_is_watched_and_must_show_our
         ("location", vm("Succeeded", json!([])), Some(ErrorKind::Uncertain)),
         ("x-nothing", vm("Failed", json!([entry("new", 1)])), Some(ErrorKind::Uncertain)),
     ] {
-        let script = Script::new(|site| {
-            let accepted = answer(202, &format!("{link}: {}/operations/1\r\n", site.url()), "");
+        let script = Script::new(|test_cloud| {
+            let accepted = answer(202, &format!("{link}: {}/operations/1\r\n", test_cloud.url()), "");
             vec![vm("Succeeded", json!([])), new_disk(), accepted, vm("Updating", json!([entry("new", 1)])), ending]
         })
         .await;
         assert_eq!(kind(script.attach(Vec::new()).await), expected);
         assert_eq!(script.heard.lock().len(), 5);
-        assert!(script.site.journal().iter().all(|call| call.kind == CallKind::Token), "the token left ARM's origin");
+        assert!(
+            script.test_cloud.journal().iter().all(|call| call.kind == CallKind::Token),
+            "the token left ARM's origin"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_next_link_or_a_redirect_to_another_origin_is_not_followed() {
-    let script = Script::new(|site| {
-        let page = json!({"value": [], "nextLink": format!("{}/next", site.url())});
-        vec![answer(200, "", page), answer(307, &format!("location: {}/moved\r\n", site.url()), "")]
+    let script = Script::new(|test_cloud| {
+        let page = json!({"value": [], "nextLink": format!("{}/next", test_cloud.url())});
+        vec![answer(200, "", page), answer(307, &format!("location: {}/moved\r\n", test_cloud.url()), "")]
     })
     .await;
     assert!(script.cloud.find_vm("a", Primary).await.is_err());
     assert!(script.cloud.vm(&VmId::new(&vm_id()), Primary).await.is_err());
-    assert!(script.site.journal().iter().all(|call| call.kind == CallKind::Token), "the token left ARM's origin");
+    assert!(script.test_cloud.journal().iter().all(|call| call.kind == CallKind::Token), "the token left ARM's origin");
 }
 
 #[tokio::test]
@@ -215,8 +225,8 @@ async fn an_answer_that_is_not_azures_is_an_error() {
 async fn a_vm_that_a_list_lacks_is_read_on_its_own_before_it_counts_as_absent() {
     let absent = answer(404, "", json!({"error": {"code": "ResourceNotFound"}}));
     let script = Script::new(|_| vec![answer(200, "", json!({"value": []})), vm("Succeeded", json!([])), absent]).await;
-    let survey = script.cloud.survey(&[VmId::new(&vm_id()), VmId::new(&format!("{}b", vm_id()))]).await;
-    assert!(matches!(survey[..], [(_, Ok(Some(_))), (_, Ok(None))]), "{survey:?}");
+    let list_vms = script.cloud.list_vms(&[VmId::new(&vm_id()), VmId::new(&format!("{}b", vm_id()))]).await;
+    assert!(matches!(list_vms[..], [(_, Ok(Some(_))), (_, Ok(None))]), "{list_vms:?}");
 }
 
 #[tokio::test]

@@ -1,21 +1,18 @@
 //! Snapshots, restores and clones, through refusals and faults.
 
 use diskmoor_cloud::Secrets;
-use diskmoor_core::{
-    cloud::Priority::Upkeep,
-    order::{Order, Original},
-    snapshot::{Snapshot, SnapshotOrder},
-};
 use diskmoor_emulator::{DiskSku, OTHER_LOCATION};
+use diskmoor_types::Priority::Background;
+use diskmoor_types::{ContentSource, Snapshot, SnapshotRequest, VolumeRequest};
 
 use super::{
-    provisioning::{attributes, in_zone, order},
+    provisioning::{attributes, in_zone, volume_request},
     *,
 };
 
-const ABROAD: &[(&str, &str)] = &[("location", OTHER_LOCATION)];
+const IN_OTHER_LOCATION: &[(&str, &str)] = &[("location", OTHER_LOCATION)];
 
-impl Rig {
+impl AttachFixture {
     pub(super) async fn take(&self, name: &str, disk: &str, class: &[(&str, &str)]) -> Result<Snapshot, CloudError> {
         self.pursue(name, disk, class, None).await
     }
@@ -27,7 +24,7 @@ impl Rig {
         class: &[(&str, &str)],
         known: Option<&str>,
     ) -> Result<Snapshot, CloudError> {
-        let order = SnapshotOrder {
+        let request = SnapshotRequest {
             known: known.map(Into::into),
             name: name.into(),
             source: disk.into(),
@@ -36,19 +33,19 @@ impl Rig {
             snapshot_name: "nightly".into(),
             content_name: "content".into(),
         };
-        self.cloud.create_snapshot(&order, Secrets::NONE, Upkeep).await
+        self.cloud.create_snapshot(&request, Secrets::NONE, Background).await
     }
 
     async fn is_ready(&self, handle: &str) -> Result<Option<bool>, CloudError> {
-        Ok(self.cloud.snapshot(handle, Secrets::NONE, Upkeep).await?.map(|snapshot| snapshot.ready))
+        Ok(self.cloud.snapshot(handle, Secrets::NONE, Background).await?.map(|snapshot| snapshot.ready))
     }
 
     async fn discard(&self, handle: &str) -> Result<(), CloudError> {
-        self.cloud.delete_snapshot(handle, Secrets::NONE, Upkeep).await
+        self.cloud.delete_snapshot(handle, Secrets::NONE, Background).await
     }
 
     async fn holding_snapshots() -> Self {
-        Self::on(Site::new(Options { hold_snapshots: true, ..Options::default() }).await, json!({})).await
+        Self::on(TestCloud::new(Options { hold_snapshots: true, ..Options::default() }).await, json!({})).await
     }
 
     fn snapshot_names(&self) -> Vec<String> {
@@ -58,11 +55,11 @@ impl Rig {
 
 #[tokio::test]
 async fn a_snapshot_has_upstreams_defaults_and_tags_and_follows_its_class() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let disk = rig.add_disk(DiskSpec::new("d").resource_group("Disks"));
     let plain = rig.take("a", &disk, &[("location", "West Europe")]).await.unwrap();
     assert!(plain.ready && plain.taken.is_some() && plain.handle.contains("/resourceGroups/disks/"), "{plain:?}");
-    assert_eq!(rig.cloud.snapshot(&plain.handle, Secrets::NONE, Upkeep).await, Ok(Some(plain.clone())));
+    assert_eq!(rig.cloud.snapshot(&plain.handle, Secrets::NONE, Background).await, Ok(Some(plain.clone())));
     let real = rig.snapshot(&plain.handle).unwrap();
     let tags = json!({
         "k8s-azure-created-by": "kubernetes-azure-dd",
@@ -79,7 +76,7 @@ async fn a_snapshot_has_upstreams_defaults_and_tags_and_follows_its_class() {
 
 #[tokio::test]
 async fn a_class_or_a_name_that_cannot_work_is_refused_before_any_write() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     for (key, value) in [
         ("incremantal", "true"),
         ("incremental", "no"),
@@ -94,7 +91,7 @@ async fn a_class_or_a_name_that_cannot_work_is_refused_before_any_write() {
         assert_refused(rig.take("a", &rig.disk, &[(key, value)]).await, Code::InvalidArgument, &words);
     }
     assert_refused(rig.take("../a", &rig.disk, &[]).await, Code::InvalidArgument, "name");
-    let full = rig.take("a", &rig.disk, &[ABROAD[0], ("incremental", "false")]).await;
+    let full = rig.take("a", &rig.disk, &[IN_OTHER_LOCATION[0], ("incremental", "false")]).await;
     assert_refused(full, Code::InvalidArgument, "another region");
     assert_refused(rig.discard(&rig.disk).await, Code::InvalidArgument, "not the id of an Azure snapshot");
     assert_eq!(rig.writes(), [""; 0]);
@@ -102,13 +99,14 @@ async fn a_class_or_a_name_that_cannot_work_is_refused_before_any_write() {
 
 #[tokio::test]
 async fn a_snapshot_is_not_ready_or_restored_until_it_is_complete_even_with_instant_access() {
-    let rig = Rig::holding_snapshots().await;
+    let rig = AttachFixture::holding_snapshots().await;
     let disk = rig.add_disk(DiskSpec::new("v2").sku(DiskSku::PremiumV2Lrs));
     let instant = rig.take("instant", &disk, &[("instantAccessDurationMinutes", "60")]).await.unwrap();
     let slow = rig.take("slow", &disk, &[]).await.unwrap();
     assert_eq!((instant.ready, slow.ready), (false, false));
     assert!(rig.snapshot(&instant.handle).unwrap().ready, "instant access was not asked for");
-    let restore = Order { source: Some(Original::Snapshot(slow.handle.clone())), ..order("pv", &[]) };
+    let restore =
+        VolumeRequest { source: Some(ContentSource::Snapshot(slow.handle.clone())), ..volume_request("pv", &[]) };
     for (percent, ready) in [(99, false), (100, true)] {
         rig.set_completion(&slow.handle, percent).unwrap();
         assert_eq!(rig.take("slow", &disk, &[]).await, Ok(Snapshot { ready, ..slow.clone() }));
@@ -120,7 +118,7 @@ async fn a_snapshot_is_not_ready_or_restored_until_it_is_complete_even_with_inst
 
 #[tokio::test]
 async fn a_lost_answer_makes_no_second_snapshot_and_a_failed_one_is_cleared_away() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let disturb = |fault: Fault| rig.inject(fault.on(CallKind::SnapshotWrite).once());
     disturb(Fault::drop_after_effect());
     assert_eq!(kind(rig.take("lost", &rig.disk, &[]).await), Some(ErrorKind::Uncertain));
@@ -136,7 +134,7 @@ async fn a_lost_answer_makes_no_second_snapshot_and_a_failed_one_is_cleared_away
 
 #[tokio::test]
 async fn a_snapshot_that_fails_while_it_fills_is_cut_again_only_if_it_was_never_reported() {
-    let rig = Rig::holding_snapshots().await;
+    let rig = AttachFixture::holding_snapshots().await;
     let handle = rig.take("a", &rig.disk, &[]).await.unwrap().handle;
     rig.grow(&rig.disk, 64).await.unwrap();
     assert_refused(rig.pursue("a", &rig.disk, &[], Some(&handle)).await, Code::Internal, "take another");
@@ -148,8 +146,8 @@ async fn a_snapshot_that_fails_while_it_fills_is_cut_again_only_if_it_was_never_
 
 #[tokio::test]
 async fn a_reported_snapshot_is_not_cut_again_when_its_class_is_edited_or_it_is_deleted() {
-    for class in [&[], ABROAD] {
-        let rig = Rig::holding_snapshots().await;
+    for class in [&[], IN_OTHER_LOCATION] {
+        let rig = AttachFixture::holding_snapshots().await;
         rig.add_disk(DiskSpec::new("neighbour").resource_group("other"));
         let first = rig.take("a", &rig.disk, class).await.unwrap();
         let edited = [("resourceGroup", "other")];
@@ -162,7 +160,7 @@ async fn a_reported_snapshot_is_not_cut_again_when_its_class_is_edited_or_it_is_
 
 #[tokio::test]
 async fn a_disk_does_not_grow_under_an_incomplete_snapshot_in_any_resource_group() {
-    let rig = Rig::holding_snapshots().await;
+    let rig = AttachFixture::holding_snapshots().await;
     let [disk, other] = ["v2", "other"].map(|name| DiskSpec::new(name).sku(DiskSku::PremiumV2Lrs).resource_group("g"));
     let (disk, other) = (rig.add_disk(disk), rig.add_disk(other));
     let class = [("instantAccessDurationMinutes", "60"), ("resourceGroup", emulator::RESOURCE_GROUP)];
@@ -176,7 +174,7 @@ async fn a_disk_does_not_grow_under_an_incomplete_snapshot_in_any_resource_group
 /// Were it uncertain, the VolumeSnapshot could not be deleted.
 #[tokio::test]
 async fn a_snapshot_that_the_identity_may_not_read_is_refused_for_good_without_proof_of_absence() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let unseen = rig.take("a", &rig.disk, &[("subscriptionID", "other"), ("resourceGroup", "g")]).await;
     assert_refused(unseen, Code::PermissionDenied, "SubscriptionNotFound");
     rig.inject(Fault::reject(ArmError::forbidden("read", "snapshots")).on(CallKind::Read).snapshots());
@@ -186,12 +184,13 @@ async fn a_snapshot_that_the_identity_may_not_read_is_refused_for_good_without_p
 #[tokio::test]
 async fn a_snapshot_for_another_region_has_one_handle_throughout_and_leaves_nothing_behind() {
     for deleted_after in 1..=3 {
-        let rig = Rig::holding_snapshots().await;
+        let rig = AttachFixture::holding_snapshots().await;
         let mut handles = Vec::new();
         for names in [&["local_a"][..], &["a", "local_a"], &["a"]].into_iter().take(deleted_after) {
             rig.snapshots().iter().for_each(|snapshot| rig.set_completion(&snapshot.id, 100).unwrap());
             for _ in 0..2 {
-                let snapshot = rig.pursue("a", &rig.disk, ABROAD, handles.first().map(String::as_str)).await.unwrap();
+                let snapshot =
+                    rig.pursue("a", &rig.disk, IN_OTHER_LOCATION, handles.first().map(String::as_str)).await.unwrap();
                 assert_eq!(rig.snapshot_names(), names);
                 assert_eq!(snapshot.ready, names == ["a"]);
                 assert_eq!(rig.is_ready(&snapshot.handle).await, Ok(Some(snapshot.ready)));
@@ -208,7 +207,7 @@ async fn a_snapshot_for_another_region_has_one_handle_throughout_and_leaves_noth
 
 #[tokio::test]
 async fn someone_elses_snapshot_with_our_local_name_is_left_alone() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let handle = rig.add_snapshot("a", &rig.disk).unwrap();
     rig.add_snapshot("local_a", &rig.disk).unwrap();
     rig.discard(&handle).await.unwrap();
@@ -217,14 +216,16 @@ async fn someone_elses_snapshot_with_our_local_name_is_left_alone() {
 
 #[tokio::test]
 async fn a_clone_is_in_its_sources_zone_a_restore_in_its_pods_and_neither_is_smaller_than_its_source() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let disk = rig.add_disk(DiskSpec::new("zonal").zone("1"));
     let snapshot = rig.add_snapshot("a", &disk).unwrap();
-    for (pv, source, zone) in [("clone", Original::Disk(disk), "1"), ("restored", Original::Snapshot(snapshot), "2")] {
-        let order = in_zone(2, Order { source: Some(source), ..order(pv, &[]) });
+    for (pv, source, zone) in
+        [("clone", ContentSource::Disk(disk), "1"), ("restored", ContentSource::Snapshot(snapshot), "2")]
+    {
+        let request = in_zone(2, VolumeRequest { source: Some(source), ..volume_request(pv, &[]) });
         for _ in 0..2 {
-            let made = rig.cloud.create_disk(&order, &rig.handle(&order), Secrets::NONE, Primary).await.unwrap();
-            let reach: Vec<_> = made.reach.iter().flat_map(|place| place.values()).collect();
+            let made = rig.cloud.create_disk(&request, &rig.handle(&request), Secrets::NONE, Primary).await.unwrap();
+            let reach: Vec<_> = made.accessible_topology.iter().flat_map(|place| place.values()).collect();
             assert_eq!((made.bytes, reach), (32 << 30, vec![&format!("{}-{zone}", emulator::LOCATION)]));
             assert_eq!(rig.disk_spec(&made.handle).unwrap().zone.as_deref(), Some(zone));
         }

@@ -1,13 +1,14 @@
 //! Which write is chosen, what it carries, and how it is followed.
 
-use diskmoor_core::cloud::{Health, Priority::Fence};
 use diskmoor_emulator::{Caching, Concurrent, DiskSku, FirstReply, MomentKind};
+use diskmoor_types::Priority::Fence;
+use diskmoor_types::ProvisioningState;
 
 use super::*;
 
 #[tokio::test]
 async fn an_attach_costs_one_write_and_one_poll() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let (vm, update) = (rig.read(&rig.vm).await, rig.attaching(&rig.disk, 0).await);
     rig.drain_journal();
     rig.cloud.update(&vm, &update, Primary).await.unwrap();
@@ -18,7 +19,7 @@ async fn an_attach_costs_one_write_and_one_poll() {
 #[tokio::test]
 async fn a_refused_post_is_not_tried_again_for_a_while() {
     for post in [Post::Forbidden, Post::Unsupported] {
-        let rig = Rig::with(Switches { post, ..Switches::default() }).await;
+        let rig = AttachFixture::with(Switches { post, ..Switches::default() }).await;
         rig.attach_own().await.unwrap();
         rig.apply(detaching(&rig.disk, false)).await.unwrap();
         assert_eq!(rig.writes(), ["POST", "PATCH", "PATCH"]);
@@ -32,9 +33,9 @@ async fn a_refused_post_is_not_tried_again_for_a_while() {
 
 #[tokio::test]
 async fn a_refusal_of_one_disk_does_not_give_up_the_post() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::reject(ArmError::linked_forbidden(&rig.disk)).once());
-    assert_eq!(rig.attach_own().await.unwrap_err().blame, blaming(&rig.disk));
+    assert_eq!(rig.attach_own().await.unwrap_err().failed_disk, blaming(&rig.disk));
     rig.attach_own().await.unwrap();
     assert_eq!(rig.writes(), ["POST", "POST"]);
 }
@@ -42,7 +43,7 @@ async fn a_refusal_of_one_disk_does_not_give_up_the_post() {
 #[tokio::test]
 async fn a_listed_disk_is_not_success_until_the_operation_says_so() {
     for first_reply in [FirstReply::Ok, FirstReply::Accepted, FirstReply::LocationOnly] {
-        let rig = Rig::with(Switches { first_reply, ..Switches::default() }).await;
+        let rig = AttachFixture::with(Switches { first_reply, ..Switches::default() }).await;
         let held = rig.inject(Fault::hold_operation());
         let polls = rig.inject(Fault::drop_after_effect().on(CallKind::Poll).once());
         tokio::select! {
@@ -50,17 +51,20 @@ async fn a_listed_disk_is_not_success_until_the_operation_says_so() {
             () = polled(&rig, 3) => {}
         }
         let vm = rig.read(&rig.vm).await;
-        assert_eq!((vm.health, vm.entries.len(), held.hits(), polls.hits()), (Health::Busy, 1, 1, 1));
+        assert_eq!(
+            (vm.provisioning_state, vm.data_disks.len(), held.hits(), polls.hits()),
+            (ProvisioningState::Updating, 1, 1, 1)
+        );
     }
 }
 
 #[tokio::test]
 async fn a_failed_attach_stays_listed_and_an_empty_update_drives_it_again() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::poisoned_disk(&rig.disk).once());
     let error = rig.attach_own().await.unwrap_err();
-    assert_eq!((error.kind, error.blame), (ErrorKind::Uncertain, blaming(&rig.disk)));
-    assert_eq!(rig.read(&rig.vm).await.health, Health::Failed);
+    assert_eq!((error.kind, error.failed_disk), (ErrorKind::Uncertain, blaming(&rig.disk)));
+    assert_eq!(rig.read(&rig.vm).await.provisioning_state, ProvisioningState::Failed);
     assert!(!rig.is_attached(&rig.vm, &rig.disk));
     rig.apply(Update::default()).await.unwrap();
     assert!(rig.is_attached(&rig.vm, &rig.disk));
@@ -68,7 +72,7 @@ async fn a_failed_attach_stays_listed_and_an_empty_update_drives_it_again() {
 
 #[tokio::test]
 async fn a_list_update_does_not_revive_a_leaving_disk() {
-    let rig = Rig::without_post().await;
+    let rig = AttachFixture::without_post().await;
     let other = rig.add_disk(DiskSpec::new("other"));
     rig.attach_own().await.unwrap();
     let before = rig.read(&rig.vm).await;
@@ -76,14 +80,14 @@ async fn a_list_update_does_not_revive_a_leaving_disk() {
     rig.apply(detaching(&rig.disk, false)).await.unwrap_err();
 
     let error = rig.attach_own().await.unwrap_err();
-    assert_eq!((error.kind, error.blame), (ErrorKind::Retryable, blaming(&rig.disk)));
+    assert_eq!((error.kind, error.failed_disk), (ErrorKind::Retryable, blaming(&rig.disk)));
     rig.cloud.update(&before, &rig.attaching(&other, 1).await, Primary).await.unwrap();
     assert_eq!(rig.disks_on(&rig.vm).into_iter().map(|it| it.disk).collect::<Vec<_>>(), [other]);
 }
 
 #[tokio::test]
 async fn a_list_update_is_not_sent_if_the_vm_has_changed_since_the_decision() {
-    let rig = Rig::without_post().await;
+    let rig = AttachFixture::without_post().await;
     rig.attach_own().await.unwrap();
     let (ours, theirs) = (rig.add_disk(DiskSpec::new("ours")), rig.add_disk(DiskSpec::new("theirs")));
     let (stale, attach) = (rig.read(&rig.vm).await, rig.attaching(&ours, 1).await);
@@ -110,7 +114,7 @@ async fn a_list_update_is_not_sent_if_the_vm_has_changed_since_the_decision() {
 
 #[tokio::test]
 async fn a_change_between_our_read_and_our_list_is_caught_by_the_etag() {
-    let rig = Rig::without_post().await;
+    let rig = AttachFixture::without_post().await;
     rig.attach_own().await.unwrap();
     let foreign = rig.add_disk(DiskSpec::new("foreign"));
     let held = rig.inject(Fault::hold_request());
@@ -126,7 +130,7 @@ async fn a_change_between_our_read_and_our_list_is_caught_by_the_etag() {
 #[tokio::test]
 async fn only_a_force_detach_overtakes_a_hanging_detach() {
     for (post, concurrent_update) in [(Post::Served, Concurrent::Conflict), (Post::Forbidden, Concurrent::Preempt)] {
-        let rig = Rig::with(Switches { post, concurrent_update, ..Switches::default() }).await;
+        let rig = AttachFixture::with(Switches { post, concurrent_update, ..Switches::default() }).await;
         rig.attach_own().await.unwrap();
         let other = rig.add_disk(DiskSpec::new("other"));
         let hanging = rig.inject(Fault::hang_detach());
@@ -144,7 +148,8 @@ async fn only_a_force_detach_overtakes_a_hanging_detach() {
 
 #[tokio::test]
 async fn azure_stack_is_never_asked_to_force_a_detach() {
-    let rig = Rig::on(Site::new(Options::default()).await, json!({"disableAzureStackCloud": null})).await;
+    let rig =
+        AttachFixture::on(TestCloud::new(Options::default()).await, json!({"disableAzureStackCloud": null})).await;
     rig.attach_own().await.unwrap();
     assert!(!rig.cloud.capabilities().force_detach);
     assert_eq!(kind(rig.apply(detaching(&rig.disk, true)).await), Some(ErrorKind::Final));
@@ -154,7 +159,7 @@ async fn azure_stack_is_never_asked_to_force_a_detach() {
 #[tokio::test]
 async fn a_write_whose_answer_is_lost_is_uncertain_and_is_not_sent_again() {
     for fault in [Fault::drop_request(), Fault::drop_after_effect(), Fault::error_after_effect()] {
-        let rig = Rig::new().await;
+        let rig = AttachFixture::new().await;
         rig.inject(fault);
         assert_eq!(kind(rig.attach_own().await), Some(ErrorKind::Uncertain));
         assert_eq!(rig.writes(), ["POST"]);
@@ -163,7 +168,7 @@ async fn a_write_whose_answer_is_lost_is_uncertain_and_is_not_sent_again() {
 
 #[tokio::test]
 async fn polls_that_fail_for_a_moment_are_tried_again() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::drop_request().on(CallKind::Poll).once());
     rig.inject(Fault::reject(ArmError::internal()).on(CallKind::Poll).once());
     rig.inject(Fault::reject(ArmError::throttled("GetOperationResource", 0)).on(CallKind::Poll).once());
@@ -173,7 +178,7 @@ async fn polls_that_fail_for_a_moment_are_tried_again() {
 
 #[tokio::test]
 async fn a_role_that_may_not_poll_learns_the_outcome_from_the_vm() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::reject(ArmError::forbidden("locations/operations/read", "/")).on(CallKind::Poll));
     let held = rig.inject(Fault::hold_operation());
     let (outcome, ()) =
@@ -187,7 +192,7 @@ async fn a_role_that_may_not_poll_learns_the_outcome_from_the_vm() {
 
 #[tokio::test]
 async fn losing_authority_after_acceptance_is_uncertain_and_ends_the_polling() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     rig.inject(Fault::hold_operation());
     let poll = rig.inject(Fault::hold_request().on(CallKind::Poll));
     let (outcome, ()) = tokio::join!(rig.attach_own(), async {
@@ -215,7 +220,7 @@ async fn caching_follows_the_volume_where_the_disk_allows_it() {
         (plain().sku(DiskSku::UltraSsdLrs), None, Caching::None),
         (plain().sku(DiskSku::PremiumV2Lrs), Some(("cachingMode", "ReadOnly")), Caching::None),
     ];
-    for rig in [Rig::new().await, Rig::without_post().await] {
+    for rig in [AttachFixture::new().await, AttachFixture::without_post().await] {
         for (spec, stated, expected) in cases.clone() {
             rig.add_vm(VmSpec::standalone("Node-A").ultra_ssd());
             let mut update = rig.attaching(&rig.add_disk(spec), 0).await;
@@ -228,7 +233,7 @@ async fn caching_follows_the_volume_where_the_disk_allows_it() {
 
 #[tokio::test]
 async fn the_write_accelerator_is_set_and_survives_later_list_updates() {
-    for rig in [Rig::new().await, Rig::without_post().await] {
+    for rig in [AttachFixture::new().await, AttachFixture::without_post().await] {
         rig.add_vm(VmSpec::standalone("Node-A").custom_size("Standard_M8ms", 8));
         let mut update = rig.attaching(&rig.disk, 0).await;
         update.attach[0].context.insert("writeacceleratorenabled".into(), "True".into());
@@ -241,7 +246,7 @@ async fn the_write_accelerator_is_set_and_survives_later_list_updates() {
 
 #[tokio::test]
 async fn a_shared_disk_attaches_without_the_write_accelerator_that_its_volume_asks_for() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let mut update = rig.attaching(&rig.add_disk(DiskSpec::new("shared").max_shares(2)), 0).await;
     update.attach[0].context.insert("writeAcceleratorEnabled".into(), "true".into());
     rig.apply(update).await.unwrap();
@@ -250,7 +255,7 @@ async fn a_shared_disk_attaches_without_the_write_accelerator_that_its_volume_as
 
 #[tokio::test]
 async fn a_bad_caching_mode_blames_its_disk_before_anything_is_sent() {
-    let rig = Rig::new().await;
+    let rig = AttachFixture::new().await;
     let bad = rig.add_disk(DiskSpec::new("bad"));
     for context in [&[("cachingMode", "WriteBack")][..], &[("cachingMode", "None"), ("cachingmode", "ReadOnly")]] {
         let mut update = rig.attaching(&rig.disk, 0).await;
@@ -258,11 +263,14 @@ async fn a_bad_caching_mode_blames_its_disk_before_anything_is_sent() {
         update.attach[1].context.extend(context.iter().map(|(key, value)| (key.to_string(), value.to_string())));
         let error = rig.apply(update).await.unwrap_err();
         assert!(error.message.contains("cachingMode"), "{error}");
-        assert_eq!((error.kind, error.code, error.blame), (ErrorKind::Final, Code::InvalidArgument, blaming(&bad)));
+        assert_eq!(
+            (error.kind, error.code, error.failed_disk),
+            (ErrorKind::Final, Code::InvalidArgument, blaming(&bad))
+        );
     }
     assert_eq!(rig.writes(), [""; 0]);
 }
 
-async fn polled(rig: &Rig, times: usize) {
+async fn polled(rig: &AttachFixture, times: usize) {
     until(|| rig.statuses(CallKind::Poll).len() >= times).await;
 }

@@ -4,9 +4,8 @@ use azure_mgmt_compute::package_2024_07_01::models::{
     AttachDetachDataDisksRequest, Caching, DataDisksToAttach, DataDisksToDetach, DeleteOption, DetachOption,
     DiskEncryptionSetParameters, SubResource,
 };
-use diskmoor_core::{
-    cloud::{Attach, Blame, CloudError, Code, Detach, ErrorKind, Health, Update, Vm},
-    ids::{DiskId, Lun},
+use diskmoor_types::{
+    Attach, CloudError, Code, Detach, DiskId, ErrorKind, FailedDisk, Lun, ProvisioningState, Update, Vm,
 };
 
 use crate::{
@@ -16,22 +15,22 @@ use crate::{
     resource::{DiskRef, VmRef},
 };
 
-/// From this size on, a disk has no host cache.
+/// The size from which a disk has no host cache.
 const UNCACHED_GIB: u64 = 4096;
 
 pub(super) struct Change<'a> {
     pub(super) target: VmRef,
     /// The read that the update was decided on.
     basis: &'a Vm,
-    pub(super) arrivals: Vec<Arrival>,
-    pub(super) departures: &'a [Detach],
+    pub(super) to_attach: Vec<DiskToAttach>,
+    pub(super) to_detach: &'a [Detach],
     /// Listed disks that no longer exist.
     pub(super) deleted: &'a [DiskId],
 }
 
-pub(super) struct Arrival {
+pub(super) struct DiskToAttach {
     pub(super) disk: DiskId,
-    /// As Azure spells it, where that is known.
+    /// The disk's id, as Azure spells it where that is known.
     pub(super) resource_id: String,
     pub(super) lun: Lun,
     pub(super) caching: Caching,
@@ -48,23 +47,23 @@ impl<'a> Change<'a> {
                 return Err(invalid(disk, "cannot be detached by force: Azure Stack has no such call; stop the VM"));
             }
         }
-        let arrivals = update.attach.iter().map(Arrival::new).collect::<Result<_, _>>()?;
+        let to_attach = update.attach.iter().map(DiskToAttach::new).collect::<Result<_, _>>()?;
         let target = VmRef::parse(basis.id.as_str())?;
-        Ok(Self { target, basis, arrivals, departures: &update.detach, deleted: &update.deleted })
+        Ok(Self { target, basis, to_attach, to_detach: &update.detach, deleted: &update.deleted })
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.arrivals.is_empty() && self.departures.is_empty() && self.deleted.is_empty()
+        self.to_attach.is_empty() && self.to_detach.is_empty() && self.deleted.is_empty()
     }
 
     /// Whether it only adds new disks at free LUNs and removes listed ones, or forces a detach that has begun.
     pub(super) fn is_plain(&self) -> bool {
-        let new = |it: &Arrival| self.basis.entry(&it.disk).is_none();
-        let listed = |it: &Detach| self.basis.entry(&it.disk).is_some_and(|entry| it.force || !entry.leaving);
+        let new = |it: &DiskToAttach| self.basis.data_disk(&it.disk).is_none();
+        let listed = |it: &Detach| self.basis.data_disk(&it.disk).is_some_and(|entry| it.force || !entry.leaving);
         !self.is_empty()
             && self.deleted.is_empty()
-            && self.arrivals.iter().all(new)
-            && self.departures.iter().all(listed)
+            && self.to_attach.iter().all(new)
+            && self.to_detach.iter().all(listed)
             && self.check_slots(self.basis).is_ok()
     }
 
@@ -73,20 +72,22 @@ impl<'a> Change<'a> {
     }
 
     pub(super) fn error(&self, failure: Failure) -> CloudError {
-        let arriving = self.arrivals.iter().map(|it| it.disk.clone());
-        let disks: Vec<DiskId> = arriving.chain(self.departures.iter().map(|it| it.disk.clone())).collect();
+        let arriving = self.to_attach.iter().map(|it| it.disk.clone());
+        let disks: Vec<DiskId> = arriving.chain(self.to_detach.iter().map(|it| it.disk.clone())).collect();
         failure.of_write(&self.purpose(), &disks)
     }
 
     /// Whether the decision still holds for the VM as it is now.
     pub(super) fn check(&self, fresh: &Vm) -> Result<(), CloudError> {
         let only_forces =
-            self.arrivals.is_empty() && !self.departures.is_empty() && self.departures.iter().all(|it| it.force);
-        match fresh.health {
+            self.to_attach.is_empty() && !self.to_detach.is_empty() && self.to_detach.iter().all(|it| it.force);
+        match fresh.provisioning_state {
             _ if self.is_replaced(fresh) => Err(self.overtaken("it was replaced by another VM of that name")),
-            Health::Deleting => Err(super::gone(&self.target)),
-            Health::Busy if !only_forces => Err(self.overtaken("another update of it is running")),
-            Health::Busy | Health::Settled | Health::Failed => self.check_slots(fresh),
+            ProvisioningState::Deleting => Err(super::gone(&self.target)),
+            ProvisioningState::Updating if !only_forces => Err(self.overtaken("another update of it is running")),
+            ProvisioningState::Updating | ProvisioningState::Succeeded | ProvisioningState::Failed => {
+                self.check_slots(fresh)
+            }
         }
     }
 
@@ -96,24 +97,26 @@ impl<'a> Change<'a> {
 
     fn check_slots(&self, vm: &Vm) -> Result<(), CloudError> {
         let refuse = |disk: &DiskId, why: &str| {
-            Err(self.overtaken(&format!("disk {} {why}", disk.name())).blaming(Blame::Disk(disk.clone())))
+            Err(self
+                .overtaken(&format!("disk {} {why}", disk.name()))
+                .with_failed_disk(FailedDisk::Named(disk.clone())))
         };
-        for (place, Arrival { disk, lun, .. }) in self.arrivals.iter().enumerate() {
-            let listed = vm.entry(disk);
-            if listed.is_some_and(|entry| entry.leaving) || self.departures.iter().any(|it| it.disk == *disk) {
+        for (place, DiskToAttach { disk, lun, .. }) in self.to_attach.iter().enumerate() {
+            let listed = vm.data_disk(disk);
+            if listed.is_some_and(|entry| entry.leaving) || self.to_detach.iter().any(|it| it.disk == *disk) {
                 return refuse(disk, "is still being detached");
             }
-            let earlier = &self.arrivals[..place];
+            let earlier = &self.to_attach[..place];
             if listed.is_some_and(|entry| entry.lun != Some(*lun)) || earlier.iter().any(|it| it.disk == *disk) {
                 return refuse(disk, "already has another LUN");
             }
-            let taken = vm.entries.iter().any(|entry| entry.lun == Some(*lun)) && listed.is_none();
+            let taken = vm.data_disks.iter().any(|entry| entry.lun == Some(*lun)) && listed.is_none();
             if taken || earlier.iter().any(|it| it.lun == *lun) {
                 return refuse(disk, "was given a LUN that another disk has");
             }
         }
-        for Detach { disk, .. } in self.departures {
-            if self.basis.entry(disk).zip(vm.entry(disk)).is_some_and(|(then, now)| then.lun != now.lun) {
+        for Detach { disk, .. } in self.to_detach {
+            if self.basis.data_disk(disk).zip(vm.data_disk(disk)).is_some_and(|(then, now)| then.lun != now.lun) {
                 return refuse(disk, "was attached again by someone else");
             }
         }
@@ -126,14 +129,14 @@ impl<'a> Change<'a> {
     }
 
     pub(super) fn is_shown_by(&self, vm: &Vm) -> bool {
-        self.arrivals
+        self.to_attach
             .iter()
-            .all(|it| vm.entry(&it.disk).is_some_and(|entry| entry.lun == Some(it.lun) && !entry.leaving))
-            && self.departures.iter().map(|it| &it.disk).chain(self.deleted).all(|disk| vm.entry(disk).is_none())
+            .all(|it| vm.data_disk(&it.disk).is_some_and(|entry| entry.lun == Some(it.lun) && !entry.leaving))
+            && self.to_detach.iter().map(|it| &it.disk).chain(self.deleted).all(|disk| vm.data_disk(disk).is_none())
     }
 
     pub(super) fn post_body(&self) -> Result<String, CloudError> {
-        let attach = |it: &Arrival| DataDisksToAttach {
+        let attach = |it: &DiskToAttach| DataDisksToAttach {
             disk_id: it.resource_id.clone(),
             lun: Some(it.lun.number().into()),
             caching: Some(it.caching.clone()),
@@ -148,8 +151,8 @@ impl<'a> Change<'a> {
             Ok(DataDisksToDetach { disk_id: resource_id(&it.disk)?, detach_option })
         };
         let request = AttachDetachDataDisksRequest {
-            data_disks_to_attach: self.arrivals.iter().map(attach).collect(),
-            data_disks_to_detach: self.departures.iter().map(detach).collect::<Result<_, CloudError>>()?,
+            data_disks_to_attach: self.to_attach.iter().map(attach).collect(),
+            data_disks_to_detach: self.to_detach.iter().map(detach).collect::<Result<_, CloudError>>()?,
         };
         serde_json::to_string(&request).map_err(|error| {
             CloudError::new(ErrorKind::Final, Code::Internal, format!("cannot {}: {error}", self.purpose()))
@@ -157,12 +160,12 @@ impl<'a> Change<'a> {
     }
 }
 
-impl Arrival {
+impl DiskToAttach {
     fn new(attach: &Attach) -> Result<Self, CloudError> {
         let disk = &attach.disk;
         let folded = resource_id(&disk.id)?;
-        let spelled = disk.traits.get(traits::ID).filter(|id| DiskId::new(id) == disk.id);
-        let tagged = disk.traits.get(traits::WRITE_ACCELERATOR).map(String::as_str);
+        let spelled = disk.backend_properties.get(traits::ID).filter(|id| DiskId::new(id) == disk.id);
+        let tagged = disk.backend_properties.get(traits::WRITE_ACCELERATOR).map(String::as_str);
         Ok(Self {
             disk: disk.id.clone(),
             resource_id: spelled.cloned().unwrap_or(folded),
@@ -170,7 +173,7 @@ impl Arrival {
             caching: caching(attach)?,
             write_accelerator: (stated(attach, "writeAcceleratorEnabled")?.or(tagged))
                 .is_some_and(|value| value.eq_ignore_ascii_case("true") && disk.max_shares == 1),
-            encryption_set: disk.traits.get(traits::ENCRYPTION_SET).cloned(),
+            encryption_set: disk.backend_properties.get(traits::ENCRYPTION_SET).cloned(),
         })
     }
 }
@@ -187,8 +190,8 @@ fn caching(attach: &Attach) -> Result<Caching, CloudError> {
             return Err(invalid(&disk.id, &problem));
         }
     };
-    let is = |sku: &str| disk.traits.get(traits::SKU).is_some_and(|name| name.eq_ignore_ascii_case(sku));
-    let size = disk.traits.get(traits::SIZE_GIB).and_then(|size| size.parse::<u64>().ok());
+    let is = |sku: &str| disk.backend_properties.get(traits::SKU).is_some_and(|name| name.eq_ignore_ascii_case(sku));
+    let size = disk.backend_properties.get(traits::SIZE_GIB).and_then(|size| size.parse::<u64>().ok());
     // Azure allows these nothing else. A PV cannot be edited, and its disk may since have grown or become shared.
     if disk.max_shares > 1 || size.is_some_and(|size| size >= UNCACHED_GIB) || is("PremiumV2_LRS") {
         return Ok(Caching::None);
@@ -208,10 +211,12 @@ fn stated<'a>(attach: &'a Attach, key: &str) -> Result<Option<&'a str>, CloudErr
 }
 
 fn resource_id(disk: &DiskId) -> Result<String, CloudError> {
-    DiskRef::parse(disk.as_str()).map(|it| it.path()).map_err(|error| error.blaming(Blame::Disk(disk.clone())))
+    DiskRef::parse(disk.as_str())
+        .map(|it| it.path())
+        .map_err(|error| error.with_failed_disk(FailedDisk::Named(disk.clone())))
 }
 
 fn invalid(disk: &DiskId, problem: &str) -> CloudError {
     CloudError::new(ErrorKind::Final, Code::InvalidArgument, format!("disk {} {problem}", disk.name()))
-        .blaming(Blame::Disk(disk.clone()))
+        .with_failed_disk(FailedDisk::Named(disk.clone()))
 }

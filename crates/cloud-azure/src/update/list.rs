@@ -3,10 +3,10 @@
 //! A disk left out is detached, and a field left out is reset. So entries are copied as raw JSON, never through a
 //! typed model, and only those that the update names are touched.
 
-use diskmoor_core::cloud::Vm;
+use diskmoor_types::Vm;
 use serde_json::{Value, json};
 
-use super::change::{Arrival, Change};
+use super::change::{Change, DiskToAttach};
 use crate::config::endpoints::Dialect;
 
 /// `fresh` and `raw` are two views of one read, which has passed [`Change::check`].
@@ -16,28 +16,28 @@ pub(super) fn body(change: &Change, fresh: &Vm, raw: &Value, dialect: Dialect) -
     }
     let listed = raw["properties"]["storageProfile"]["dataDisks"].as_array().into_iter().flatten();
     let mut disks = Vec::new();
-    for (entry, raw) in fresh.entries.iter().zip(listed) {
+    for (entry, raw) in fresh.data_disks.iter().zip(listed) {
         if entry.disk.as_ref().is_some_and(|disk| change.deleted.contains(disk)) {
             continue;
         }
         let mut raw = raw.clone();
-        let departures = || change.departures.iter().filter(|it| entry.disk.as_ref() == Some(&it.disk));
-        if departures().next().is_some() {
+        let to_detach = || change.to_detach.iter().filter(|it| entry.disk.as_ref() == Some(&it.disk));
+        if to_detach().next().is_some() {
             if dialect == Dialect::Stack {
                 continue;
             }
             raw["toBeDetached"] = json!(true);
         }
-        if departures().any(|it| it.force) {
+        if to_detach().any(|it| it.force) {
             raw["detachOption"] = json!("ForceDetach");
         }
         disks.push(raw);
     }
-    disks.extend(change.arrivals.iter().filter(|it| fresh.entry(&it.disk).is_none()).map(|it| entry(it, dialect)));
+    disks.extend(change.to_attach.iter().filter(|it| fresh.data_disk(&it.disk).is_none()).map(|it| entry(it, dialect)));
     json!({"properties": {"storageProfile": {"dataDisks": disks}}})
 }
 
-fn entry(arrival: &Arrival, dialect: Dialect) -> Value {
+fn entry(arrival: &DiskToAttach, dialect: Dialect) -> Value {
     let mut entry = json!({
         "lun": arrival.lun.number(),
         "name": arrival.resource_id.rsplit('/').next(),

@@ -1,7 +1,7 @@
 //! What a VM's own state says about an update, where there is no operation to ask.
 
 use async_trait::async_trait;
-use diskmoor_core::cloud::{CloudError, Health, Priority};
+use diskmoor_types::{CloudError, Priority, ProvisioningState};
 use serde_json::Value;
 
 use super::{change::Change, gone};
@@ -41,14 +41,14 @@ impl Written for Outcome<'_> {
     async fn look(&self) -> Result<Progress, CloudError> {
         let (change, target) = (self.change, &self.change.target);
         let (vm, reply) = self.inventory.vm_with_reply(target, self.priority).await?.ok_or_else(|| gone(target))?;
-        Ok(match vm.health {
+        Ok(match vm.provisioning_state {
             _ if change.is_replaced(&vm) => Progress::Failed(change.overtaken("it was replaced meanwhile")),
-            Health::Busy => Progress::Running { retry_after: reply.retry_after() },
+            ProvisioningState::Updating => Progress::Running { retry_after: reply.retry_after() },
             // The update that ended well need not be ours.
-            Health::Settled if change.is_shown_by(&vm) => Progress::Done,
-            Health::Settled => Progress::Failed(change.overtaken("another update overtook ours")),
-            Health::Deleting => Progress::Failed(gone(target)),
-            Health::Failed => {
+            ProvisioningState::Succeeded if change.is_shown_by(&vm) => Progress::Done,
+            ProvisioningState::Succeeded => Progress::Failed(change.overtaken("another update overtook ours")),
+            ProvisioningState::Deleting => Progress::Failed(gone(target)),
+            ProvisioningState::Failed => {
                 Progress::Failed(change.error(Failure::Refused(Box::new(Fault::of_operation(&Value::Null)))))
             }
         })

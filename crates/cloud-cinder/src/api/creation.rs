@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -10,11 +10,11 @@ use tokio::time::Instant;
 use super::{Calls, Fault, Service, field};
 use crate::{ids::Id, models::Named, pace::uncertain};
 
-/// Longer than proxies and Cinder's own workers keep a request waiting.
+/// How long an unanswered request may still land. It is longer than proxies and Cinder's own workers keep one waiting.
 pub(crate) const MAY_LAND_FOR: Duration = Duration::from_secs(180);
 
-/// When each request was sent whose outcome is unknown, by kind and name. A crash loses this; an order for a volume
-/// has it too, in [`diskmoor_core::order::Order::unsettled`].
+/// When each request was sent whose outcome is unknown, by kind and name. A crash loses this; a stored request for a
+/// volume has it too, in [`diskmoor_types::VolumeRequest::unsettled`].
 #[derive(Default)]
 pub(super) struct Unanswered(Mutex<BTreeMap<(&'static str, String), Instant>>);
 
@@ -37,7 +37,7 @@ impl Calls<'_> {
         Ok(field::<Named>(Service::Cinder, &reply?, kind).map_err(uncertain)?.id)
     }
 
-    /// For when the outcome of the last request is known, as it is once a look has found what it made.
+    /// Notes that the outcome of the last request is known, as it is once a read has found what it made.
     pub(crate) fn answered(self, kind: &'static str, name: &str) {
         self.api.unanswered.0.lock().remove(&(kind, name.into()));
     }

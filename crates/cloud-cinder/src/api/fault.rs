@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use diskmoor_cloud::http::{HttpError, Reply};
-use diskmoor_core::cloud::{CloudError, Code, ErrorKind};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use reqwest::StatusCode;
 use serde_json::Value;
 
@@ -17,7 +17,7 @@ const DEFAULT_PAUSE: Duration = Duration::from_secs(5);
 pub(crate) struct Fault {
     /// The status, if the service itself refused the request for what it asked. A proxy's 404 is no such thing.
     pub(crate) refusal: Option<StatusCode>,
-    /// Of a refusal, its message has the cause only: see [`Self::advise`].
+    /// The error. For a refusal its message has only the cause: see [`Self::advise`].
     pub(crate) error: CloudError,
 }
 
@@ -88,7 +88,8 @@ pub(super) fn garbled(service: Service, fault: &str) -> CloudError {
     CloudError::new(ErrorKind::Retryable, Code::Internal, message)
 }
 
-/// On one line, and without the request ids that would have each retry rewrite a status. The log has those.
+/// A service's message on one line, and without the request ids that would have each retry rewrite a status. The log
+/// has those.
 fn steady(said: &str) -> String {
     let words = said.split(|c: char| c.is_whitespace() || c.is_control());
     let kept: Vec<&str> =

@@ -84,7 +84,7 @@ fn is_idle(spelling: &str) -> bool {
     IDLE_KEYS.iter().any(|idle| idle.eq_ignore_ascii_case(spelling))
 }
 
-/// Such a key may stand alone.
+/// Whether the key is a flag, which may stand without a value.
 fn is_flag(key: Option<&str>, spelling: &str) -> bool {
     matches!(key, Some("use-clouds" | "tls-insecure" | "ignore-volume-az")) || is_idle(spelling)
 }

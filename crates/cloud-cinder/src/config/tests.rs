@@ -1,6 +1,6 @@
 use std::fs;
 
-use diskmoor_cloud::contract::garble;
+use diskmoor_cloud::contract::corrupt;
 use proptest::{collection::vec, prelude::*};
 
 use super::*;
@@ -24,7 +24,7 @@ fn read(text: &str) -> Result<Config, String> {
 }
 
 /// All that decides who signs in where.
-fn gist(config: &Config) -> String {
+fn summary_line(config: &Config) -> String {
     let (Credential::Password { password: secret, .. } | Credential::Application { secret, .. }) = &config.credential;
     let url = below(&config.auth_url, "");
     format!("{url} {:?} {:?} {:?} {}", config.credential, secret.expose(), config.region, config.interface)
@@ -54,7 +54,11 @@ fn both_files_say_the_same_however_they_were_typed_or_saved() {
         let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         for bytes in [text.as_bytes(), windows.as_bytes(), &utf16] {
-            assert_eq!(read_all(&[("file", bytes)], None).as_ref().map(gist).as_deref(), Ok(expected), "{text}");
+            assert_eq!(
+                read_all(&[("file", bytes)], None).as_ref().map(summary_line).as_deref(),
+                Ok(expected),
+                "{text}"
+            );
         }
     }
 }
@@ -64,7 +68,10 @@ fn a_password_is_kept_exactly() {
     assert_eq!(password(r#"password = " a#b;c\"d\\e= ""#), r#" a#b;c"d\e= "#);
     assert_eq!(password("password = it's two words # and a comment"), "it's two words");
     for typed in ["007", "1e5", "no", "a#b"] {
-        assert!(gist(&read(&CLOUDS.replace("hunter2", typed)).unwrap()).contains(&format!("{typed:?}")), "{typed}");
+        assert!(
+            summary_line(&read(&CLOUDS.replace("hunter2", typed)).unwrap()).contains(&format!("{typed:?}")),
+            "{typed}"
+        );
     }
 }
 
@@ -110,19 +117,19 @@ fn cloud_conf_wins_over_secure_yaml_and_that_over_clouds_yaml() {
     let files =
         [("cloud.conf", conf), ("clouds.yaml", &clouds), ("secure.yaml", secure)].map(|it| (it.0, it.1.as_bytes()));
     let config = read_all(&files, Some("test")).unwrap();
-    assert!(gist(&config).ends_with("\"hidden\" Some(\"Own\") internal"), "{}", gist(&config));
+    assert!(summary_line(&config).ends_with("\"hidden\" Some(\"Own\") internal"), "{}", summary_line(&config));
     assert_eq!((config.attach_limit, config.ignore_volume_zone), (Some(25), true));
-    assert!(gist(&read_all(&files[1..], Some("prod")).unwrap()).ends_with("\"hidden\" Some(\"One\") internal"));
+    assert!(summary_line(&read_all(&files[1..], Some("prod")).unwrap()).ends_with("\"hidden\" Some(\"One\") internal"));
 }
 
 #[test]
 fn a_password_wins_over_an_application_credential_unless_the_type_says_otherwise() {
     let both = format!("{CLOUDS}      application_credential_name: ci\n      application_credential_secret: s\n");
     assert!(matches!(read(&both).unwrap().credential, Credential::Password { .. }));
-    let chosen = gist(&read(&format!("{both}    auth_type: v3applicationcredential")).unwrap());
+    let chosen = summary_line(&read(&format!("{both}    auth_type: v3applicationcredential")).unwrap());
     assert!(chosen.contains("Application { credential: OfUser(\"ci\", InDomain(\"demo\""), "{chosen}");
-    assert!(gist(&read(&format!("{CONF}trust-id=t")).unwrap()).contains("scope: Trust(\"t\")"));
-    let trustee = gist(&read(&format!("{CONF}trust-id=t\ntrustee-id=u\ntrustee-password=p")).unwrap());
+    assert!(summary_line(&read(&format!("{CONF}trust-id=t")).unwrap()).contains("scope: Trust(\"t\")"));
+    let trustee = summary_line(&read(&format!("{CONF}trust-id=t\ntrustee-id=u\ntrustee-password=p")).unwrap());
     assert!(trustee.contains("user: Id(\"u\"), password: <secret>, scope: Trust(\"t\") } \"p\""), "{trustee}");
 }
 
@@ -131,7 +138,7 @@ proptest::proptest! {
 
     #[test]
     fn a_garbled_file_is_read_or_refused_without_its_password(edits in vec(any::<(usize, u8)>(), 1..4), as_yaml: bool) {
-        let text = garble(if as_yaml { CLOUDS } else { CONF }, &edits);
+        let text = corrupt(if as_yaml { CLOUDS } else { CONF }, &edits);
         let outcome = Config::read(scratch(&text).path(), &Environment::default()).map(drop).map_err(|it| it.to_string());
         prop_assert!(!format!("{outcome:?}").contains("hunter2"), "{outcome:?} for {text:?}");
     }

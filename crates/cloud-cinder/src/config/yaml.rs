@@ -10,7 +10,7 @@ use super::{
     settings::{self, Settings, at_line},
 };
 
-/// By the clouds' names.
+/// The settings of each cloud in the file, by its name.
 pub(super) fn parse(file: &Path, text: &str) -> Result<BTreeMap<String, Settings>, ConfigError> {
     let (mut clouds, reading) = (BTreeMap::new(), Cell::new(None));
     let level = Level { file, reading: &reading, depth: Depth::Top, clouds: &mut clouds };
@@ -28,7 +28,7 @@ pub(super) fn parse(file: &Path, text: &str) -> Result<BTreeMap<String, Settings
 enum Depth {
     Top,
     Clouds,
-    /// One cloud, or its `auth`.
+    /// The mapping of one cloud, or its `auth`.
     Cloud(String),
 }
 

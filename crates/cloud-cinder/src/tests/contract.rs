@@ -1,10 +1,10 @@
-use diskmoor_cloud::contract::{self, Bench, Machine, Storage};
+use diskmoor_cloud::contract::{self, ContractCloud, NodeIds, Storage};
 use diskmoor_emulator::openstack::{Fault, ServerStatus};
 
 use super::*;
 
 #[async_trait::async_trait]
-impl Bench for Site {
+impl ContractCloud for TestCloud {
     fn cloud(&self) -> &dyn Cloud {
         &self.cloud
     }
@@ -13,9 +13,9 @@ impl Bench for Site {
         &self.authority
     }
 
-    async fn add_vm(&self) -> Machine {
+    async fn add_vm(&self) -> NodeIds {
         let server = self.add_server(ServerSpec::new("node").boot_volume(true));
-        Machine { provider_id: server.provider_id, node_id: server.id }
+        NodeIds { provider_id: server.provider_id, node_id: server.id }
     }
 
     async fn add_disk(&self, max_shares: u32) -> String {
@@ -23,7 +23,7 @@ impl Bench for Site {
         self.add_volume(if max_shares > 1 { spec.multiattach() } else { spec })
     }
 
-    async fn delete_vm(&self, vm: &Machine) {
+    async fn delete_vm(&self, vm: &NodeIds) {
         self.delete_server(&vm.node_id).unwrap();
     }
 
@@ -31,11 +31,11 @@ impl Bench for Site {
         self.delete_volume(disk).unwrap();
     }
 
-    async fn attach_behind_our_back(&self, vm: &Machine, disk: &str) {
+    async fn attach_behind_our_back(&self, vm: &NodeIds, disk: &str) {
         self.attach(&vm.node_id, disk).unwrap();
     }
 
-    async fn real_lun(&self, vm: &Machine, disk: &str) -> Option<Lun> {
+    async fn real_lun(&self, vm: &NodeIds, disk: &str) -> Option<Lun> {
         self.is_attached(&vm.node_id, disk).then_some(Lun::new(0))
     }
 
@@ -59,11 +59,11 @@ impl Bench for Site {
         self.inject(Fault::fail_operation().on_any([Op::CreateVolume, Op::DeleteVolume]).once());
     }
 
-    async fn has_memory(&self, vm: &Machine) -> bool {
+    async fn has_memory(&self, vm: &NodeIds) -> bool {
         World::has_memory(self, &vm.node_id)
     }
 
-    async fn suspend(&self, vm: &Machine) {
+    async fn suspend(&self, vm: &NodeIds) {
         self.set_server_status(&vm.node_id, ServerStatus::Suspended).unwrap();
     }
 
@@ -77,7 +77,7 @@ impl Bench for Site {
 }
 
 #[async_trait::async_trait]
-impl Storage for Site {
+impl Storage for TestCloud {
     async fn disk_bytes(&self, disk: &str) -> i64 {
         i64::from(self.volume(disk).unwrap().size_gib) << 30
     }
@@ -93,8 +93,8 @@ impl Storage for Site {
 
 #[tokio::test]
 async fn the_contract_holds() {
-    let site = Site::with(Options { page_size: 2, ..Options::default() }).await;
-    contract::run_storage(&site.cloud, &site).await;
-    contract::run(&site).await;
-    assert_eq!(site.count(Op::Unknown), 0);
+    let test_cloud = TestCloud::with(Options { page_size: 2, ..Options::default() }).await;
+    contract::run_storage(&test_cloud.cloud, &test_cloud).await;
+    contract::run(&test_cloud).await;
+    assert_eq!(test_cloud.count(Op::Unknown), 0);
 }

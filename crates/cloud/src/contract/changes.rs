@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use diskmoor_core::{
-    capabilities::Growth,
-    cloud::{CloudError, Code, ErrorKind, Priority::Primary},
-    order::{Blueprint, Order, Original, Resize},
-    snapshot::{Snapshot, SnapshotOrder},
+use diskmoor_types::Priority::Primary;
+use diskmoor_types::{
+    CloudError, Code, ContentSource, ErrorKind, Expansion, Resize, Snapshot, SnapshotRequest, VolumeRequest, VolumeSpec,
 };
 
 use super::provisioning::plain_order;
@@ -28,7 +26,7 @@ pub trait Storage: Sync {
 pub async fn run_storage(cloud: &dyn Cloud, truth: &dyn Storage) {
     let (suite, can) = (Changes { cloud, truth }, cloud.capabilities());
     suite.an_order_repeated_with_another_size_is_refused().await;
-    if matches!(can.growth, Growth::Offline | Growth::Online) {
+    if matches!(can.expansion, Expansion::Offline | Expansion::Online) {
         suite.a_disk_has_grown_on_return_and_never_shrinks().await;
     }
     suite.an_unknown_mutable_parameter_is_refused().await;
@@ -53,18 +51,18 @@ fn code<T>(outcome: Result<T, CloudError>) -> Option<Code> {
     outcome.err().map(|error| error.code)
 }
 
-fn order(pv: &str, gib: i64, source: Option<Original>) -> Order {
-    Order { required_bytes: gib * GIB, source, ..plain_order(pv) }
+fn volume_request(pv: &str, gib: i64, source: Option<ContentSource>) -> VolumeRequest {
+    VolumeRequest { required_bytes: gib * GIB, source, ..plain_order(pv) }
 }
 
 impl Changes<'_> {
-    async fn create(&self, order: &Order) -> Result<Blueprint, CloudError> {
-        self.cloud.create_disk(order, &self.cloud.design(order)?.handle, Secrets::NONE, Primary).await
+    async fn create(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        self.cloud.create_disk(request, &self.cloud.resolve_volume(request)?.handle, Secrets::NONE, Primary).await
     }
 
-    /// Of 2 GiB.
+    /// Makes a disk of 2 GiB.
     async fn disk(&self, pv: &str) -> String {
-        self.create(&order(pv, 2, None)).await.expect("a plain disk can be made").handle
+        self.create(&volume_request(pv, 2, None)).await.expect("a plain disk can be made").handle
     }
 
     async fn delete(&self, disk: &str) {
@@ -73,13 +71,13 @@ impl Changes<'_> {
     }
 
     async fn grow(&self, disk: &str, required_bytes: i64) -> Result<i64, CloudError> {
-        let resize = Resize { required_bytes, limit_bytes: None, usage: None };
+        let resize = Resize { required_bytes, limit_bytes: None, capability: None };
         Ok(self.cloud.resize_disk(&self.cloud.disk_id(disk)?, &resize, Secrets::NONE, Primary).await?.bytes)
     }
 
     async fn take(&self, name: &str, disk: &str) -> Result<Snapshot, CloudError> {
-        let order = SnapshotOrder { name: name.into(), source: disk.into(), ..SnapshotOrder::default() };
-        self.cloud.create_snapshot(&order, Secrets::NONE, Primary).await
+        let request = SnapshotRequest { name: name.into(), source: disk.into(), ..SnapshotRequest::default() };
+        self.cloud.create_snapshot(&request, Secrets::NONE, Primary).await
     }
 
     async fn take_until_ready(&self, name: &str, disk: &str) -> Snapshot {
@@ -98,8 +96,8 @@ impl Changes<'_> {
 
     async fn an_order_repeated_with_another_size_is_refused(&self) {
         let disk = self.disk("pv-sized").await;
-        assert_eq!(code(self.create(&order("pv-sized", 3, None)).await), Some(Code::AlreadyExists));
-        let smaller = Order { limit_bytes: Some(GIB), ..order("pv-sized", 1, None) };
+        assert_eq!(code(self.create(&volume_request("pv-sized", 3, None)).await), Some(Code::AlreadyExists));
+        let smaller = VolumeRequest { limit_bytes: Some(GIB), ..volume_request("pv-sized", 1, None) };
         assert_eq!(code(self.create(&smaller).await), Some(Code::AlreadyExists));
         assert_eq!(self.truth.disk_bytes(&disk).await, 2 * GIB);
     }
@@ -142,35 +140,35 @@ impl Changes<'_> {
         assert_eq!(code(self.take("snapshot-of-nothing", &other).await), Some(Code::NotFound));
     }
 
-    /// Makes a copy that is larger than its source, and returns its order.
-    async fn copy(&self, pv: &str, source: Original) -> Order {
-        let (Original::Disk(handle) | Original::Snapshot(handle)) = source.clone();
-        let larger = order(pv, 3, Some(source));
+    /// Makes a copy that is larger than its source, and returns its request.
+    async fn copy(&self, pv: &str, source: ContentSource) -> VolumeRequest {
+        let (ContentSource::Disk(handle) | ContentSource::Snapshot(handle)) = source.clone();
+        let larger = volume_request(pv, 3, Some(source));
         let copy = self.create(&larger).await.expect("a copy can be made");
         assert_eq!((copy.bytes, self.truth.disk_bytes(&copy.handle).await), (3 * GIB, 3 * GIB));
         let real = self.truth.disk_source(&copy.handle).await;
         assert!(real.as_ref().is_some_and(|real| real.eq_ignore_ascii_case(&handle)), "filled from {real:?}");
-        assert_eq!(code(self.create(&order(pv, 3, None)).await), Some(Code::AlreadyExists));
+        assert_eq!(code(self.create(&volume_request(pv, 3, None)).await), Some(Code::AlreadyExists));
         larger
     }
 
-    /// For when the source of `made` has been deleted.
-    async fn is_repeatable_but_no_other_is_made(&self, made: &Order) {
+    /// Checks a copy whose source has been deleted: `made` can be repeated, and no other copy is made.
+    async fn is_repeatable_but_no_other_is_made(&self, made: &VolumeRequest) {
         assert_eq!(self.create(made).await.map(|copy| copy.bytes), Ok(3 * GIB));
-        let error = self.create(&Order { pv: format!("{}-late", made.pv), ..made.clone() }).await;
+        let error = self.create(&VolumeRequest { pv: format!("{}-late", made.pv), ..made.clone() }).await;
         assert_eq!(error.map_err(|error| (error.kind, error.code)), Err((ErrorKind::Final, Code::NotFound)));
     }
 
     async fn a_restored_disk_has_its_source_and_outlives_it(&self) {
         let snapshot = self.take_until_ready("snapshot-restored", &self.disk("pv-saved").await).await;
-        let made = self.copy("pv-restored", Original::Snapshot(snapshot.handle.clone())).await;
+        let made = self.copy("pv-restored", ContentSource::Snapshot(snapshot.handle.clone())).await;
         self.discard(&snapshot.handle).await;
         self.is_repeatable_but_no_other_is_made(&made).await;
     }
 
     async fn a_clone_has_its_source_and_outlives_it(&self) {
         let disk = self.disk("pv-original").await;
-        let made = self.copy("pv-clone", Original::Disk(disk.clone())).await;
+        let made = self.copy("pv-clone", ContentSource::Disk(disk.clone())).await;
         self.delete(&disk).await;
         self.is_repeatable_but_no_other_is_made(&made).await;
     }

@@ -1,43 +1,40 @@
 //! The part of the suite that creates and deletes disks.
 
-use diskmoor_core::{
-    cloud::{ErrorKind, Priority::Primary},
-    order::Order,
-};
+use diskmoor_types::{AccessMode, ErrorKind, Priority::Primary, VolumeRequest};
 
 use super::Suite;
 use crate::Secrets;
 
-pub(super) fn plain_order(pv: &str) -> Order {
-    Order {
+pub(super) fn plain_order(pv: &str) -> VolumeRequest {
+    VolumeRequest {
         pv: pv.into(),
         claim_namespace: "default".into(),
         claim_name: "data".into(),
         required_bytes: (1 << 30) + 1,
-        access_modes: vec![1],
-        ..Order::default()
+        access_modes: vec![AccessMode::SingleNodeWriter],
+        ..VolumeRequest::default()
     }
 }
 
 impl Suite<'_> {
-    /// The plainest order, and the handle in its design, which may be empty.
-    pub(super) fn order(&self, pv: &str) -> (Order, String) {
-        let order = plain_order(pv);
-        let blueprint = self.cloud.design(&order).expect("an order with no parameters is valid");
-        assert!(blueprint.bytes >= order.required_bytes);
-        (order, blueprint.handle)
+    /// The plainest request, and the handle that it resolves to, which may be empty.
+    pub(super) fn volume_request(&self, pv: &str) -> (VolumeRequest, String) {
+        let request = plain_order(pv);
+        let volume_spec = self.cloud.resolve_volume(&request).expect("an order with no parameters is valid");
+        assert!(volume_spec.bytes >= request.required_bytes);
+        (request, volume_spec.handle)
     }
 
-    pub(super) async fn create(&self, order: &Order, handle: &str) -> Result<String, ErrorKind> {
-        let made = self.cloud.create_disk(order, handle, Secrets::NONE, Primary).await;
+    pub(super) async fn create(&self, request: &VolumeRequest, handle: &str) -> Result<String, ErrorKind> {
+        let made = self.cloud.create_disk(request, handle, Secrets::NONE, Primary).await;
         made.map(|made| made.handle).map_err(|error| error.kind)
     }
 
-    /// The disks that really exist for the order.
-    pub(super) async fn made(&self, order: &Order, designed: &str) -> Vec<String> {
+    /// The disks that really exist for the request.
+    pub(super) async fn made(&self, request: &VolumeRequest, designed: &str) -> Vec<String> {
         match designed {
-            "" => self.bench.disks_named(&order.pv).await,
-            handle => Vec::from_iter(self.bench.disk_exists(handle).await.then(|| handle.into())),
+            "" => self.fixture.disks_named(&request.pv).await,
+            handle => Vec::from_iter(self.fixture.disk_exists(handle).await.then(|| handle.into())),
         }
     }
 
@@ -49,62 +46,62 @@ impl Suite<'_> {
     }
 
     pub(super) async fn a_created_disk_can_be_used_and_creating_it_again_leaves_it_in_use(&self) {
-        let (vm, (order, designed)) = (self.bench.add_vm().await, self.order("pv-used"));
-        assert!(self.made(&order, &designed).await.is_empty(), "a design made a disk");
-        let disk = self.create(&order, &designed).await.expect("the disk is made");
+        let (vm, (request, designed)) = (self.fixture.add_vm().await, self.volume_request("pv-used"));
+        assert!(self.made(&request, &designed).await.is_empty(), "a design made a disk");
+        let disk = self.create(&request, &designed).await.expect("the disk is made");
         assert_eq!(self.attach(&vm, &disk, 0).await, Ok(()));
-        assert_eq!(self.order("pv-used").1, designed);
-        assert_eq!(self.create(&order, &designed).await, Ok(disk.clone()));
-        assert_eq!(self.made(&order, &designed).await, [disk.as_str()]);
+        assert_eq!(self.volume_request("pv-used").1, designed);
+        assert_eq!(self.create(&request, &designed).await, Ok(disk.clone()));
+        assert_eq!(self.made(&request, &designed).await, [disk.as_str()]);
         assert!(self.is_at(&vm, &disk, 0).await);
     }
 
     pub(super) async fn a_held_disk_is_not_deleted_and_a_free_one_is_gone_on_return(&self) {
         let (vm, disk) = self.vm_and_disk().await;
-        self.bench.attach_behind_our_back(&vm, &disk).await;
+        self.fixture.attach_behind_our_back(&vm, &disk).await;
         assert_eq!(self.delete(&disk, None).await, Err(ErrorKind::Held));
         assert_eq!(self.apply(&vm, self.detaching(&disk, false)).await, Ok(()));
         for _ in 0..2 {
             assert_eq!(self.delete(&disk, None).await, Ok(()));
-            assert!(!self.bench.disk_exists(&disk).await);
+            assert!(!self.fixture.disk_exists(&disk).await);
         }
     }
 
     pub(super) async fn a_disk_that_was_not_made_for_the_order_is_neither_adopted_nor_deleted(&self) {
-        let ((order, designed), (rival, rivals)) = (self.order("pv-late"), self.order("pv-rival"));
+        let ((request, designed), (rival, rivals)) = (self.volume_request("pv-late"), self.volume_request("pv-rival"));
         let rivals = self.create(&rival, &rivals).await.expect("the disk is made");
-        for disk in [&rivals, &self.bench.add_disk(1).await] {
+        for disk in [&rivals, &self.fixture.add_disk(1).await] {
             if !designed.is_empty() {
-                assert_eq!(self.create(&order, disk).await, Err(ErrorKind::Final));
+                assert_eq!(self.create(&request, disk).await, Err(ErrorKind::Final));
             }
-            assert_eq!(self.delete(disk, Some(&order.pv)).await, Ok(()));
-            assert!(self.bench.disk_exists(disk).await);
+            assert_eq!(self.delete(disk, Some(&request.pv)).await, Ok(()));
+            assert!(self.fixture.disk_exists(disk).await);
         }
         assert_eq!(self.delete(&rivals, Some(&rival.pv)).await, Ok(()));
-        assert!(!self.bench.disk_exists(&rivals).await, "the disk had lost its owner's mark");
+        assert!(!self.fixture.disk_exists(&rivals).await, "the disk had lost its owner's mark");
     }
 
     pub(super) async fn a_failed_create_or_delete_is_uncertain_and_can_be_redone(&self) {
-        let (order, designed) = self.order("pv-unlucky");
-        self.bench.fail_next_disk_write().await;
-        let failed = self.create(&order, &designed).await;
-        let cleared = failed == Err(ErrorKind::Final) && self.made(&order, &designed).await.is_empty();
+        let (request, designed) = self.volume_request("pv-unlucky");
+        self.fixture.fail_next_disk_write().await;
+        let failed = self.create(&request, &designed).await;
+        let cleared = failed == Err(ErrorKind::Final) && self.made(&request, &designed).await.is_empty();
         assert!(cleared || failed == Err(ErrorKind::Uncertain), "{failed:?}");
-        let disk = self.create(&order, &designed).await.expect("the disk is made");
-        assert_eq!(self.made(&order, &designed).await, [disk.as_str()]);
+        let disk = self.create(&request, &designed).await.expect("the disk is made");
+        assert_eq!(self.made(&request, &designed).await, [disk.as_str()]);
 
-        self.bench.fail_next_disk_write().await;
-        assert_eq!(self.delete(&disk, Some(&order.pv)).await, Err(ErrorKind::Uncertain));
-        assert_eq!(self.delete(&disk, Some(&order.pv)).await, Ok(()));
-        assert!(!self.bench.disk_exists(&disk).await);
+        self.fixture.fail_next_disk_write().await;
+        assert_eq!(self.delete(&disk, Some(&request.pv)).await, Err(ErrorKind::Uncertain));
+        assert_eq!(self.delete(&disk, Some(&request.pv)).await, Ok(()));
+        assert!(!self.fixture.disk_exists(&disk).await);
     }
 
     pub(super) async fn an_unknown_parameter_is_refused_by_name(&self) {
-        let (mut order, disk) = self.order("pv-odd");
-        order.parameters.insert("noSuchSetting".into(), "1".into());
-        let error = self.cloud.design(&order).expect_err("an unknown parameter was ignored");
+        let (mut request, disk) = self.volume_request("pv-odd");
+        request.parameters.insert("noSuchSetting".into(), "1".into());
+        let error = self.cloud.resolve_volume(&request).expect_err("an unknown parameter was ignored");
         assert!(error.kind == ErrorKind::Final && error.message.contains("noSuchSetting"), "{error:?}");
-        assert_eq!(self.create(&order, &disk).await, Err(ErrorKind::Final));
-        assert!(self.made(&order, &disk).await.is_empty());
+        assert_eq!(self.create(&request, &disk).await, Err(ErrorKind::Final));
+        assert!(self.made(&request, &disk).await.is_empty());
     }
 }

@@ -30,7 +30,7 @@ impl<K: Ord> Index<K> {
         }
     }
 
-    /// In the order of their names.
+    /// The names under `key`, in order.
     pub(super) fn get<Q: Ord + ?Sized>(&self, key: &Q) -> &[Arc<str>]
     where
         K: Borrow<Q>,

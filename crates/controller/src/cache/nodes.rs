@@ -1,29 +1,31 @@
 //! How a node's three objects enter the cache: its Node, its CSINode and its plugin's AzDriverNode.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use diskmoor_api::AzDriverNode;
 use diskmoor_core::{
-    ids::{DiskId, VmId},
-    site::Standing,
-    trim::{self, Registration},
-    view::{Record, Report, Subject},
+    objects::{AzAttachment, DriverNode, NodeFields, NodeScheduling, Registration},
+    view::{self, Key, NodeInfo},
 };
+use diskmoor_types::{AttachModel, DiskId, Lun, NodeName, VmId};
 use k8s_openapi::api::{core::v1::Node, storage::v1::CSINode};
 use kube::{Api, Client, core::DeserializeGuard};
 
 use super::{
-    Cache, Cached,
-    kinds::Changes,
-    store::{Store, Swap},
+    Cache,
+    kinds::{Affected, Cached},
+    store::{Change, Store},
 };
 
-pub(crate) type ReportObject = DeserializeGuard<AzDriverNode>;
+pub(crate) type DriverNodeObject = DeserializeGuard<AzDriverNode>;
 
 #[derive(PartialEq)]
 pub(crate) struct NodeEntry {
     uid: String,
-    pub(super) standing: Arc<Standing>,
+    pub(super) scheduling: Arc<NodeScheduling>,
     pub(super) boot_id: String,
     pub(super) vm: Option<VmId>,
     pub(super) csi_id: Option<String>,
@@ -33,28 +35,103 @@ pub(crate) struct NodeEntry {
 }
 
 impl Cache {
+    pub(super) fn node(&self, name: &str, disk: &DiskId) -> Option<view::Node> {
+        let node = self.nodes.get(name)?;
+        let csi_id = self.node_id(name, node);
+        let registered =
+            csi_id.filter(|_| self.capabilities.attach_model != AttachModel::VmUpdate).map(|id| VmId::exact(id));
+        Some(view::Node {
+            ready: node.scheduling.ready,
+            vm: registered.or_else(|| node.vm.clone()),
+            csi_id: csi_id.cloned(),
+            in_use: node.in_use.contains(disk),
+            boot_id: node.boot_id.clone(),
+            driver_node: self.driver_nodes.get(name).cloned(),
+        })
+    }
+
+    fn node_id<'a>(&'a self, name: &str, node: &'a NodeEntry) -> Option<&'a String> {
+        self.registrations.get(name).map(|it| &it.node_id).or(node.csi_id.as_ref())
+    }
+
+    /// The Node whose plugin registered under this id. Most have their own name for one.
+    pub(crate) fn node_with_id<'a>(&'a self, id: &'a str) -> Option<&'a str> {
+        let has_it =
+            |name: &&str| self.nodes.get(name).and_then(|node| self.node_id(name, node)).is_some_and(|it| it == id);
+        std::iter::once(id).chain(self.nodes.iter().map(|(name, _)| name)).find(has_it)
+    }
+
+    /// Derives the node's [`NodeInfo`] anew. Returns the disks that have to give up their replicas there.
+    pub(super) fn update_node_info(&mut self, name: &str) -> Vec<Key> {
+        let Some(node) = self.nodes.get(name) else {
+            Arc::make_mut(&mut self.node_infos).remove(name);
+            return Vec::new();
+        };
+        let records: Vec<Arc<AzAttachment>> = self.records.open_on(name).collect();
+        let records: Vec<&AzAttachment> = records.iter().map(AsRef::as_ref).collect();
+        let (registration, driver_node) = (self.registrations.get(name), self.driver_nodes.get(name));
+        let mut info = NodeInfo::new(
+            node.scheduling.clone(),
+            registration.map(AsRef::as_ref),
+            driver_node.map(AsRef::as_ref),
+            &records,
+        );
+        info.registered |= node.csi_id.is_some();
+        let evicted = records.iter().filter(|record| info.evicted.contains(&record.meta.uid));
+        let evicted = evicted.filter_map(|record| self.records.key_of(&record.meta.name)).cloned().collect();
+        if self.node_infos.get(name).is_none_or(|known| **known != info) {
+            Arc::make_mut(&mut self.node_infos).insert(name.into(), info.into());
+        }
+        evicted
+    }
+
+    pub(crate) fn has_driver_node(&self, node: &str) -> bool {
+        self.driver_nodes.get(node).is_some()
+    }
+
+    /// The LUNs of the node's fenced disks.
+    pub(crate) fn reserved_luns(&self, node: &str) -> Vec<Lun> {
+        let fenced = self.driver_nodes.get(node).into_iter().flat_map(|driver_node| &driver_node.fenced);
+        fenced.filter_map(|entry| entry.lun).map(Lun::new).collect()
+    }
+
+    /// Every Node's VM and every VM that a record names, each with its node.
+    pub(crate) fn vms_and_nodes(&self) -> BTreeSet<(VmId, NodeName)> {
+        let of_nodes = self.nodes.iter().filter_map(|(name, node)| Some((node.vm.clone()?, name.into())));
+        let of_records = self.records.store.open_all().filter_map(|record| Some((record.vm()?, record.node.clone())));
+        of_nodes.chain(of_records).collect()
+    }
+
+    /// Every Node, by the id under which its plugin registered.
+    pub(crate) fn nodes_by_id(&self) -> HashMap<VmId, NodeName> {
+        self.nodes
+            .iter()
+            .filter_map(|(name, node)| Some((VmId::exact(self.node_id(name, node)?), name.into())))
+            .collect()
+    }
+
     /// Every Node that names the VM of one of these nodes or records.
-    pub(super) fn names_of_same_vms(&self, nodes: &BTreeSet<String>, records: &[Arc<Record>]) -> Vec<String> {
+    pub(super) fn names_of_same_vms(&self, nodes: &BTreeSet<NodeName>, records: &[Arc<AzAttachment>]) -> Vec<NodeName> {
         let of_nodes = nodes.iter().filter_map(|name| self.nodes.get(name)?.vm.clone());
         let vms = of_nodes.chain(records.iter().filter_map(|record| record.vm()));
-        vms.flat_map(|vm| self.nodes_by_vm.get(&vm).iter().map(ToString::to_string).collect::<Vec<_>>()).collect()
+        vms.flat_map(|vm| self.nodes_by_vm.get(&vm).iter().cloned().map(NodeName::from).collect::<Vec<_>>()).collect()
     }
 
     /// Each Node whose VM another Node names too, with that VM and that other Node.
-    pub(crate) fn duplicate_nodes(&self) -> BTreeSet<(String, VmId, String)> {
+    pub(crate) fn duplicate_nodes(&self) -> BTreeSet<(NodeName, VmId, NodeName)> {
         let pairs = self.nodes.iter().filter_map(|(name, node)| {
             let vm = node.vm.as_ref()?;
             let other = self.nodes_by_vm.get(vm).iter().filter(|other| ***other != *name).min()?;
-            Some((name.into(), vm.clone(), other.to_string()))
+            Some((name.into(), vm.clone(), other.clone().into()))
         });
         pairs.collect()
     }
 
-    /// After a change to what the node can run: whatever is on it, and whatever looks for a place.
-    fn resurvey(&mut self, node: &str) -> Vec<Subject> {
-        self.survey(node);
-        let wanting = self.wanting.iter().filter_map(|name| self.volumes.subject_of(name));
-        wanting.chain(self.claims.subjects()).cloned().chain(self.subjects_on(node)).collect()
+    /// Takes in a change to what the node can run. Gives the keys that are on the node, and those that look for a node.
+    fn rescan_node(&mut self, node: &str) -> Vec<Key> {
+        self.update_node_info(node);
+        let short_of_replicas = self.short_of_replicas.iter().filter_map(|name| self.volumes.key_of(name));
+        short_of_replicas.chain(self.claims.keys()).cloned().chain(self.keys_on(node)).collect()
     }
 }
 
@@ -66,19 +143,19 @@ impl Cached for Node {
     }
 
     fn trim(self, cache: &Cache) -> Option<NodeEntry> {
-        let fields = trim::node(&self, &cache.driver);
-        let disk = |handle: String| if let Subject::Disk(disk) = cache.subject(&handle) { Some(disk) } else { None };
+        let fields = NodeFields::of(&self, &cache.driver);
+        let disk = |handle: String| if let Key::Disk(disk) = cache.key_of_handle(&handle) { Some(disk) } else { None };
         let listed: Vec<_> = fields.in_use.into_iter().map(|(name, handle)| (name, handle.and_then(disk))).collect();
         let uid = self.metadata.uid.clone().unwrap_or_default();
-        let standing = Arc::new(Standing::of(self, fields.ready));
+        let scheduling = Arc::new(NodeScheduling::of(self, fields.ready));
         Some(NodeEntry {
             uid,
             boot_id: fields.boot_id,
-            vm: fields.provider_id.and_then(|id| cache.cloud.vm_id(&id).ok()),
+            vm: fields.provider_id.and_then(|id| cache.ids.vm_id(&id).ok()),
             csi_id: fields.csi_id,
             in_use: listed.iter().filter_map(|(_, disk)| disk.clone()).collect(),
-            listed: if standing.is_fenced() { listed } else { Vec::new() },
-            standing,
+            listed: if scheduling.is_fenced() { listed } else { Vec::new() },
+            scheduling,
         })
     }
 
@@ -86,37 +163,40 @@ impl Cached for Node {
         &mut cache.nodes
     }
 
-    fn refile(cache: &mut Cache, name: &str, (old, new): Swap<NodeEntry>) -> Changes {
+    fn reindex(cache: &mut Cache, name: &str, (old, new): Change<NodeEntry>) -> Affected {
         if old == new {
-            return Changes::default();
+            return Affected::default();
         }
         let same_object = old.as_ref().map(|node| &node.uid) == new.as_ref().map(|node| &node.uid);
         if let Some(old) = &old {
-            old.vm.as_ref().inspect(|vm| cache.nodes_by_vm.remove(vm, name));
+            if let Some(vm) = &old.vm {
+                cache.nodes_by_vm.remove(vm, name);
+            }
             old.in_use.iter().for_each(|disk| cache.nodes_by_use.remove(disk, name));
         }
         if let Some(new) = &new {
-            new.vm.as_ref().inspect(|vm| cache.nodes_by_vm.insert((*vm).clone(), cache.nodes.shared(name)));
+            if let Some(vm) = &new.vm {
+                cache.nodes_by_vm.insert(vm.clone(), cache.nodes.shared(name));
+            }
             new.in_use.iter().for_each(|disk| cache.nodes_by_use.insert(disk.clone(), cache.nodes.shared(name)));
         }
 
         let in_use = |node: &Option<Arc<NodeEntry>>| node.as_ref().map(|node| node.in_use.clone()).unwrap_or_default();
-        let mut subjects: Vec<Subject> =
-            in_use(&old).symmetric_difference(&in_use(&new)).cloned().map(Subject::Disk).collect();
-        let standing = |node: &Option<Arc<NodeEntry>>| {
-            node.as_ref().map(|node| (node.standing.clone(), node.vm.clone(), node.csi_id.clone()))
+        let mut keys: Vec<Key> = in_use(&old).symmetric_difference(&in_use(&new)).cloned().map(Key::Disk).collect();
+        let scheduling = |node: &Option<Arc<NodeEntry>>| {
+            node.as_ref().map(|node| (node.scheduling.clone(), node.vm.clone(), node.csi_id.clone()))
         };
-        if !same_object || standing(&old) != standing(&new) {
-            subjects.extend(cache.resurvey(name));
+        if !same_object || scheduling(&old) != scheduling(&new) {
+            keys.extend(cache.rescan_node(name));
             let vms = old.iter().chain(&new).filter_map(|node| node.vm.as_ref());
             let others = vms.flat_map(|vm| cache.nodes_by_vm.get(vm)).filter(|other| ***other != *name);
-            subjects.extend(others.flat_map(|other| cache.subjects_on(other)));
+            keys.extend(others.flat_map(|other| cache.keys_on(other)));
         }
         if !same_object {
             cache.leases.note_node(name, new.is_some());
         }
-        subjects.extend(cache.failover_of(name));
-        Changes { subjects, new_node: (!same_object && new.is_some()).then(|| name.into()) }
+        keys.extend(cache.failover_of(name));
+        Affected { keys, new_node: (!same_object && new.is_some()).then(|| name.into()) }
     }
 }
 
@@ -128,53 +208,55 @@ impl Cached for CSINode {
     }
 
     fn trim(self, cache: &Cache) -> Option<Registration> {
-        trim::registration(self, &cache.driver)
+        Registration::trim(self, &cache.driver)
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Registration> {
         &mut cache.registrations
     }
 
-    fn refile(cache: &mut Cache, name: &str, (old, new): Swap<Registration>) -> Changes {
+    fn reindex(cache: &mut Cache, name: &str, (old, new): Change<Registration>) -> Affected {
         if old == new {
-            return Changes::default();
+            return Affected::default();
         }
-        cache.resurvey(name).into()
+        cache.rescan_node(name).into()
     }
 }
 
-impl Cached for ReportObject {
-    type Trimmed = Report;
+impl Cached for DriverNodeObject {
+    type Trimmed = DriverNode;
 
     fn api(client: Client, namespace: &str) -> Api<Self> {
         Api::namespaced(client, namespace)
     }
 
-    fn trim(self, _: &Cache) -> Option<Report> {
-        self.0.ok().map(trim::report)
+    fn trim(self, _: &Cache) -> Option<DriverNode> {
+        self.0.ok().map(DriverNode::trim)
     }
 
-    fn store(cache: &mut Cache) -> &mut Store<Report> {
-        &mut cache.reports
+    fn store(cache: &mut Cache) -> &mut Store<DriverNode> {
+        &mut cache.driver_nodes
     }
 
-    fn refile(cache: &mut Cache, name: &str, (old, new): Swap<Report>) -> Changes {
-        let [before, after] = [&old, &new].map(|report| report.clone().unwrap_or_default());
-        let mut subjects = Vec::from_iter(cache.failover_of(name));
+    fn reindex(cache: &mut Cache, name: &str, (old, new): Change<DriverNode>) -> Affected {
+        let [before, after] = [&old, &new].map(|driver_node| driver_node.clone().unwrap_or_default());
+        let mut keys = Vec::from_iter(cache.failover_of(name));
         let changed = |disk: &&DiskId| before.disks.get(disk) != after.disks.get(disk);
-        subjects.extend(before.disks.keys().chain(after.disks.keys()).filter(changed).cloned().map(Subject::Disk));
+        keys.extend(before.disks.keys().chain(after.disks.keys()).filter(changed).cloned().map(Key::Disk));
         // Each stage and unstage is reported, and concerns no other disk of the node.
         if !before.differs_only_by_disks(&after) {
-            subjects.extend(cache.subjects_on(name));
+            keys.extend(cache.keys_on(name));
         }
-        let is_faulty = |report: &Option<Arc<Report>>| report.as_ref().is_some_and(|report| !report.faults.is_empty());
+        let is_faulty = |driver_node: &Option<Arc<DriverNode>>| {
+            driver_node.as_ref().is_some_and(|driver_node| !driver_node.faults.is_empty())
+        };
         if is_faulty(&old) != is_faulty(&new) {
-            subjects.extend(cache.resurvey(name));
+            keys.extend(cache.rescan_node(name));
         }
-        subjects.into()
+        keys.into()
     }
 
-    fn flaw(&self) -> Option<&str> {
+    fn parse_error(&self) -> Option<&str> {
         self.0.as_ref().err().map(|invalid| invalid.error.as_str())
     }
 }

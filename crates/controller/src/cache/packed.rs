@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 #[derive(PartialEq)]
 pub(crate) enum Packed<T> {
     Bytes(Box<[u8]>),
-    /// Its bytes would not give the same object back: it has a rare part that is not packed, or an odd value.
+    /// An object whose bytes would not give it back: it has a rare part that is not packed, or an odd value.
     Whole(Arc<T>),
 }
 
@@ -40,12 +40,12 @@ mod tests {
     use std::fmt::Debug;
 
     use diskmoor_api::keys::AZURE_DRIVER;
-    use diskmoor_core::{bound, pod, trim};
+    use diskmoor_core::objects::{AzAttachment, AzVolume, BoundPvc, Pod, Pv, VolumeAttachment};
     use serde_json::{Value, from_value, json};
 
     use super::*;
 
-    /// Says whether it was packed.
+    /// Checks that the object comes back from packing, and says whether it was kept as bytes.
     fn comes_back<T: Serialize + DeserializeOwned + PartialEq + Clone + Debug>(object: Option<T>) -> bool {
         let object = object.unwrap();
         let packed = Packed::new(object.clone());
@@ -58,22 +58,22 @@ mod tests {
         from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap()
     }
 
-    fn record(since: &str) -> Option<diskmoor_core::view::Record> {
+    fn record(since: &str) -> Option<AzAttachment> {
         let ready =
             json!({"type": "Ready", "status": "True", "reason": "", "message": "", "lastTransitionTime": since});
         let spec = json!({"volumeName": "d", "volume_id": "/d", "nodeName": "n", "role": "Primary"});
         let status = json!({"state": "Attached", "detail": {"role": "Primary"}, "conditions": [ready]});
-        trim::record(object(spec, status), AZURE_DRIVER)
+        AzAttachment::trim(object(spec, status), AZURE_DRIVER)
     }
 
     #[test]
     fn the_objects_of_an_attached_disk_are_all_packed() {
         assert!(comes_back(record("2026-01-02T03:04:05Z")));
         let spec = json!({"volumeName": "d", "maxMountReplicaCount": 0, "volumeCapability": []});
-        assert!(comes_back(trim::volume(object(spec, json!({"state": "Created"})), AZURE_DRIVER)));
+        assert!(comes_back(AzVolume::trim(object(spec, json!({"state": "Created"})), AZURE_DRIVER)));
         let spec = json!({"attacher": AZURE_DRIVER, "nodeName": "n", "source": {"persistentVolumeName": "d"}});
         let status = json!({"attached": true, "attachmentMetadata": {"LUN": "0"}});
-        assert!(comes_back(trim::attachment(object(spec, status), AZURE_DRIVER)));
+        assert!(comes_back(VolumeAttachment::trim(object(spec, status), AZURE_DRIVER)));
 
         let zone = json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": ["1"]}]});
         let spec = json!({
@@ -81,10 +81,10 @@ mod tests {
             "claimRef": {"namespace": "b", "name": "a"},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [zone]}},
         });
-        assert!(comes_back(trim::pv(object(spec, json!({})), AZURE_DRIVER)));
+        assert!(comes_back(Pv::trim(object(spec, json!({})), AZURE_DRIVER)));
         let spec = json!({"volumeName": "d", "resources": {"requests": {"storage": "2Gi"}}});
         let status = json!({"phase": "Bound", "capacity": {"storage": "1Gi"}, "conditions": [{"type": "Resizing"}]});
-        assert!(comes_back(bound::bound(&object(spec, status), AZURE_DRIVER)));
+        assert!(comes_back(BoundPvc::trim(&object(spec, status), AZURE_DRIVER)));
 
         let apart = json!([{"labelSelector": {"matchLabels": {"app": "db"}}, "topologyKey": "zone"}]);
         let spec = json!({
@@ -93,7 +93,7 @@ mod tests {
             "tolerations": [{"operator": "Exists"}],
             "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}},
         });
-        assert!(comes_back(pod::pod(object(spec, json!({})))));
+        assert!(comes_back(Pod::trim(object(spec, json!({})))));
     }
 
     #[test]

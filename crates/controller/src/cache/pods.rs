@@ -3,91 +3,89 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use diskmoor_core::{
-    bound::{self, Bound},
-    claim::{self, Claim},
-    copy::DataSource,
     names,
-    pod::{self, Pod},
-    view::{Attributes, Sibling, Subject, View},
-    wishes,
+    objects::{self, BoundPvc, DataSource, PendingPvc, Pod},
+    view::{DiskObjects, Key, Sibling, options},
 };
+use diskmoor_types::{Attributes, Uid, is_object_name};
 use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
-use kube::{Api, Client, Resource, core::NamespaceResourceScope, core::ObjectMeta};
+use kube::{
+    Api, Client, Resource,
+    core::{NamespaceResourceScope, ObjectMeta},
+};
 
 use super::{
-    Cache, Cached,
-    kinds::{Changes, open},
+    Cache,
+    indexed_store::Owner,
+    kinds::{Affected, Cached, open},
     packed::Packed,
-    shelf::Place,
-    store::{Store, Swap},
+    store::{Change, Store},
 };
 
 /// A claim that waits for a volume of ours, that may have one, or that has annotations of ours.
 pub(crate) struct ClaimEntry {
-    uid: String,
-    pub(super) waiting: Option<Arc<Claim>>,
-    pub(super) bound: Option<Packed<Bound>>,
-    wishes: Attributes,
+    uid: Uid,
+    pub(super) waiting: Option<Arc<PendingPvc>>,
+    pub(super) bound: Option<Packed<BoundPvc>>,
+    options: Attributes,
 }
 
 impl Cache {
-    /// Adds what the disk's claim and its pods have to say.
-    pub(super) fn add_users(&self, view: &mut View) {
-        let Some((key, uid)) = view.claim().map(|claim| (claim.key(), claim.uid.clone())) else { return };
-        let claim = self.claims.store.get(&key).filter(|claim| uid.is_empty() || claim.uid == uid);
-        view.wishes = claim.map(|claim| claim.wishes.clone()).unwrap_or_default();
-        view.bound = claim.and_then(|claim| Some(claim.bound.as_ref()?.open()));
-        let classes = view
-            .bound
-            .iter()
-            .flat_map(|it| it.class.iter().chain(it.status.modification.iter().map(|(class, _)| class)));
-        view.attribute_classes =
+    /// Adds the disk's claim, the pods that use it, and their other disks.
+    pub(super) fn add_claim_and_pods(&self, disk: &mut DiskObjects) {
+        let Some((full_name, uid)) = disk.claim().map(|claim| (claim.key(), claim.uid.clone())) else { return };
+        let claim = self.claims.store.get(&full_name).filter(|claim| uid.is_empty() || claim.uid == uid);
+        disk.pvc_options = claim.map(|claim| claim.options.clone()).unwrap_or_default();
+        disk.pvc = claim.and_then(|claim| Some(claim.bound.as_ref()?.open()));
+        let classes =
+            disk.pvc.iter().flat_map(|it| it.class.iter().chain(it.status.modification.iter().map(|(class, _)| class)));
+        disk.attribute_classes =
             classes.filter_map(|name| Some((name.clone(), self.attribute_classes.get(name)?.clone()))).collect();
         // Several PersistentVolumes can name one disk.
-        let users: BTreeSet<_> = view.claims().flat_map(|claim| self.pods_by_claim.get(&claim.key())).collect();
-        view.pods = users.into_iter().filter_map(|key| self.pods.open(key)).collect();
-        if wishes::replicas(view) != Ok(None) {
-            view.siblings = self.other_claims(&key).into_iter().filter_map(|key| self.sibling(&key)).collect();
+        let users: BTreeSet<_> = disk.claims().flat_map(|claim| self.pods_by_claim.get(&claim.key())).collect();
+        disk.pods = users.into_iter().filter_map(|full_name| self.pods.open(full_name)).collect();
+        if options::replicas(disk) != Ok(None) {
+            disk.siblings =
+                self.other_claims(&full_name).into_iter().filter_map(|full_name| self.sibling(&full_name)).collect();
         }
     }
 
     pub(super) fn pods_named(&self, keys: &[Arc<str>]) -> Vec<Arc<Pod>> {
-        keys.iter().filter_map(|key| self.pods.open(key)).collect()
+        keys.iter().filter_map(|full_name| self.pods.open(full_name)).collect()
     }
 
-    fn other_claims(&self, key: &str) -> BTreeSet<String> {
-        let pods = self.pods_named(self.pods_by_claim.get(key));
-        pods.iter().flat_map(|pod| &pod.claims).filter(|other| *other != key).cloned().collect()
+    fn other_claims(&self, full_name: &str) -> BTreeSet<String> {
+        let pods = self.pods_named(self.pods_by_claim.get(full_name));
+        pods.iter().flat_map(|pod| &pod.claims).filter(|other| *other != full_name).cloned().collect()
     }
 
     fn sibling(&self, claim: &str) -> Option<Sibling> {
-        let subject = self.subject_of_claim(claim)?;
-        let volumes = self.volumes.open(subject);
+        let key = self.key_of_claim(claim)?;
+        let volumes = self.volumes.open(key);
         let replicas = volumes.iter().find_map(|volume| volume.status.as_ref()?.replicas.as_ref());
-        let records = self.records.open(subject).into_iter().filter(|record| record.is_staying());
+        let records = self.records.open(key).into_iter().filter(|record| record.is_staying());
         Some(Sibling {
             claim: claim.into(),
-            pvs: self.pvs.open(subject),
+            pvs: self.pvs.open(key),
             wanted: replicas.map_or(0, |replicas| replicas.wanted),
             nodes: records.map(|record| record.node.clone()).collect(),
         })
     }
 
-    /// The other disks of the pods that use this one.
-    pub(super) fn siblings_of(&self, subject: &Subject) -> Vec<Subject> {
-        let claims = self.pvs.open(subject).into_iter().filter_map(|pv| Some(pv.claim.as_ref()?.key()));
-        let others = claims.flat_map(|key| self.other_claims(&key));
-        others.filter_map(|key| self.subject_of_claim(&key)).cloned().collect()
+    /// The other disks of the pods that use the disk of `key`.
+    pub(super) fn siblings_of(&self, key: &Key) -> Vec<Key> {
+        let claims = self.pvs.open(key).into_iter().filter_map(|pv| Some(pv.claim.as_ref()?.key()));
+        let others = claims.flat_map(|full_name| self.other_claims(&full_name));
+        others.filter_map(|full_name| self.key_of_claim(&full_name)).cloned().collect()
     }
 }
 
-pub(super) fn locate<K>(client: Client, key: &str) -> Option<(Api<K>, &str)>
+pub(super) fn locate<K>(client: Client, full_name: &str) -> Option<(Api<K>, &str)>
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
 {
-    let (namespace, name) = key.split_once('/')?;
-    (names::is_object_name(namespace) && names::is_object_name(name))
-        .then(|| (Api::namespaced(client, namespace), name))
+    let (namespace, name) = full_name.split_once('/')?;
+    (is_object_name(namespace) && is_object_name(name)).then(|| (Api::namespaced(client, namespace), name))
 }
 
 impl Cached for PersistentVolumeClaim {
@@ -97,23 +95,23 @@ impl Cached for PersistentVolumeClaim {
         Api::all(client)
     }
 
-    fn key(meta: &ObjectMeta) -> String {
+    fn full_name(meta: &ObjectMeta) -> String {
         names::key(meta)
     }
 
-    fn locate<'a>(client: Client, _: &str, key: &'a str) -> Option<(Api<Self>, &'a str)> {
-        locate(client, key)
+    fn locate<'a>(client: Client, _: &str, full_name: &'a str) -> Option<(Api<Self>, &'a str)> {
+        locate(client, full_name)
     }
 
     fn trim(self, cache: &Cache) -> Option<ClaimEntry> {
-        let (uid, wishes) = (self.metadata.uid.clone()?, wishes::among(&self.metadata));
-        let bound = bound::bound(&self, &cache.driver).map(Packed::new);
-        let waiting = claim::claim(self, &cache.driver).map(Arc::new);
-        (waiting.is_some() || bound.is_some() || !wishes.is_empty()).then_some(ClaimEntry {
+        let (uid, options) = (self.metadata.uid.as_ref()?.into(), objects::option_annotations(&self.metadata));
+        let bound = BoundPvc::trim(&self, &cache.driver).map(Packed::new);
+        let waiting = PendingPvc::trim(self, &cache.driver).map(Arc::new);
+        (waiting.is_some() || bound.is_some() || !options.is_empty()).then_some(ClaimEntry {
             uid,
             waiting,
             bound,
-            wishes,
+            options,
         })
     }
 
@@ -121,17 +119,21 @@ impl Cached for PersistentVolumeClaim {
         &mut cache.claims.store
     }
 
-    fn refile(cache: &mut Cache, key: &str, (old, new): Swap<ClaimEntry>) -> Changes {
+    fn reindex(cache: &mut Cache, full_name: &str, (old, new): Change<ClaimEntry>) -> Affected {
         let [was, is] = [&old, &new].map(|claim| claim.as_ref()?.waiting.as_ref()?.source.clone());
-        was.as_ref().inspect(|source| cache.claims_by_source.remove(*source, key));
-        is.inspect(|source| cache.claims_by_source.insert(source.clone(), key.into()));
+        if let Some(source) = &was {
+            cache.claims_by_source.remove(source, full_name);
+        }
+        if let Some(source) = is {
+            cache.claims_by_source.insert(source.clone(), full_name.into());
+        }
         let waiting = new.and_then(|claim| claim.waiting.clone());
-        let place = waiting.map(|claim| Place { subject: Subject::Order(claim.pv().into()), node: None });
-        let mut subjects = cache.claims.file(key, place);
-        subjects.extend(cache.subject_of_claim(key).cloned());
-        subjects.extend(cache.concerned_with(DataSource::Claim(key.into())));
-        subjects.extend(was.and_then(|source| cache.idle_guard(source)));
-        subjects.into()
+        let owner = waiting.map(|claim| Owner { key: Key::Provisioning(claim.pv()), node: None });
+        let mut keys = cache.claims.index(full_name, owner);
+        keys.extend(cache.key_of_claim(full_name).cloned());
+        keys.extend(cache.concerned_with(DataSource::Claim(full_name.into())));
+        keys.extend(was.and_then(|source| cache.idle_protection(source)));
+        keys.into()
     }
 }
 
@@ -143,40 +145,40 @@ impl Cached for core::Pod {
         Api::all(client)
     }
 
-    fn key(meta: &ObjectMeta) -> String {
+    fn full_name(meta: &ObjectMeta) -> String {
         names::key(meta)
     }
 
-    fn locate<'a>(client: Client, _: &str, key: &'a str) -> Option<(Api<Self>, &'a str)> {
-        locate(client, key)
+    fn locate<'a>(client: Client, _: &str, full_name: &'a str) -> Option<(Api<Self>, &'a str)> {
+        locate(client, full_name)
     }
 
     fn trim(self, _: &Cache) -> Option<Self::Trimmed> {
-        pod::pod(self).map(Packed::new)
+        Pod::trim(self).map(Packed::new)
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Self::Trimmed> {
         &mut cache.pods
     }
 
-    fn refile(cache: &mut Cache, key: &str, swap: Swap<Self::Trimmed>) -> Changes {
-        if swap.0 == swap.1 {
-            return Changes::default();
+    fn reindex(cache: &mut Cache, full_name: &str, change: Change<Self::Trimmed>) -> Affected {
+        if change.0 == change.1 {
+            return Affected::default();
         }
-        let (old, new) = open(swap);
+        let (old, new) = open(change);
         if let Some(old) = &old {
-            cache.pods_by_node.remove(&old.node, key);
-            old.claims.iter().for_each(|claim| cache.pods_by_claim.remove(claim, key));
+            cache.pods_by_node.remove(&old.node, full_name);
+            old.claims.iter().for_each(|claim| cache.pods_by_claim.remove(claim, full_name));
         }
         if let Some(new) = &new {
-            cache.pods_by_node.insert(new.node.clone(), cache.pods.shared(key));
-            new.claims.iter().for_each(|claim| cache.pods_by_claim.insert(claim.clone(), cache.pods.shared(key)));
+            cache.pods_by_node.insert(new.node.clone(), cache.pods.shared(full_name));
+            new.claims.iter().for_each(|claim| cache.pods_by_claim.insert(claim.clone(), cache.pods.shared(full_name)));
         }
-        let mut subjects = Vec::new();
+        let mut keys = Vec::new();
         for pod in old.iter().chain(&new) {
-            subjects.extend(pod.claims.iter().filter_map(|claim| cache.subject_of_claim(claim)).cloned());
-            subjects.extend(cache.failover_of(&pod.node));
+            keys.extend(pod.claims.iter().filter_map(|claim| cache.key_of_claim(claim)).cloned());
+            keys.extend(cache.failover_of(&pod.node));
         }
-        subjects.into()
+        keys.into()
     }
 }

@@ -1,32 +1,27 @@
 //! A back end whose operations are counted, timed and traced, and tell whether the cloud can be used.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use diskmoor_cloud::{Cloud, Secrets, traffic::Traffic};
-use diskmoor_core::{
-    capabilities::Capabilities,
-    cloud::{CloudError, Disk, ErrorKind, Power, Priority, Update, Vm},
-    ids::{DiskId, VmId},
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    usage::Usage,
-    view::Attributes,
+use diskmoor_types::{
+    Attributes, Capabilities, CloudError, Disk, DiskId, ErrorKind, Power, Priority, Resize, Resized, Snapshot,
+    SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
 };
 use tokio::time::Instant;
 use tracing::{Instrument, Span, debug_span, field::Empty};
 
-use self::Operation::*;
+use self::CloudCall::*;
 use super::Telemetry;
 
-type Answer<T> = Result<T, CloudError>;
+type CloudResult<T> = Result<T, CloudError>;
 
 macro_rules! operations {
     ($($variant:ident => $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub(super) enum Operation { $($variant,)* }
+        pub(super) enum CloudCall { $($variant,)* }
 
-        impl Operation {
+        impl CloudCall {
             pub(super) const NAMES: &[&str] = &[$($name,)*];
         }
     };
@@ -41,7 +36,7 @@ operations! {
     Unpublish => "unpublish",
     Create => "create",
     Delete => "delete",
-    Grow => "resize",
+    Resize => "resize",
     Modify => "modify",
     CreateSnapshot => "create_snapshot",
     DeleteSnapshot => "delete_snapshot",
@@ -57,7 +52,7 @@ pub(super) struct Measured {
 /// An operation under way. It is counted when dropped, which is how a deadline ends it.
 struct Timing<'a> {
     telemetry: &'a Telemetry,
-    operation: Operation,
+    operation: CloudCall,
     began: Instant,
     span: Span,
     result: Option<&'static str>,
@@ -78,21 +73,21 @@ impl Timing<'_> {
 impl Drop for Timing<'_> {
     fn drop(&mut self) {
         if self.result.is_none() {
-            self.telemetry.access.doubt();
+            self.telemetry.access.note_abandoned();
         }
-        let (name, result) = (Operation::NAMES[self.operation as usize], self.result.unwrap_or("abandoned"));
+        let (name, result) = (CloudCall::NAMES[self.operation as usize], self.result.unwrap_or("abandoned"));
         self.telemetry.counters.cloud_operation(name, result, self.began.elapsed());
     }
 }
 
 impl Measured {
-    fn begin(&self, operation: Operation) -> Timing<'_> {
-        let name = Operation::NAMES[operation as usize];
+    fn begin(&self, operation: CloudCall) -> Timing<'_> {
+        let name = CloudCall::NAMES[operation as usize];
         let span = debug_span!("cloud", otel.name = name, otel.status_description = Empty);
         Timing { telemetry: &self.telemetry, operation, began: Instant::now(), span, result: None }
     }
 
-    async fn measure<T>(&self, operation: Operation, work: impl Future<Output = Answer<T>>) -> Answer<T> {
+    async fn measure<T>(&self, operation: CloudCall, work: impl Future<Output = CloudResult<T>>) -> CloudResult<T> {
         let timing = self.begin(operation);
         let answer = work.instrument(timing.span.clone()).await;
         timing.end(answer.as_ref().err());
@@ -116,56 +111,57 @@ impl Cloud for Measured {
         self.cloud.traffic()
     }
 
-    async fn probe(&self) -> Answer<()> {
+    async fn probe(&self) -> CloudResult<()> {
         self.cloud.probe().await
     }
 
-    fn disk_id(&self, handle: &str) -> Answer<DiskId> {
+    fn disk_id(&self, handle: &str) -> CloudResult<DiskId> {
         self.cloud.disk_id(handle)
     }
 
-    fn vm_id(&self, provider_id: &str) -> Answer<VmId> {
+    fn vm_id(&self, provider_id: &str) -> CloudResult<VmId> {
         self.cloud.vm_id(provider_id)
     }
 
-    /// This and `release` can succeed without a call, which would prove nothing.
-    async fn find_vm(&self, node_id: &str, priority: Priority) -> Answer<Option<VmId>> {
+    /// Finds a VM without measuring the call, as `release` does too. Either can succeed without a call, which would
+    /// prove nothing.
+    async fn find_vm(&self, node_id: &str, priority: Priority) -> CloudResult<Option<VmId>> {
         self.cloud.find_vm(node_id, priority).await
     }
 
-    async fn release(&self, disk: &DiskId, deleted: &VmId, priority: Priority) -> Answer<()> {
+    async fn release(&self, disk: &DiskId, deleted: &VmId, priority: Priority) -> CloudResult<()> {
         self.cloud.release(disk, deleted, priority).await
     }
 
-    async fn disk(&self, disk: &DiskId, priority: Priority) -> Answer<Option<Disk>> {
+    async fn disk(&self, disk: &DiskId, priority: Priority) -> CloudResult<Option<Disk>> {
         self.measure(Read, self.cloud.disk(disk, priority)).await
     }
 
-    async fn vm(&self, vm: &VmId, priority: Priority) -> Answer<Option<Vm>> {
+    async fn vm(&self, vm: &VmId, priority: Priority) -> CloudResult<Option<Vm>> {
         self.measure(Read, self.cloud.vm(vm, priority)).await
     }
 
-    /// One VM that cannot be read, such as one in another subscription, does not make it a failure.
-    async fn survey(&self, vms: &[VmId]) -> Vec<(VmId, Answer<Option<Vm>>)> {
+    /// One VM that cannot be read, such as one in another subscription, does not make the list a failure.
+    async fn list_vms(&self, vms: &[VmId]) -> Vec<(VmId, CloudResult<Option<Vm>>)> {
         if vms.is_empty() {
-            return self.cloud.survey(vms).await;
+            return self.cloud.list_vms(vms).await;
         }
         let timing = self.begin(Audit);
-        let answers = self.cloud.survey(vms).instrument(timing.span.clone()).await;
+        let answers = self.cloud.list_vms(vms).instrument(timing.span.clone()).await;
         let any_read = answers.iter().any(|(_, answer)| answer.is_ok());
         timing.end(answers.first().filter(|_| !any_read).and_then(|(_, answer)| answer.as_ref().err()));
         answers
     }
 
-    async fn list_disks(&self, disks: &[DiskId]) -> Answer<Vec<Disk>> {
+    async fn list_disks(&self, disks: &[DiskId]) -> CloudResult<Vec<Disk>> {
         self.measure(Audit, self.cloud.list_disks(disks)).await
     }
 
-    async fn disks_made_for(&self, pv: &str, handle: &str) -> Answer<Vec<DiskId>> {
+    async fn disks_made_for(&self, pv: &str, handle: &str) -> CloudResult<Vec<DiskId>> {
         self.measure(Audit, self.cloud.disks_made_for(pv, handle)).await
     }
 
-    async fn holders(&self, disks: &[DiskId]) -> Answer<BTreeMap<DiskId, Vec<VmId>>> {
+    async fn holders(&self, disks: &[DiskId]) -> CloudResult<BTreeMap<DiskId, Vec<VmId>>> {
         let holders = self.cloud.holders(disks);
         if disks.is_empty() { holders.await } else { self.measure(Audit, holders).await }
     }
@@ -178,7 +174,7 @@ impl Cloud for Measured {
         self.cloud.update_delay(vm, priority)
     }
 
-    async fn update(&self, vm: &Vm, update: &Update, priority: Priority) -> Answer<()> {
+    async fn update(&self, vm: &Vm, update: &Update, priority: Priority) -> CloudResult<()> {
         self.measure(UpdateVm, self.cloud.update(vm, update, priority)).await
     }
 
@@ -186,22 +182,22 @@ impl Cloud for Measured {
         &self,
         disk: &DiskId,
         node: &VmId,
-        usage: &Usage,
+        capability: &VolumeCapability,
         context: &Attributes,
         secrets: &Secrets,
-    ) -> Answer<Attributes> {
-        self.measure(Publish, self.cloud.publish(disk, node, usage, context, secrets)).await
+    ) -> CloudResult<Attributes> {
+        self.measure(Publish, self.cloud.publish(disk, node, capability, context, secrets)).await
     }
 
-    async fn unpublish(&self, disk: &DiskId, node: &VmId, secrets: &Secrets) -> Answer<()> {
+    async fn unpublish(&self, disk: &DiskId, node: &VmId, secrets: &Secrets) -> CloudResult<()> {
         self.measure(Unpublish, self.cloud.unpublish(disk, node, secrets)).await
     }
 
-    async fn power(&self, vm: &VmId, priority: Priority) -> Answer<Option<Power>> {
+    async fn power(&self, vm: &VmId, priority: Priority) -> CloudResult<Option<Power>> {
         self.measure(Read, self.cloud.power(vm, priority)).await
     }
 
-    async fn power_off(&self, vm: &VmId, unique_id: Option<&str>, priority: Priority) -> Answer<()> {
+    async fn power_off(&self, vm: &VmId, unique_id: Option<&str>, priority: Priority) -> CloudResult<()> {
         self.measure(PowerOff, self.cloud.power_off(vm, unique_id, priority)).await
     }
 
@@ -209,39 +205,62 @@ impl Cloud for Measured {
         self.cloud.sharing_obstacle(attributes)
     }
 
-    fn design(&self, order: &Order) -> Answer<Blueprint> {
-        self.cloud.design(order)
+    fn resolve_volume(&self, request: &VolumeRequest) -> CloudResult<VolumeSpec> {
+        self.cloud.resolve_volume(request)
     }
 
-    async fn create_disk(&self, order: &Order, handle: &str, secrets: &Secrets, at: Priority) -> Answer<Blueprint> {
-        self.measure(Create, self.cloud.create_disk(order, handle, secrets, at)).await
+    async fn create_disk(
+        &self,
+        request: &VolumeRequest,
+        handle: &str,
+        secrets: &Secrets,
+        at: Priority,
+    ) -> CloudResult<VolumeSpec> {
+        self.measure(Create, self.cloud.create_disk(request, handle, secrets, at)).await
     }
 
-    async fn delete_disk(&self, disk: &DiskId, made_for: Option<&str>, secrets: &Secrets, at: Priority) -> Answer<()> {
+    async fn delete_disk(
+        &self,
+        disk: &DiskId,
+        made_for: Option<&str>,
+        secrets: &Secrets,
+        at: Priority,
+    ) -> CloudResult<()> {
         self.measure(Delete, self.cloud.delete_disk(disk, made_for, secrets, at)).await
     }
 
-    async fn resize_disk(&self, disk: &DiskId, resize: &Resize, secrets: &Secrets, at: Priority) -> Answer<Resized> {
-        self.measure(Grow, self.cloud.resize_disk(disk, resize, secrets, at)).await
+    async fn resize_disk(
+        &self,
+        disk: &DiskId,
+        resize: &Resize,
+        secrets: &Secrets,
+        at: Priority,
+    ) -> CloudResult<Resized> {
+        self.measure(Resize, self.cloud.resize_disk(disk, resize, secrets, at)).await
     }
 
-    async fn modify_disk(&self, disk: &DiskId, class: &Attributes, secrets: &Secrets, at: Priority) -> Answer<()> {
+    async fn modify_disk(&self, disk: &DiskId, class: &Attributes, secrets: &Secrets, at: Priority) -> CloudResult<()> {
         self.measure(Modify, self.cloud.modify_disk(disk, class, secrets, at)).await
     }
 
-    async fn create_snapshot(&self, order: &SnapshotOrder, secrets: &Secrets, at: Priority) -> Answer<Snapshot> {
-        self.measure(CreateSnapshot, self.cloud.create_snapshot(order, secrets, at)).await
+    async fn create_snapshot(
+        &self,
+        request: &SnapshotRequest,
+        secrets: &Secrets,
+        at: Priority,
+    ) -> CloudResult<Snapshot> {
+        self.measure(CreateSnapshot, self.cloud.create_snapshot(request, secrets, at)).await
     }
 
     fn is_snapshot_handle(&self, handle: &str) -> bool {
         self.cloud.is_snapshot_handle(handle)
     }
 
-    async fn snapshot(&self, handle: &str, secrets: &Secrets, at: Priority) -> Answer<Option<Snapshot>> {
+    async fn snapshot(&self, handle: &str, secrets: &Secrets, at: Priority) -> CloudResult<Option<Snapshot>> {
         self.measure(Read, self.cloud.snapshot(handle, secrets, at)).await
     }
 
-    async fn delete_snapshot(&self, handle: &str, secrets: &Secrets, at: Priority) -> Answer<()> {
+    async fn delete_snapshot(&self, handle: &str, secrets: &Secrets, at: Priority) -> CloudResult<()> {
         self.measure(DeleteSnapshot, self.cloud.delete_snapshot(handle, secrets, at)).await
     }
 }

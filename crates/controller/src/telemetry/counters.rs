@@ -10,12 +10,14 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::cloud::{Operation, RESULTS};
+use super::cloud::{CloudCall, RESULTS};
 
-/// From a promotion, which calls no cloud, to an operation that meets the default deadline.
+/// The buckets of every histogram: from a promotion, which calls no cloud, to an operation that meets the default
+/// deadline.
 const SECONDS: [f64; 14] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 7.5, 10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 300.0];
 const FAILED_OVER: &str = "FailedOver";
-/// A counter that first appears at 1 shows no increase, so those worth an alert are there from the start.
+/// The events that are counted from the start, since they are worth an alert. A counter that first appears at 1 shows
+/// no increase.
 const ALARMING_EVENTS: [&str; 6] =
     ["FailoverStarted", "FailoverBlocked", "FailoverSuspended", "FenceUnconfirmed", FAILED_OVER, "WriteRefused"];
 
@@ -38,7 +40,7 @@ impl ApiCall {
 
 pub(crate) struct Counters {
     transitions: Family<Labels<2, String>, Counter>,
-    journeys: Family<Labels<2>, Histogram>,
+    attachment_durations: Family<Labels<2>, Histogram>,
     operations: Family<Labels<2>, Counter>,
     operation_times: Family<Labels<1>, Histogram>,
     events: Family<Labels<1>, Counter>,
@@ -50,7 +52,7 @@ impl Default for Counters {
     fn default() -> Self {
         let this = Self {
             transitions: Family::default(),
-            journeys: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            attachment_durations: Family::new_with_constructor(|| Histogram::new(SECONDS)),
             operations: Family::default(),
             operation_times: Family::new_with_constructor(|| Histogram::new(SECONDS)),
             events: Family::default(),
@@ -62,10 +64,10 @@ impl Default for Counters {
         }
         for operation in ["attach", "detach"] {
             for kind in ["VolumeAttachment", "AzVolumeAttachment"] {
-                drop(this.journeys.get_or_create(&[("operation", operation), ("kind", kind)]));
+                drop(this.attachment_durations.get_or_create(&[("operation", operation), ("kind", kind)]));
             }
         }
-        for operation in Operation::NAMES {
+        for operation in CloudCall::NAMES {
             drop(this.operation_times.get_or_create(&[("operation", operation)]));
             for result in RESULTS {
                 drop(this.operations.get_or_create(&[("operation", operation), ("result", result)]));
@@ -82,7 +84,7 @@ impl Default for Counters {
 }
 
 impl Counters {
-    /// A record's status has been stored.
+    /// Counts the change of state, if any, in a record's status that has been stored.
     pub(crate) fn status_stored(&self, from: Option<State>, to: Option<State>) {
         if let Some(to) = to.filter(|_| from != to) {
             self.transitions.get_or_create(&transition(from, to)).inc();
@@ -100,8 +102,10 @@ impl Counters {
         self.api_errors.get_or_create(&call.labels()).inc();
     }
 
-    pub(super) fn journey(&self, operation: &'static str, kind: &'static str, time: Duration) {
-        self.journeys.get_or_create(&[("operation", operation), ("kind", kind)]).observe(time.as_secs_f64());
+    pub(super) fn attachment_duration(&self, operation: &'static str, kind: &'static str, time: Duration) {
+        self.attachment_durations
+            .get_or_create(&[("operation", operation), ("kind", kind)])
+            .observe(time.as_secs_f64());
     }
 
     pub(super) fn cloud_operation(&self, operation: &'static str, result: &'static str, time: Duration) {
@@ -109,10 +113,10 @@ impl Counters {
         self.operation_times.get_or_create(&[("operation", operation)]).observe(time.as_secs_f64());
     }
 
-    pub(super) fn register(&self, registry: &mut Registry) {
+    pub(crate) fn register(&self, registry: &mut Registry) {
         registry.register("transitions", "Changes of an AzVolumeAttachment's state", self.transitions.clone());
         let help = "From first seeing a request to attach or detach, to having met it";
-        registry.register("attachment_duration_seconds", help, self.journeys.clone());
+        registry.register("attachment_duration_seconds", help, self.attachment_durations.clone());
         registry.register("cloud_operations", "Operations of the back end", self.operations.clone());
         let help = "Their length, with the wait for the call budget and the polling";
         registry.register("cloud_operation_duration_seconds", help, self.operation_times.clone());
@@ -126,6 +130,6 @@ fn transition(from: Option<State>, to: State) -> Labels<2, String> {
     [("from", state_label(from)), ("to", to.to_string())]
 }
 
-pub(super) fn state_label(state: Option<State>) -> String {
+pub(crate) fn state_label(state: Option<State>) -> String {
     state.map_or("New".into(), |state| state.to_string())
 }

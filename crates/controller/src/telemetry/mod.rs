@@ -1,38 +1,49 @@
-//! What the controller tells about itself: metrics, traces, probes, and the report in its Lease.
+//! What the controller measures about itself: counters, traces, and whether the cloud can be used.
 //!
 //! All of it only looks on. Nothing here changes what the controller decides.
 
-mod access;
+pub(crate) mod access;
 mod cloud;
 mod counters;
-mod journeys;
-mod monitor;
-mod process;
-pub(crate) mod report;
-mod scrape;
-pub(crate) mod traces;
+mod operations;
+mod traces;
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::Arc;
 
 use diskmoor_cloud::Cloud;
+use diskmoor_core::view::DiskObjects;
 
-use self::{access::Access, cloud::Measured, counters::Counters, journeys::Journeys};
-pub(crate) use self::{counters::ApiCall, journeys::follow};
-pub use self::{monitor::Monitor, traces::ROOT_MARK};
+use self::{access::CloudAccess, cloud::Measured, counters::Counters, traces::Traces};
+use crate::clock::Clock;
 
-#[derive(Default)]
+pub(crate) use self::counters::{ApiCall, state_label};
+pub use self::traces::ROOT_MARK;
+
 pub(crate) struct Telemetry {
     pub(crate) counters: Counters,
-    access: Access,
-    journeys: Journeys,
-    /// Spans go to a collector, so it is worth finding their traces.
-    traced: AtomicBool,
+    pub(crate) access: CloudAccess,
+    pub(crate) traces: Traces,
 }
 
 impl Telemetry {
-    /// Also gives the cloud back, with its calls measured.
-    pub(crate) fn around(cloud: Arc<dyn Cloud>) -> (Arc<Self>, Arc<dyn Cloud>) {
-        let telemetry = Arc::new(Self::default());
-        (telemetry.clone(), Arc::new(Measured { cloud, telemetry }))
+    /// `traced` says whether spans go to a collector.
+    pub(crate) fn new(traced: bool, clock: Clock) -> Self {
+        Self { counters: Counters::default(), access: CloudAccess::default(), traces: Traces::new(traced, clock) }
+    }
+
+    /// The back end, with its calls measured.
+    pub(crate) fn measure(self: &Arc<Self>, cloud: Arc<dyn Cloud>) -> Arc<dyn Cloud> {
+        Arc::new(Measured { cloud, telemetry: self.clone() })
+    }
+
+    /// Takes note of the attaches and detaches that have begun or ended. It is called with each view of a disk.
+    pub(crate) fn follow(&self, disk: &DiskObjects) {
+        for operation in self.traces.open.update(disk) {
+            let is_done = operation.is_done(disk);
+            if is_done {
+                self.counters.attachment_duration(operation.verb, operation.kind, operation.first_seen.elapsed());
+            }
+            self.traces.conclude(&disk.id, &operation, is_done);
+        }
     }
 }

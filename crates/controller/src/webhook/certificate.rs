@@ -46,7 +46,8 @@ pub(super) fn issue(names: &Names, now: Timestamp) -> Result<Generation, rcgen::
     })
 }
 
-/// `None` if the generation is damaged. The cause is dropped, since a parser's error may quote the key.
+/// The generation's certificate and key, or `None` if the generation is damaged. The cause is dropped, since a parser's
+/// error may quote the key.
 pub(super) fn load(generation: &Generation) -> Option<CertifiedKey> {
     CertificateDer::from_pem_slice(generation.authority.as_bytes()).ok()?;
     let certificate = CertificateDer::from_pem_slice(generation.certificate.as_bytes()).ok()?;
@@ -59,7 +60,8 @@ fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// Until it is first set, handshakes fail, and the API server goes on without the webhook.
+/// The certificate that this replica presents. Until it is first set, handshakes fail, and the API server goes on
+/// without the webhook.
 #[derive(Default)]
 pub(super) struct Presented(RwLock<Option<Arc<CertifiedKey>>>);
 

@@ -1,29 +1,29 @@
 //! The mutating webhook that steers new pods to their disks. Every replica serves it, leader or not.
 //!
-//! [`server`] takes the API server's requests and [`review`] answers them. [`keeper`] carries out what [`rotation`]
+//! [`server`] takes the API server's requests and [`review`] answers them. [`sync`] carries out what [`rotation`]
 //! decides about the certificates, which [`certificate`] makes. Each has a [`token`], which a caller has to show.
 
 mod certificate;
-mod keeper;
 mod review;
 mod rotation;
 mod server;
+mod sync;
 mod token;
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use tokio::task::JoinSet;
 
-use crate::context::Context;
+use crate::cluster::Cluster;
 
-/// The webhook runs, if it is asked for, until the result is dropped. Its failures stop nothing else.
-pub(crate) fn start(context: &Arc<Context>) -> JoinSet<()> {
+/// Serves the webhook at `address`, if there is one, until the result is dropped. Its failures stop nothing else.
+pub(crate) fn start(cluster: &Arc<Cluster>, address: Option<SocketAddr>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
-    if let Some(address) = context.settings.webhook {
+    if let Some(address) = address {
         let presented = Arc::new(certificate::Presented::default());
         let accepted = Arc::new(token::Accepted::default());
-        tasks.spawn(keeper::run(context.clone(), presented.clone(), accepted.clone()));
-        tasks.spawn(server::run(context.clone(), address, presented, accepted));
+        tasks.spawn(sync::run(cluster.clone(), presented.clone(), accepted.clone()));
+        tasks.spawn(server::run(cluster.clone(), address, presented, accepted));
     }
     tasks
 }

@@ -1,9 +1,10 @@
 //! Answers one AdmissionReview. The answer always allows the pod, and may append to its preferred node affinity.
 
-use diskmoor_core::{steer, view::View};
+use diskmoor_core::{steering, view::DiskObjects};
 use k8s_openapi::{
     ByteString,
     api::core::v1::{NodeAffinity, PersistentVolumeClaimVolumeSource, PreferredSchedulingTerm},
+    serde_json,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -61,9 +62,9 @@ struct Affinity {
     node_affinity: Option<NodeAffinity>,
 }
 
-/// `None` if the body has no uid to answer to. `disk_of` looks up a claim by `namespace/name`. Parse errors are
-/// dropped, because they quote the pod.
-pub(super) fn answer(body: &[u8], disk_of: impl Fn(&str) -> Option<View>) -> Option<Value> {
+/// The answer to one AdmissionReview, or `None` if the body has no uid to answer to. `disk_of` looks up a claim by
+/// `namespace/name`. Parse errors are dropped, because they quote the pod.
+pub(super) fn answer(body: &[u8], disk_of: impl Fn(&str) -> Option<DiskObjects>) -> Option<Value> {
     let Envelope { uid } = serde_json::from_slice::<Review<Envelope>>(body).ok()?.request;
     let mut response = json!({"uid": uid, "allowed": true});
     let review = serde_json::from_slice::<Review<Request>>(body).ok();
@@ -74,7 +75,7 @@ pub(super) fn answer(body: &[u8], disk_of: impl Fn(&str) -> Option<View>) -> Opt
     Some(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
 }
 
-fn patch(request: Request, disk_of: impl Fn(&str) -> Option<View>) -> Option<Value> {
+fn patch(request: Request, disk_of: impl Fn(&str) -> Option<DiskObjects>) -> Option<Value> {
     let Spec { node_name, volumes, affinity } = request.object.spec;
     // A pod's affinity cannot be edited, so to patch an update would fail it.
     if request.operation != "CREATE" || request.kind.kind != "Pod" || !node_name.is_empty() {
@@ -86,7 +87,7 @@ fn patch(request: Request, disk_of: impl Fn(&str) -> Option<View>) -> Option<Val
     let disks = Vec::from_iter(claims.iter().filter_map(|claim| disk_of(&format!("{}/{claim}", request.namespace))));
     let of_nodes = affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let own = of_nodes.and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_deref());
-    let terms = Some(steer::terms(&disks, own.unwrap_or_default())).filter(|terms| !terms.is_empty())?;
+    let terms = Some(steering::terms(&disks, own.unwrap_or_default())).filter(|terms| !terms.is_empty())?;
 
     // A patch that does not apply fails the pod whatever the failure policy, so it starts at what exists.
     let add = |path: &str, value: Value| json!({"op": "add", "path": format!("/spec/affinity{path}"), "value": value});

@@ -14,12 +14,12 @@ pub(super) const LIFETIME: SignedDuration = SignedDuration::from_hours(360 * 24)
 const RENEW_BEFORE: SignedDuration = SignedDuration::from_hours(120 * 24);
 /// Covers the time that every API server takes to load a bundle, and the differences between clocks.
 pub(super) const SETTLE: SignedDuration = SignedDuration::from_hours(1);
-/// Only changes of name can make more than two.
+/// The most generations that are stored. Only changes of name can make more than two.
 const MOST_KEPT: usize = 8;
 
 pub(super) type Names = BTreeSet<String>;
 
-/// It has no `Debug`, because of the key. The texts are PEM.
+/// One certificate with its key and its authority, all in PEM. It has no `Debug`, because of the key.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Generation {
@@ -33,15 +33,15 @@ pub(super) struct Generation {
 }
 
 /// What the MutatingWebhookConfiguration says.
-pub(super) struct Demand {
+pub(super) struct Configured {
     pub(super) names: Names,
-    /// `None` if its webhooks differ.
+    /// The `caBundle`, or `None` if the webhooks differ.
     pub(super) bundle: Option<String>,
-    /// `None` if its webhooks have none, or differ.
+    /// The token, or `None` if the webhooks have none, or differ.
     pub(super) token: Option<String>,
 }
 
-pub(super) enum Step {
+pub(super) enum Action {
     /// Store these and, after them, a new generation.
     Issue(Vec<Generation>),
     Store(Vec<Generation>),
@@ -53,23 +53,23 @@ pub(super) enum Step {
 }
 
 /// The next write, if one is due. `stored` is oldest first.
-pub(super) fn next(stored: &[Generation], demand: &Demand, now: Timestamp) -> Option<Step> {
+pub(super) fn next(stored: &[Generation], configured: &Configured, now: Timestamp) -> Option<Action> {
     let mut kept: Vec<_> = stored.iter().filter(|it| it.expires > now - SETTLE).cloned().collect();
-    if !kept.iter().any(|it| it.serves(&demand.names, now + RENEW_BEFORE)) {
-        return Some(Step::Issue(kept.split_off(kept.len().saturating_sub(MOST_KEPT - 1))));
+    if !kept.iter().any(|it| it.serves(&configured.names, now + RENEW_BEFORE)) {
+        return Some(Action::Issue(kept.split_off(kept.len().saturating_sub(MOST_KEPT - 1))));
     }
     if kept.len() < stored.len() {
-        return Some(Step::Store(kept));
+        return Some(Action::Store(kept));
     }
     let bundle: String = kept.iter().map(|it| it.authority.as_str()).collect();
     // A new token follows its authority by two writes, which gives the other replicas time to read it.
     let token = kept.iter().rfind(|it| it.trusted_since.is_some()).or(kept.last())?.token();
-    if demand.bundle.as_ref() != Some(&bundle) || demand.token.as_ref() != Some(&token) {
-        return Some(Step::Publish { bundle, token });
+    if configured.bundle.as_ref() != Some(&bundle) || configured.token.as_ref() != Some(&token) {
+        return Some(Action::Publish { bundle, token });
     }
     kept.iter().any(|it| it.trusted_since.is_none()).then(|| {
         kept.iter_mut().for_each(|it| it.trusted_since = it.trusted_since.or(Some(now)));
-        Step::Store(kept)
+        Action::Store(kept)
     })
 }
 
@@ -95,35 +95,35 @@ mod tests {
 
     const DAY: SignedDuration = SignedDuration::from_hours(24);
 
-    struct World {
+    struct Rotation {
         now: Timestamp,
         stored: Vec<Generation>,
-        demand: Demand,
+        configured: Configured,
         may_publish: bool,
         issued: usize,
     }
 
-    impl World {
+    impl Rotation {
         fn new() -> Self {
-            let demand = Demand { names: ["a".into()].into(), bundle: None, token: None };
+            let configured = Configured { names: ["a".into()].into(), bundle: None, token: None };
             let now = Timestamp::from_second(1_800_000_000).unwrap();
-            let mut world = Self { now, stored: Vec::new(), demand, may_publish: true, issued: 0 };
-            world.settle_after(SignedDuration::ZERO);
-            world
+            let mut rotation = Self { now, stored: Vec::new(), configured, may_publish: true, issued: 0 };
+            rotation.settle_after(SignedDuration::ZERO);
+            rotation
         }
 
         fn step(&mut self, now: Timestamp) -> bool {
-            match next(&self.stored, &self.demand, now) {
-                Some(Step::Issue(kept)) => {
+            match next(&self.stored, &self.configured, now) {
+                Some(Action::Issue(kept)) => {
                     self.issued += 1;
-                    let (names, authority) = (self.demand.names.clone(), format!("<{}>", self.issued));
+                    let (names, authority) = (self.configured.names.clone(), format!("<{}>", self.issued));
                     self.stored = kept;
                     let (key, expires) = (authority.clone(), now + LIFETIME);
                     self.stored.push(Generation { names, authority, key, expires, ..Default::default() });
                 }
-                Some(Step::Store(kept)) => self.stored = kept,
-                Some(Step::Publish { bundle, token }) if self.may_publish => {
-                    (self.demand.bundle, self.demand.token) = (Some(bundle), Some(token));
+                Some(Action::Store(kept)) => self.stored = kept,
+                Some(Action::Publish { bundle, token }) if self.may_publish => {
+                    (self.configured.bundle, self.configured.token) = (Some(bundle), Some(token));
                 }
                 _ => return false,
             }
@@ -138,64 +138,64 @@ mod tests {
         }
 
         fn served(&self, now: Timestamp) -> Generation {
-            to_serve(&self.stored, &self.demand.names, now).unwrap().clone()
+            to_serve(&self.stored, &self.configured.names, now).unwrap().clone()
         }
 
         fn bundle(&self) -> String {
-            self.demand.bundle.clone().unwrap_or_default()
+            self.configured.bundle.clone().unwrap_or_default()
         }
     }
 
     #[test]
     fn for_three_years_a_lagging_api_server_trusts_replicas_that_lag_and_whose_clocks_differ() {
-        let (mut world, tick) = (World::new(), SignedDuration::from_mins(15));
-        let (end, mut stale) = (world.now + DAY * 3 * 365, world.served(world.now));
+        let (mut rotation, tick) = (Rotation::new(), SignedDuration::from_mins(15));
+        let (end, mut stale) = (rotation.now + DAY * 3 * 365, rotation.served(rotation.now));
         for round in 0.. {
-            let (loaded, sent, read) = (world.bundle(), world.demand.token.clone(), world.stored.clone());
-            world.now += tick;
-            let clocks = [world.now - tick, world.now + tick];
+            let (loaded, sent, read) = (rotation.bundle(), rotation.configured.token.clone(), rotation.stored.clone());
+            rotation.now += tick;
+            let clocks = [rotation.now - tick, rotation.now + tick];
             // One write a round, so that every state in between is judged.
-            world.step(clocks[round % 2]);
-            for served in clocks.map(|now| world.served(now)).iter().chain([&stale]) {
-                assert!(loaded.contains(&served.authority) && world.bundle().contains(&served.authority));
-                assert!(served.expires > world.now + DAY * 30);
+            rotation.step(clocks[round % 2]);
+            for served in clocks.map(|now| rotation.served(now)).iter().chain([&stale]) {
+                assert!(loaded.contains(&served.authority) && rotation.bundle().contains(&served.authority));
+                assert!(served.expires > rotation.now + DAY * 30);
             }
             let accepts = |stored: &[Generation], token| stored.iter().any(|it| Some(it.token()) == token);
-            if sent != world.demand.token || read.len() != world.stored.len() {
-                assert!(accepts(&world.stored, sent) && accepts(&read, world.demand.token.clone()));
+            if sent != rotation.configured.token || read.len() != rotation.stored.len() {
+                assert!(accepts(&rotation.stored, sent) && accepts(&read, rotation.configured.token.clone()));
             }
             if round % (4 * 24 * 50) == 0 {
-                stale = world.served(world.now);
+                stale = rotation.served(rotation.now);
             }
-            if world.now > end {
+            if rotation.now > end {
                 break;
             }
         }
-        assert_eq!((world.issued, world.bundle().as_str()), (5, "<5>"));
-        assert_eq!(world.demand.token, Some(token::derive("<5>")));
+        assert_eq!((rotation.issued, rotation.bundle().as_str()), (5, "<5>"));
+        assert_eq!(rotation.configured.token, Some(token::derive("<5>")));
     }
 
     #[test]
     fn a_certificate_is_not_served_while_its_authority_cannot_be_published() {
-        let mut world = World::new();
-        world.may_publish = false;
-        assert_eq!(world.settle_after(DAY * 250), "<1> of <1>");
-        assert_eq!(world.settle_after(DAY * 100), "<1> of <1>");
-        world.may_publish = true;
-        assert_eq!(world.settle_after(DAY), "<1> of <1><2>");
-        assert_eq!(world.settle_after(SETTLE), "<2> of <1><2>");
+        let mut rotation = Rotation::new();
+        rotation.may_publish = false;
+        assert_eq!(rotation.settle_after(DAY * 250), "<1> of <1>");
+        assert_eq!(rotation.settle_after(DAY * 100), "<1> of <1>");
+        rotation.may_publish = true;
+        assert_eq!(rotation.settle_after(DAY), "<1> of <1><2>");
+        assert_eq!(rotation.settle_after(SETTLE), "<2> of <1><2>");
     }
 
     #[test]
     fn a_new_certificate_is_served_at_once_if_the_old_has_expired_or_lacks_a_name() {
-        let mut world = World::new();
-        assert_eq!(world.settle_after(DAY * 400), "<2> of <2>");
-        world.demand.names = ["b".into()].into();
-        assert_eq!(world.settle_after(DAY), "<3> of <2><3>");
+        let mut rotation = Rotation::new();
+        assert_eq!(rotation.settle_after(DAY * 400), "<2> of <2>");
+        rotation.configured.names = ["b".into()].into();
+        assert_eq!(rotation.settle_after(DAY), "<3> of <2><3>");
         for name in 0..20 {
-            world.demand.names = [name.to_string()].into();
-            world.settle_after(DAY);
+            rotation.configured.names = [name.to_string()].into();
+            rotation.settle_after(DAY);
         }
-        assert_eq!(world.stored.len(), MOST_KEPT);
+        assert_eq!(rotation.stored.len(), MOST_KEPT);
     }
 }

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     convert::Infallible,
     net::SocketAddr,
-    sync::{Arc, Once, atomic::Ordering},
+    sync::{Arc, Once},
     time::Duration,
 };
 
@@ -21,30 +21,30 @@ use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info, warn};
 
 use super::{certificate::Presented, review, token::Accepted};
-use crate::context::Context;
+use crate::cluster::Cluster;
 
-/// etcd takes no object of more than 1.5 MiB.
+/// The most bytes in a request. etcd takes no object of more than 1.5 MiB.
 const BODY_BYTES: usize = 3 << 20;
 const BYTES_OF_ALL_BODIES: usize = 32 << 20;
 const BUFFER_BYTES: usize = 32 << 10;
 const CONNECTIONS: usize = 256;
-/// For a handshake, and for a body.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Longer than the API server's 90 s, so that we never close a connection just as it is reused.
+/// How long a handshake or a body may take.
+const IO_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a connection may be idle. It is longer than the API server's 90 s, so that we never close a connection just as it is reused.
 const IDLE: Duration = Duration::from_secs(120);
 
 struct Server {
-    context: Arc<Context>,
+    cluster: Arc<Cluster>,
     tls: TlsAcceptor,
     tokens: Arc<Accepted>,
-    room: Semaphore,
+    body_budget: Semaphore,
     first_answer: Once,
 }
 
-pub(super) async fn run(context: Arc<Context>, address: SocketAddr, presented: Arc<Presented>, tokens: Arc<Accepted>) {
+pub(super) async fn run(cluster: Arc<Cluster>, address: SocketAddr, presented: Arc<Presented>, tokens: Arc<Accepted>) {
     let listener = listen(address).await;
-    let (tls, room) = (Arc::new(presented.into_config()).into(), Semaphore::new(BYTES_OF_ALL_BODIES));
-    let server = Arc::new(Server { context, tls, tokens, room, first_answer: Once::new() });
+    let (tls, body_budget) = (Arc::new(presented.into_config()).into(), Semaphore::new(BYTES_OF_ALL_BODIES));
+    let server = Arc::new(Server { cluster, tls, tokens, body_budget, first_answer: Once::new() });
     let (mut tasks, mut open) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -53,10 +53,12 @@ pub(super) async fn run(context: Arc<Context>, address: SocketAddr, presented: A
         };
         while tasks.try_join_next().is_some() {}
         open.retain(|connection| !connection.is_finished());
-        open.push_back(tasks.spawn(server.clone().converse(stream)));
+        open.push_back(tasks.spawn(server.clone().serve_connection(stream)));
         // The oldest goes rather than the newest, so that idle callers cannot keep the API server out.
-        if open.len() > CONNECTIONS {
-            open.pop_front().inspect(AbortHandle::abort);
+        if open.len() > CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
         }
     }
 }
@@ -78,9 +80,9 @@ async fn listen(address: SocketAddr) -> TcpListener {
 }
 
 impl Server {
-    async fn converse(self: Arc<Self>, stream: TcpStream) {
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
         let _ = stream.set_nodelay(true);
-        let Ok(Ok(stream)) = timeout(PATIENCE, self.tls.accept(stream)).await else {
+        let Ok(Ok(stream)) = timeout(IO_TIMEOUT, self.tls.accept(stream)).await else {
             return debug!("a handshake with the webhook failed");
         };
         let service = service_fn(|request| {
@@ -94,7 +96,7 @@ impl Server {
 
     /// The API server takes an error status for a failed call, which the failure policy ignores.
     async fn respond(&self, request: Request<Incoming>) -> Response<String> {
-        let outcome = timeout(PATIENCE, self.review(request)).await;
+        let outcome = timeout(IO_TIMEOUT, self.review(request)).await;
         let mut response = Response::new(String::new());
         match outcome.unwrap_or(Err(StatusCode::REQUEST_TIMEOUT)) {
             Ok(answer) => {
@@ -118,19 +120,19 @@ impl Server {
         }
         let mut incoming = request.into_body();
         let (mut body, mut held) =
-            (Vec::new(), self.room.try_acquire_many(0).or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
+            (Vec::new(), self.body_budget.try_acquire_many(0).or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
         while let Some(frame) = incoming.frame().await {
             let data = frame.or(Err(StatusCode::BAD_REQUEST))?.into_data().unwrap_or_default();
             if body.len() + data.len() > BODY_BYTES {
                 return Err(StatusCode::PAYLOAD_TOO_LARGE);
             }
-            held.merge(self.room.try_acquire_many(data.len() as u32).or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
+            held.merge(self.body_budget.try_acquire_many(data.len() as u32).or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
             body.extend_from_slice(&data);
         }
         let disk_of = |claim: &str| {
             // After a handback nothing keeps the records true.
-            let cache = (!self.context.handing_back.load(Ordering::SeqCst)).then(|| self.context.cache.read())?;
-            Some(cache.plain_view(cache.subject_of_claim(claim)?))
+            let cache = (!self.cluster.leadership.is_handing_back()).then(|| self.cluster.cache.read())?;
+            Some(cache.disk(cache.key_of_claim(claim)?.disk()?))
         };
         review::answer(&body, disk_of).map(|answer| answer.to_string()).ok_or(StatusCode::BAD_REQUEST)
     }

@@ -56,6 +56,8 @@ impl Accepted {
 
 #[cfg(test)]
 mod tests {
+    use k8s_openapi::serde_json;
+
     use super::*;
 
     #[test]

@@ -2,6 +2,9 @@
 //!
 //! The watcher sends the socket's path, percent-encoded, as each request's `:authority`. The `h2` crate resets such a
 //! stream before any of our code sees it and has no setting for that, so the value is replaced on the wire.
+//!
+//! This module can go once `h2` accepts a percent-encoded `:authority`, or once every supported kubelet's watcher sends
+//! `localhost` there, as its CSI client does.
 
 use std::{io, ops::Range};
 
@@ -92,7 +95,8 @@ impl Cursor<'_> {
         self.block.get(self.at - 1).copied().map(usize::from)
     }
 
-    /// It starts in the low `bits` of a byte. If those are all set, seven more follow in each further byte.
+    /// Reads an integer that starts in the low `bits` of a byte. If those are all set, seven more follow in each
+    /// further byte.
     fn integer(&mut self, bits: u32) -> Option<usize> {
         let all_set = (1 << bits) - 1;
         let mut number = self.byte()? & all_set;

@@ -12,9 +12,10 @@ use anyhow::{Result, anyhow, ensure};
 use diskmoor_emulator::{Latencies, Profile};
 use diskmoor_sandbox::{Binaries, CloudKind, Sandbox, interrupted};
 
-use self::{screen::Screen, stage::Stage};
+use self::{screen::Screen, stage::Demo};
 
-/// Long enough that a state written too early would be caught, and short enough to watch.
+/// How long the emulated cloud takes: long enough that a state written too early would be caught, and short enough to
+/// watch.
 const CLOUD_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
@@ -45,7 +46,7 @@ async fn play(args: Args) -> Result<()> {
     let profile = Profile::Custom(Latencies::all(CLOUD_TIME));
     let sandbox = Sandbox::start_temporary(&binaries, args.cloud, profile, &progress).await?;
     progress("Starting the controller");
-    let mut stage = Stage::new(&sandbox, &screen, args.tamper).await?;
+    let mut stage = Demo::new(&sandbox, &screen, args.tamper).await?;
 
     scenes::attach_from_a_record(&mut stage).await?;
     scenes::attach_for_a_pod(&mut stage).await?;

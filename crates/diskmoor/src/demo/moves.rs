@@ -16,15 +16,15 @@ use kube::{Api, ResourceExt, api::Patch};
 use serde_json::json;
 
 use super::{
-    observer::{Seen, is_fenced},
-    stage::{Disk, FENCE_AFTER, Stage, listed},
+    observer::{Observed, is_fenced},
+    stage::{Demo, Disk, FENCE_AFTER, listed},
 };
 
 const NAME: &str = "orders";
 const POD: &str = "orders-0";
 
 /// Leaves the pod on the second node, and a replica on the first.
-pub async fn drain_a_node(stage: &mut Stage<'_>) -> Result<Disk> {
+pub async fn drain_a_node(stage: &mut Demo<'_>) -> Result<Disk> {
     stage.screen.heading("6/7  Drain a node: the pod moves to its replica");
     let [old, new, _] = stage.nodes();
     let disk = Disk { name: NAME, id: stage.sandbox.add_volume(NAME, 2).await?, shares: 2 };
@@ -56,7 +56,7 @@ pub async fn drain_a_node(stage: &mut Stage<'_>) -> Result<Disk> {
     Ok(disk)
 }
 
-pub async fn fail_a_node_over(stage: &mut Stage<'_>, disk: &Disk) -> Result<()> {
+pub async fn fail_a_node_over(stage: &mut Demo<'_>, disk: &Disk) -> Result<()> {
     stage.screen.heading("7/7  A node falls silent: fence it, then fail over");
     stage.screen.aside(&format!(
         "Sped up: --fence-after={FENCE_AFTER:?} (the default is 35s), and a heartbeat every {:?} (a kubelet's is 10s)",
@@ -74,7 +74,7 @@ pub async fn fail_a_node_over(stage: &mut Stage<'_>, disk: &Disk) -> Result<()> 
     stage.act(&format!("Stop the heartbeats of {old}. Its VM runs on, so {POD} may still be writing"));
     stage.sandbox.silence(old);
 
-    let revoked = |seen: &Seen| seen.record(NAME, old).is_some_and(|record| record.fence.is_some());
+    let revoked = |seen: &Observed| seen.record(NAME, old).is_some_and(|record| record.fence.is_some());
     stage.until("the fence begins", revoked).await?;
     // Read afresh, because two watches keep no order between them.
     let node = Api::<Node>::all(stage.sandbox.client()).get(old).await.context("cannot read the Node")?;
@@ -100,7 +100,7 @@ pub async fn fail_a_node_over(stage: &mut Stage<'_>, disk: &Disk) -> Result<()> 
     stage.check_holders(disk, &[new])
 }
 
-async fn start_on(stage: &mut Stage<'_>, node: &str) -> Result<()> {
+async fn start_on(stage: &mut Demo<'_>, node: &str) -> Result<()> {
     stage.act(&format!("Create a StatefulSet that mounts the claim, and prefers {node}"));
     let mut pod = objects::pod("default", NAME, &[NAME], None);
     let host = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [node]});
@@ -113,8 +113,8 @@ async fn start_on(stage: &mut Stage<'_>, node: &str) -> Result<()> {
 }
 
 /// Waits for the successor of the pod that had `uid` to run, and checks that it does so on `replica`.
-async fn check_resumed_on(stage: &mut Stage<'_>, disk: &Disk, uid: Option<String>, replica: &str) -> Result<()> {
-    let resumed = |seen: &Seen| {
+async fn check_resumed_on(stage: &mut Demo<'_>, disk: &Disk, uid: Option<String>, replica: &str) -> Result<()> {
+    let resumed = |seen: &Observed| {
         let node = seen.running_on(POD).filter(|_| pod_uid(seen) != uid)?;
         seen.told(NAME, node)
     };
@@ -128,18 +128,18 @@ async fn check_resumed_on(stage: &mut Stage<'_>, disk: &Disk, uid: Option<String
     stage.until_role(disk, replica, Primary).await
 }
 
-fn pod_uid(seen: &Seen) -> Option<String> {
+fn pod_uid(seen: &Observed) -> Option<String> {
     seen.pods.get(POD)?.uid()
 }
 
-async fn annotate(stage: &mut Stage<'_>, key: &str, value: &str) -> Result<()> {
+async fn annotate(stage: &mut Demo<'_>, key: &str, value: &str) -> Result<()> {
     stage.act(&format!("Annotate the claim {NAME} with {key}={value}"));
     let claims = Api::<PersistentVolumeClaim>::default_namespaced(stage.sandbox.client());
     let patch = Patch::Merge(json!({"metadata": {"annotations": {key: value}}}));
     claims.patch(NAME, &Default::default(), &patch).await.map(drop).context("cannot annotate the claim")
 }
 
-async fn cordon(stage: &Stage<'_>, node: &str, cordoned: bool) -> Result<()> {
+async fn cordon(stage: &Demo<'_>, node: &str, cordoned: bool) -> Result<()> {
     let (nodes, patch) = (Api::<Node>::all(stage.sandbox.client()), json!({"spec": {"unschedulable": cordoned}}));
     nodes.patch(node, &Default::default(), &Patch::Merge(patch)).await.map(drop).context("cannot edit the Node")
 }

@@ -38,7 +38,7 @@ type Place = (String, String);
 
 /// The latest of each object, and the little history that the checks need.
 #[derive(Default)]
-pub struct Seen {
+pub struct Observed {
     pub records: BTreeMap<Place, AzVolumeAttachmentStatus>,
     pub pods: BTreeMap<String, Pod>,
     nodes: BTreeMap<String, Node>,
@@ -48,7 +48,7 @@ pub struct Seen {
     pub most_primaries: usize,
 }
 
-impl Seen {
+impl Observed {
     pub fn record(&self, disk: &str, node: &str) -> Option<&AzVolumeAttachmentStatus> {
         self.records.get(&(disk.to_owned(), node.to_owned()))
     }
@@ -100,7 +100,7 @@ where
 }
 
 pub struct Observer<'a> {
-    pub seen: Seen,
+    pub seen: Observed,
     sandbox: &'a Sandbox,
     screen: &'a Screen,
     changes: Changes,
@@ -125,7 +125,7 @@ impl<'a> Observer<'a> {
             let change = changes.try_next().await.context("cannot watch the sandbox's cluster")?;
             listed += usize::from(matches!(change, Some(Change::Listed)));
         }
-        Ok(Self { seen: Seen::default(), sandbox, screen, changes, moments_shown: 0, said: BTreeMap::new() })
+        Ok(Self { seen: Observed::default(), sandbox, screen, changes, moments_shown: 0, said: BTreeMap::new() })
     }
 
     /// Takes in one change, or none if there is none within a moment.
@@ -252,8 +252,8 @@ impl<'a> Observer<'a> {
         ((disk, node.clone()), subject)
     }
 
-    fn say(&mut self, source: &'static str, subject: String, gist: String, news: &str) {
-        if self.said.insert((source, subject.clone()), gist.clone()) != Some(gist) {
+    fn say(&mut self, source: &'static str, subject: String, summary_line: String, news: &str) {
+        if self.said.insert((source, subject.clone()), summary_line.clone()) != Some(summary_line) {
             self.screen.event(source, &subject, news);
         }
     }

@@ -11,11 +11,11 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 
 use super::{
-    observer::{Seen, lun, spot},
-    stage::{Disk, LEASE, Stage, listed},
+    observer::{Observed, lun, spot},
+    stage::{Demo, Disk, LEASE, listed},
 };
 
-pub async fn attach_from_a_record(stage: &mut Stage<'_>) -> Result<()> {
+pub async fn attach_from_a_record(stage: &mut Demo<'_>) -> Result<()> {
     stage.screen.heading("1/7  Attach a disk from a custom resource");
     let [node, ..] = stage.nodes();
     let disk = stage.add_disk("logs", 1);
@@ -24,7 +24,7 @@ pub async fn attach_from_a_record(stage: &mut Stage<'_>) -> Result<()> {
     stage.check_holders(&disk, &[node])
 }
 
-pub async fn attach_for_a_pod(stage: &mut Stage<'_>) -> Result<()> {
+pub async fn attach_for_a_pod(stage: &mut Demo<'_>) -> Result<()> {
     stage.screen.heading("2/7  Attach a disk for a pod");
     let name = "data";
     stage.act("Create a PersistentVolume, its claim, and a pod that mounts it");
@@ -33,7 +33,7 @@ pub async fn attach_for_a_pod(stage: &mut Stage<'_>) -> Result<()> {
     let pod = objects::pod("default", "app", &[name], None);
     pods.create(&Default::default(), &pod).await.context("cannot create the pod")?;
 
-    let told = |seen: &Seen| seen.told(name, seen.running_on("app")?);
+    let told = |seen: &Observed| seen.told(name, seen.running_on("app")?);
     stage.until("the pod runs", |seen| told(seen).is_some()).await?;
     let node = stage.seen().running_on("app").context("the pod has no node")?.to_owned();
     let (told, found) = (told(stage.seen()).unwrap_or_default(), stage.holders(&disk));
@@ -46,7 +46,7 @@ pub async fn attach_for_a_pod(stage: &mut Stage<'_>) -> Result<()> {
     stage.check_holders(&disk, &[&node])
 }
 
-pub async fn clear_a_dangling_attachment(stage: &mut Stage<'_>) -> Result<()> {
+pub async fn clear_a_dangling_attachment(stage: &mut Demo<'_>) -> Result<()> {
     stage.screen.heading("3/7  Clear a dangling attachment");
     let [old, new, _] = stage.nodes();
     let disk = stage.add_disk("stray", 1);
@@ -66,7 +66,7 @@ pub async fn clear_a_dangling_attachment(stage: &mut Stage<'_>) -> Result<()> {
     Ok(())
 }
 
-pub async fn promote_a_replica(stage: &mut Stage<'_>) -> Result<()> {
+pub async fn promote_a_replica(stage: &mut Demo<'_>) -> Result<()> {
     stage.screen.heading("4/7  Promote a replica");
     let [old, _, new] = stage.nodes();
     let disk = stage.add_disk("db", 2);
@@ -77,7 +77,7 @@ pub async fn promote_a_replica(stage: &mut Stage<'_>) -> Result<()> {
 
     let writes_before = stage.cloud_writes();
     stage.set_role(&disk, new, Primary).await?;
-    let answered = |seen: &Seen| {
+    let answered = |seen: &Observed| {
         let blocked = seen.record(disk.name, new).is_some_and(|record| record.condition(BLOCKED_CONDITION).is_some());
         blocked || seen.role(disk.name, new) == Some(Primary)
     };
@@ -91,14 +91,14 @@ pub async fn promote_a_replica(stage: &mut Stage<'_>) -> Result<()> {
     stage.check_holders(&disk, &[old, new])
 }
 
-pub async fn recover_from_a_crash(stage: &mut Stage<'_>) -> Result<()> {
+pub async fn recover_from_a_crash(stage: &mut Demo<'_>) -> Result<()> {
     stage.screen.heading("5/7  Kill the controller in the middle of an attach");
     let [_, node, _] = stage.nodes();
     let (disk, cloud) = (stage.add_disk("ledger", 1), stage.sandbox.cloud());
     // Holding the operation puts the kill in the middle of it, however slow this machine is.
     let held = cloud.hold_attach(&disk.id);
     stage.request(&disk, node, Primary).await?;
-    let state = |seen: &Seen| seen.record(disk.name, node)?.state();
+    let state = |seen: &Observed| seen.record(disk.name, node)?.state();
     stage.until("the cloud has the request", |seen| held.hits() > 0 && state(seen) == Some(State::Attaching)).await?;
 
     stage.act("The cloud has accepted the request and is at work: SIGKILL the controller");
@@ -116,7 +116,7 @@ pub async fn recover_from_a_crash(stage: &mut Stage<'_>) -> Result<()> {
 }
 
 /// Catches harm that a later scene, or the recovery, did to an earlier scene's disk.
-pub fn compare_everything(stage: &mut Stage<'_>) {
+pub fn compare_everything(stage: &mut Demo<'_>) {
     stage.screen.heading("In the end");
     let cloud = stage.sandbox.cloud();
     let mut recorded: Vec<_> = (stage.seen().records.iter())

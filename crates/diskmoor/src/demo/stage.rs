@@ -15,16 +15,16 @@ use kube::{Api, ResourceExt, api::Patch};
 use serde_json::json;
 
 use super::{
-    observer::{Observer, Seen, lun, spot},
+    observer::{Observed, Observer, lun, spot},
     screen::Screen,
 };
 
-/// The first controller's, which the next one has to wait out.
+/// The duration of the first controller's Lease, which the next one has to wait out.
 pub const LEASE: Duration = Duration::from_secs(4);
 /// Nobody waits for the last controller, so a stall of a busy machine need not cost it the lead.
 const LAST_LEASE: Duration = Duration::from_secs(60);
 pub const FENCE_AFTER: Duration = Duration::from_secs(6);
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Disk {
     pub name: &'static str,
@@ -32,7 +32,7 @@ pub struct Disk {
     pub shares: u32,
 }
 
-pub struct Stage<'a> {
+pub struct Demo<'a> {
     pub sandbox: &'a Sandbox,
     pub screen: &'a Screen,
     observer: Observer<'a>,
@@ -43,7 +43,7 @@ pub struct Stage<'a> {
     failures: usize,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Demo<'a> {
     pub async fn new(sandbox: &'a Sandbox, screen: &'a Screen, tamper: bool) -> Result<Self> {
         let executable = std::env::current_exe().context("cannot find this program's own file")?;
         let controller = launch(sandbox, &executable, LEASE)?;
@@ -52,7 +52,7 @@ impl<'a> Stage<'a> {
         Ok(Self { sandbox, screen, observer, executable, controller: Some(controller), tamper, checks: 0, failures: 0 })
     }
 
-    pub fn seen(&self) -> &Seen {
+    pub fn seen(&self) -> &Observed {
         &self.observer.seen
     }
 
@@ -112,14 +112,14 @@ impl<'a> Stage<'a> {
 
     /// Shows what happens until `done` holds. It returns at the very change that makes it so, which lets a
     /// check catch a record that is ahead of the cloud.
-    pub async fn until(&mut self, what: &str, done: impl Fn(&Seen) -> bool) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+    pub async fn until(&mut self, what: &str, done: impl Fn(&Observed) -> bool) -> Result<()> {
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         while !done(self.seen()) {
             self.sandbox.control_plane().check()?;
             self.controller.iter().try_for_each(ControllerProcess::check)?;
             if Instant::now() > deadline {
                 let log = self.controller.as_ref().map(|controller| log_tail(controller.log_path()));
-                bail!("waited {PATIENCE:?} for the controller, until {what}. {}", log.unwrap_or_default());
+                bail!("waited {WAIT_TIMEOUT:?} for the controller, until {what}. {}", log.unwrap_or_default());
             }
             self.observer.advance().await;
         }
@@ -157,7 +157,7 @@ impl<'a> Stage<'a> {
         self.check("there was never more than one Primary", primaries == 1, &format!("{primaries} at once"));
     }
 
-    /// Like [`Self::check_holders`], for a disk that the next scene needs as it was.
+    /// Checks as [`Self::check_holders`] does, and leaves the disk as it was, for the next scene.
     pub fn check_holders_and_keep(&mut self, disk: &Disk, nodes: &[&str]) -> Result<()> {
         let cloud = self.sandbox.cloud();
         let before = cloud.holders(&disk.id);

@@ -46,7 +46,7 @@ spec:
 ";
 
 /// The guide is written last: its presence tells a second `up` that the sandbox is ready.
-pub async fn furnish(home: &Home, sandbox: &Sandbox, kubectl: Option<&Path>, profile: Profile) -> Result<()> {
+pub async fn write_files(home: &Home, sandbox: &Sandbox, kubectl: Option<&Path>, profile: Profile) -> Result<()> {
     let first_disk = sandbox.add_volume("data-1", 1).await?;
     for (name, shares) in [("data-2", 1), ("data-3", 1), ("shared", 3)] {
         sandbox.add_volume(name, shares).await?;

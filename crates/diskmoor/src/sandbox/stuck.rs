@@ -11,7 +11,7 @@ const CLAIM: &str = "data-3";
 const HOLDER: &str = "holder";
 pub const STUCK: &str = "stuck";
 /// The slowest profile takes two minutes to attach.
-const PATIENCE: Duration = Duration::from_secs(300);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Returns when the second pod waits for the disk that the first has.
 pub async fn arrange(home: &Home) -> Result<()> {
@@ -31,7 +31,7 @@ pub async fn arrange(home: &Home) -> Result<()> {
 }
 
 async fn until(pods: &Api<Pod>, name: &str, condition: impl wait::Condition<Pod>) -> Result<()> {
-    let outcome = tokio::time::timeout(PATIENCE, wait::await_condition(pods.clone(), name, condition)).await;
+    let outcome = tokio::time::timeout(WAIT_TIMEOUT, wait::await_condition(pods.clone(), name, condition)).await;
     outcome.with_context(|| format!("gave up waiting for pod {name}; `diskmoor explain pod/{name}` says why"))??;
     Ok(())
 }

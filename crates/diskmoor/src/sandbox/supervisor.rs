@@ -62,7 +62,7 @@ async fn start(home: &Home, setting: Setting, executable: &Path) -> Result<(Sand
     progress("Starting the controller");
     let controller = sandbox.start_controller(executable, LEASE, &[])?;
     sandbox.wait_for_leader(&controller).await?;
-    guide::furnish(home, &sandbox, binaries.kubectl.as_deref(), setting.profile).await?;
+    guide::write_files(home, &sandbox, binaries.kubectl.as_deref(), setting.profile).await?;
     Ok((sandbox, controller))
 }
 

@@ -19,7 +19,8 @@ use opentelemetry_sdk::{
 use tracing::{info, warn};
 use url::Url;
 
-/// `None` if traces are not wanted. An error quotes no endpoint and no header, since both can hold credentials.
+/// The provider that exports spans, or `None` if traces are not wanted. An error quotes no endpoint and no header,
+/// since both can hold credentials.
 pub(super) fn provider() -> Result<Option<SdkTracerProvider>, String> {
     let exporters = variable("OTEL_TRACES_EXPORTER").map(|list| list.to_lowercase());
     let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
@@ -90,7 +91,7 @@ impl ShouldSample for ByTrace {
     }
 }
 
-/// Runs on a thread of its own, behind a queue that drops what it has no room for.
+/// The exporter of spans. It runs on a thread of its own, behind a queue that drops what it has no room for.
 #[derive(Debug)]
 struct Exporter {
     otlp: opentelemetry_otlp::SpanExporter,
@@ -122,7 +123,7 @@ impl SpanExporter for Exporter {
     }
 }
 
-/// See [`ROOT_MARK`].
+/// Gives a span its parent's id, if it has [`ROOT_MARK`].
 fn make_root(span: &mut SpanData) {
     if let Some(mark) = span.attributes.iter().position(|attribute| attribute.key.as_str() == ROOT_MARK) {
         span.attributes.remove(mark);

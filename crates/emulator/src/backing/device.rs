@@ -22,7 +22,7 @@ const BLKROSET: u32 = 0x125D;
 const PAST_ANY_DISK: u64 = 1 << 62;
 const ATTEMPTS: u32 = 100;
 
-/// `struct loop_info64`.
+/// The kernel's `struct loop_info64`.
 #[repr(C)]
 #[derive(Default)]
 struct Status {
@@ -34,7 +34,7 @@ struct Status {
     names_and_keys: [u64; 22],
 }
 
-/// `struct loop_config`.
+/// The kernel's `struct loop_config`.
 #[repr(C)]
 #[derive(Default)]
 struct Config {
@@ -49,7 +49,7 @@ const _: () = assert!(size_of::<Status>() == 232 && size_of::<Config>() == 304);
 enum Request<'a> {
     FindFree,
     SetCapacity,
-    /// The read-only flag that a user sets outlasts the device, and passes to the next one with its number.
+    /// Clears the read-only flag. One that a user sets outlasts the device, and passes to the next one with its number.
     SetWritable,
     Configure(&'a Config),
     SetStatus(&'a Status),

@@ -21,7 +21,7 @@ const BY_LUN: &str = "disk/azure/data/by-lun";
 
 pub(crate) struct Backing {
     dir: PathBuf,
-    /// By VM and LUN.
+    /// The loop devices, by VM and LUN.
     devices: BTreeMap<(Id, u32), LoopDevice>,
     /// A failure here is this machine's and not the cloud's, so the test is told of it and the client is not.
     pub failures: Vec<String>,

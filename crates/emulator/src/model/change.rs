@@ -3,7 +3,7 @@
 use super::{Disk, Model, OperationId, Work, disk::check_spec};
 use crate::{ArmError, DiskSku, DiskSpec, id::Id};
 
-/// Above this size, all but Premium v2 and Ultra disks are stored in another way.
+/// The size above which all but Premium v2 and Ultra disks are stored in another way.
 const LARGE_GIB: u32 = 4096;
 /// The tiers of Premium SSD, each with the largest disk that it can serve.
 const TIERS: [(&str, u32); 14] = [

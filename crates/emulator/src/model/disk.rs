@@ -24,7 +24,7 @@ pub(crate) struct Disk {
 #[derive(Clone)]
 pub(crate) struct Owner {
     pub vm: Id,
-    /// As `managedBy` spells it.
+    /// The VM's id, as `managedBy` spells it.
     pub uri: String,
 }
 
@@ -63,7 +63,7 @@ impl Disk {
     }
 }
 
-/// Of a disk or a snapshot.
+/// Checks the name of a disk or a snapshot.
 pub(super) fn check_name(name: &str) -> Result<(), ArmError> {
     let legal = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     if !legal || !(1..=80).contains(&name.len()) || name.starts_with('.') || name.ends_with('.') {
@@ -179,7 +179,7 @@ impl Model {
         Ok(operation)
     }
 
-    /// Of a disk or a snapshot.
+    /// The size of a disk or a snapshot.
     pub fn size_gib(&self, id: &Id) -> Result<u32, ArmError> {
         if id.is_snapshot() { Ok(self.snapshot(id)?.size_gib) } else { Ok(self.disk(id)?.spec.size_gib) }
     }

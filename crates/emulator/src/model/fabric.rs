@@ -1,5 +1,5 @@
-//! The real attachments. Every one begins in [`Fabric::connect`] and ends in [`Fabric::disconnect`], so these
-//! two, and [`Fabric::set_off`], are where a backing device is plugged in and pulled out.
+//! The real attachments. Every one begins in [`Attachments::connect`] and ends in [`Attachments::disconnect`], so these
+//! two, and [`Attachments::set_off`], are where a backing device is plugged in and pulled out.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,8 +14,8 @@ struct Link {
 }
 
 #[derive(Default)]
-pub(crate) struct Fabric {
-    /// By disk, oldest first.
+pub(crate) struct Attachments {
+    /// Each disk's attachments, oldest first.
     links: BTreeMap<Id, Vec<Link>>,
     /// The VMs whose attachments have no devices.
     off: BTreeSet<Id>,
@@ -23,7 +23,7 @@ pub(crate) struct Fabric {
     pub backing: Option<Backing>,
 }
 
-impl Fabric {
+impl Attachments {
     pub fn connect(&mut self, vm: &Id, disk: &Id, lun: u32, at: Instant) {
         if let Some(backing) = self.backing.as_mut().filter(|_| !self.off.contains(vm)) {
             backing.plug(vm, disk, lun);

@@ -20,32 +20,32 @@ pub(crate) use disk::Disk;
 pub(crate) use operation::{Operation, OperationId, Status, Work};
 pub(crate) use snapshot::{Image, ImageSpec};
 pub(crate) use update::{Change, Leaving, Wanted};
-pub(crate) use vm::{Entry, Machine, ScaleSet};
+pub(crate) use vm::{Entry, ScaleSet, VmRow};
 
 use crate::{ArmError, Options, RESOURCE_GROUP, id::Id, journal::Recent};
 
 pub(crate) struct Model {
     pub options: Options,
     pub now: Instant,
-    pub vms: BTreeMap<Id, Machine>,
+    pub vms: BTreeMap<Id, VmRow>,
     pub scale_sets: BTreeMap<Id, ScaleSet>,
     pub disks: BTreeMap<Id, Disk>,
     pub snapshots: BTreeMap<Id, Image>,
     /// Data-disk slots, by VM size.
     pub sizes: BTreeMap<String, u32>,
-    pub fabric: fabric::Fabric,
-    /// In lower case.
+    pub fabric: fabric::Attachments,
+    /// The resource groups, in lower case.
     groups: BTreeSet<String>,
     running: BTreeMap<OperationId, Operation>,
     ended: BTreeMap<OperationId, Operation>,
     ended_order: Recent<OperationId>,
-    dice: u64,
+    random_state: u64,
 }
 
 impl Model {
     pub fn new(options: Options, now: Instant) -> Self {
         Self {
-            dice: options.seed,
+            random_state: options.seed,
             options,
             now,
             vms: BTreeMap::new(),
@@ -53,7 +53,7 @@ impl Model {
             disks: BTreeMap::new(),
             snapshots: BTreeMap::new(),
             sizes: vm::SIZES.iter().map(|(name, slots)| ((*name).to_owned(), *slots)).collect(),
-            fabric: fabric::Fabric::default(),
+            fabric: fabric::Attachments::default(),
             groups: BTreeSet::from([RESOURCE_GROUP.to_ascii_lowercase()]),
             running: BTreeMap::new(),
             ended: BTreeMap::new(),
@@ -83,8 +83,8 @@ impl Model {
 
     /// A number from 0 to 1, by SplitMix64.
     fn roll(&mut self) -> f64 {
-        self.dice = self.dice.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.dice ^ (self.dice >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        self.random_state = self.random_state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.random_state ^ (self.random_state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         ((mixed ^ (mixed >> 31)) >> 11) as f64 / (1u64 << 53) as f64
     }

@@ -50,17 +50,17 @@ pub(crate) struct Operation {
     pub started: Instant,
     /// Planned, until it has ended.
     pub ends: Instant,
-    /// `None` once the work is done.
+    /// When the work takes effect, or `None` once it is done.
     takes_effect: Option<Instant>,
     hangs: bool,
     work_held_by: Option<FaultId>,
     end_held_by: Option<FaultId>,
     error: Option<ArmError>,
-    undone: Undone,
+    undone: WorkLeft,
 }
 
 /// The work that a failing operation leaves.
-enum Undone {
+enum WorkLeft {
     Nothing,
     Disk(Id),
     Everything,
@@ -76,9 +76,9 @@ impl Operation {
 
     fn skips(&self, disk: &Id) -> bool {
         match &self.undone {
-            Undone::Nothing => false,
-            Undone::Disk(bad) => bad == disk,
-            Undone::Everything => true,
+            WorkLeft::Nothing => false,
+            WorkLeft::Disk(bad) => bad == disk,
+            WorkLeft::Everything => true,
         }
     }
 }
@@ -166,7 +166,7 @@ impl Model {
             work_held_by: None,
             end_held_by: None,
             error: None,
-            undone: Undone::Nothing,
+            undone: WorkLeft::Nothing,
         }
     }
 
@@ -248,11 +248,11 @@ impl Model {
     }
 
     /// Makes the operation fail. The other disks suffer with a named `culprit` unless it fails alone.
-    pub fn doom(&mut self, id: OperationId, error: ArmError, culprit: Option<Id>) {
+    pub fn make_fail(&mut self, id: OperationId, error: ArmError, culprit: Option<Id>) {
         let alone = self.options.switches.bad_disk == BadDisk::FailsAlone;
         if let Some(operation) = self.running.get_mut(&id) {
             operation.error = Some(error);
-            operation.undone = culprit.filter(|_| alone).map_or(Undone::Everything, Undone::Disk);
+            operation.undone = culprit.filter(|_| alone).map_or(WorkLeft::Everything, WorkLeft::Disk);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Stopping and starting VMs. One that is off keeps its attachments and loses their devices.
 
-use super::{Machine, Model, OperationId, Work};
+use super::{Model, OperationId, VmRow, Work};
 use crate::{ArmError, Concurrent, Power, id::Id};
 
 impl Model {
@@ -35,7 +35,7 @@ impl Model {
         Ok(started)
     }
 
-    pub fn is_stopping(&self, vm: &Machine) -> bool {
+    pub fn is_stopping(&self, vm: &VmRow) -> bool {
         let operation = vm.operation.and_then(|id| self.running.get(&id));
         vm.power == Power::Running && operation.is_some_and(|operation| matches!(operation.work, Work::PowerOff))
     }

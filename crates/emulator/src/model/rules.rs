@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{Change, Disk, Entry, Leaving, Machine, Model, Wanted};
+use super::{Change, Disk, Entry, Leaving, Model, VmRow, Wanted};
 use crate::{ArmError, Caching, DiskSku, Repeat, id::Id};
 
 const LUNS: u32 = 64;
 
 impl Model {
     /// The VM's list after the change, and an error for each disk that had to be passed over.
-    pub(super) fn apply_rules(&self, vm: &Machine, change: &Change) -> Result<(Vec<Entry>, Vec<ArmError>), ArmError> {
+    pub(super) fn apply_rules(&self, vm: &VmRow, change: &Change) -> Result<(Vec<Entry>, Vec<ArmError>), ArmError> {
         let mut seen = BTreeSet::new();
         if let Some(twice) = change.disks().find(|disk| !seen.insert(*disk)) {
             return Err(ArmError::invalid("dataDisks", format!("Disk '{twice}' is named more than once.")));
@@ -31,7 +31,7 @@ impl Model {
         Ok((entries, refusals))
     }
 
-    fn flag(&self, vm: &Machine, leaving: &Leaving, change: &Change, entries: &mut [Entry]) -> Result<(), ArmError> {
+    fn flag(&self, vm: &VmRow, leaving: &Leaving, change: &Change, entries: &mut [Entry]) -> Result<(), ArmError> {
         let Some(entry) = entries.iter_mut().find(|entry| entry.disk == leaving.disk) else {
             let tolerated = !change.whole_list && self.options.switches.repeated_detach == Repeat::Succeeds;
             return if tolerated { Ok(()) } else { Err(ArmError::detach_unattached(leaving.disk.as_str())) };
@@ -44,7 +44,7 @@ impl Model {
         Ok(())
     }
 
-    fn keep(&self, vm: &Machine, wanted: &Wanted, change: &Change, entry: &mut Entry) -> Result<(), ArmError> {
+    fn keep(&self, vm: &VmRow, wanted: &Wanted, change: &Change, entry: &mut Entry) -> Result<(), ArmError> {
         if entry.to_be_detached {
             return Err(ArmError::being_detached(entry.disk.as_str()));
         }
@@ -66,7 +66,7 @@ impl Model {
         Ok(())
     }
 
-    fn add(&self, vm: &Machine, wanted: &Wanted, entries: &mut Vec<Entry>) -> Result<(), ArmError> {
+    fn add(&self, vm: &VmRow, wanted: &Wanted, entries: &mut Vec<Entry>) -> Result<(), ArmError> {
         let switches = &self.options.switches;
         if let Some(stuck) = vm.entries.iter().find(|entry| entry.to_be_detached && switches.detach_blocks_attaches) {
             return Err(ArmError::being_detached(stuck.disk.as_str()));
@@ -81,7 +81,7 @@ impl Model {
     }
 
     /// The entry for a disk that the VM does not list yet.
-    pub(super) fn admit(&self, vm: &Machine, wanted: &Wanted, occupants: &[&Entry]) -> Result<Entry, ArmError> {
+    pub(super) fn admit(&self, vm: &VmRow, wanted: &Wanted, occupants: &[&Entry]) -> Result<Entry, ArmError> {
         let disk = self.disk(&wanted.disk)?;
         if !disk.spec.sku.is_zone_redundant() && disk.spec.zone != vm.spec.zone {
             return Err(ArmError::wrong_zone(disk.id.as_str()));
@@ -123,7 +123,7 @@ impl Model {
         })
     }
 
-    pub(super) fn check_share_is_free(&self, vm: &Machine, disk: &Disk) -> Result<(), ArmError> {
+    pub(super) fn check_share_is_free(&self, vm: &VmRow, disk: &Disk) -> Result<(), ArmError> {
         let mut others = self.owners(disk);
         // A deleted VM of the same name is another holder.
         if let Some(own) = others.iter().rposition(|owner| owner.vm == vm.id)
@@ -141,7 +141,7 @@ impl Model {
     }
 
     /// Refuses while another VM's operation is attaching or detaching the disk.
-    fn check_no_overlap(&self, vm: &Machine, disk: &Id) -> Result<(), ArmError> {
+    fn check_no_overlap(&self, vm: &VmRow, disk: &Id) -> Result<(), ArmError> {
         let rival = self.running.values().find(|operation| operation.target != vm.id && operation.work.moves(disk));
         let Some(rival) = rival.and_then(|operation| self.vms.get(&operation.target)) else { return Ok(()) };
         if !self.disks.get(disk).is_some_and(Disk::is_shared) {
@@ -154,7 +154,7 @@ impl Model {
     }
 }
 
-fn check_host_features(vm: &Machine, disk: &Disk, caching: Caching, accelerated: bool) -> Result<(), ArmError> {
+fn check_host_features(vm: &VmRow, disk: &Disk, caching: Caching, accelerated: bool) -> Result<(), ArmError> {
     if caching != Caching::None && !disk.allows_host_caching() {
         return Err(ArmError::caching_not_supported(disk.id.as_str()));
     }

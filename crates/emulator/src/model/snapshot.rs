@@ -7,12 +7,12 @@ use serde_json::{Map, Value};
 use super::{Model, OperationId, Work, disk::check_name};
 use crate::{ArmError, DiskSku, LOCATION, Snapshot, id::Id};
 
-/// Of one Premium v2 or Ultra disk.
+/// The most snapshots of one Premium v2 or Ultra disk that may be copying at once.
 const MOST_PENDING: usize = 3;
 /// How many incremental snapshots a disk may have in what time. It holds only where call limits are enforced.
 const PACE: (usize, Duration) = (7, Duration::from_secs(300));
 
-/// What a PUT asks for.
+/// What the PUT of a snapshot asks for.
 pub(crate) struct ImageSpec {
     /// A snapshot only for `CopyStart`.
     pub source: Id,
@@ -33,23 +33,23 @@ pub(crate) struct Image {
     /// The create or delete that is running.
     pub operation: Option<OperationId>,
     pub failed: bool,
-    pub filling: Option<Filling>,
+    pub filling: Option<BackgroundCopy>,
 }
 
-/// A background copy.
+/// How the background copy of a snapshot goes on.
 #[derive(Clone, Copy)]
-pub(crate) enum Filling {
+pub(crate) enum BackgroundCopy {
     Takes(Duration),
     StandsAt(f64),
 }
 
 impl Image {
-    /// `None` for a snapshot that needs no background copy.
+    /// How far the background copy has come, or `None` for a snapshot that needs none.
     pub fn percent(&self, now: Instant) -> Option<f64> {
         self.filling.map(|filling| match filling {
-            Filling::Takes(time) if now >= self.created + time => 100.0,
-            Filling::Takes(time) => (100.0 * (now - self.created).div_duration_f64(time)).floor(),
-            Filling::StandsAt(percent) => percent,
+            BackgroundCopy::Takes(time) if now >= self.created + time => 100.0,
+            BackgroundCopy::Takes(time) => (100.0 * (now - self.created).div_duration_f64(time)).floor(),
+            BackgroundCopy::StandsAt(percent) => percent,
         })
     }
 
@@ -117,8 +117,8 @@ impl Model {
         check_name(id.name())?;
         let in_background = if spec.source.is_snapshot() { self.check_copy(&spec)? } else { self.check_cut(&spec)? };
         let filling = match self.options.hold_snapshots {
-            true => Some(Filling::StandsAt(0.0)),
-            false => in_background.then(|| Filling::Takes(self.options.profile.latencies().background_copy)),
+            true => Some(BackgroundCopy::StandsAt(0.0)),
+            false => in_background.then(|| BackgroundCopy::Takes(self.options.profile.latencies().background_copy)),
         };
         let size_gib = self.size_gib(&spec.source)?;
         spec.source = Id::new(&self.spelling(&spec.source));
@@ -191,14 +191,14 @@ impl Model {
             return Ok(());
         }
         let missing = self.not_found(id);
-        self.snapshots.get_mut(id).ok_or(missing)?.filling = Some(Filling::StandsAt(percent));
+        self.snapshots.get_mut(id).ok_or(missing)?.filling = Some(BackgroundCopy::StandsAt(percent));
         Ok(())
     }
 
     pub(super) fn spoil_pending_snapshots(&mut self, disk: &Id) {
         let now = self.now;
         for snapshot in self.snapshots.values_mut().filter(|it| it.spec.source == *disk && it.is_pending(now)) {
-            (snapshot.filling, snapshot.failed) = (snapshot.percent(now).map(Filling::StandsAt), true);
+            (snapshot.filling, snapshot.failed) = (snapshot.percent(now).map(BackgroundCopy::StandsAt), true);
         }
     }
 

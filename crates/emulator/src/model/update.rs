@@ -1,6 +1,6 @@
 //! Accepting a change to a VM's data disks. Acceptance edits only the model; an operation then makes it so.
 
-use super::{Entry, Machine, Model, OperationId, vm::scale_set_of};
+use super::{Entry, Model, OperationId, VmRow, vm::scale_set_of};
 use crate::{ArmError, BadDisk, Caching, Concurrent, MomentKind, id::Id};
 
 /// A disk that the caller wants on the VM.
@@ -26,14 +26,14 @@ pub(crate) struct Leaving {
 pub(crate) struct Change {
     pub wanted: Vec<Wanted>,
     pub leaving: Vec<Leaving>,
-    /// It is the VM's whole list, so a disk that it does not name leaves too.
+    /// The write has the VM's whole list, so a disk that it does not name leaves too.
     pub whole_list: bool,
     pub if_match: Option<String>,
 }
 
 impl Change {
     /// The named leavers, and those that a whole list leaves out.
-    pub fn all_leaving(&self, vm: Option<&Machine>) -> Vec<Leaving> {
+    pub fn all_leaving(&self, vm: Option<&VmRow>) -> Vec<Leaving> {
         let named = |disk: &Id| self.disks().any(|named| named == disk);
         let entries = vm.into_iter().flat_map(|vm| &vm.entries);
         let omitted = entries.filter(|entry| self.whole_list && !named(&entry.disk));
@@ -66,7 +66,7 @@ impl Model {
         if let Some(deleted) = vm.entries.iter().filter(stays_listed).find(|entry| is_deleted(entry)) {
             return Err(ArmError::listed_disk_not_found(deleted.disk.as_str()));
         }
-        let mut pruned = Machine::clone(vm);
+        let mut pruned = VmRow::clone(vm);
         pruned.entries.retain(|entry| !is_deleted(entry));
         let (entries, mut refusals) = self.apply_rules(&pruned, change)?;
         let refusal = refusals.drain(..).next();
@@ -83,14 +83,14 @@ impl Model {
         self.start_vm_operation(id, refusal)
     }
 
-    pub(super) fn updatable_vm(&self, id: &Id) -> Result<&Machine, ArmError> {
+    pub(super) fn updatable_vm(&self, id: &Id) -> Result<&VmRow, ArmError> {
         let in_live_scale_set = scale_set_of(id).is_some_and(|set| self.scale_sets.contains_key(&set));
         match self.vms.get(id) {
-            None | Some(Machine { deleting: true, .. }) if in_live_scale_set => {
+            None | Some(VmRow { deleting: true, .. }) if in_live_scale_set => {
                 Err(ArmError::inactive_instance(id.name()))
             }
             None => Err(self.not_found(id)),
-            Some(Machine { deleting: true, .. }) => Err(ArmError::marked_for_deletion()),
+            Some(VmRow { deleting: true, .. }) => Err(ArmError::marked_for_deletion()),
             Some(vm) if vm.power.is_deallocated() && self.options.switches.deallocated_vm_refuses_updates => {
                 Err(ArmError::not_allowed("The operation is not allowed on the VM since the VM is deallocated."))
             }

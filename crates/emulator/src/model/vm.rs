@@ -29,7 +29,7 @@ pub(crate) struct ScaleSet {
 }
 
 #[derive(Clone)]
-pub(crate) struct Machine {
+pub(crate) struct VmRow {
     pub id: Id,
     pub spec: VmSpec,
     pub vm_id: Uuid,
@@ -59,7 +59,7 @@ pub(crate) struct Entry {
     pub forced: bool,
 }
 
-impl Machine {
+impl VmRow {
     pub fn is_uniform(&self) -> bool {
         matches!(self.spec.kind, VmKind::Uniform { .. })
     }
@@ -131,15 +131,15 @@ pub(super) fn scale_set_of(vm: &Id) -> Option<Id> {
 }
 
 impl Model {
-    pub fn vm(&self, id: &Id) -> Result<&Machine, ArmError> {
+    pub fn vm(&self, id: &Id) -> Result<&VmRow, ArmError> {
         self.vms.get(id).ok_or_else(|| self.not_found(id))
     }
 
-    pub fn vm_mut(&mut self, id: &Id) -> Result<&mut Machine, ArmError> {
+    pub fn vm_mut(&mut self, id: &Id) -> Result<&mut VmRow, ArmError> {
         self.vms.get_mut(id).ok_or_else(|| ArmError::not_found(id.as_str()))
     }
 
-    pub fn etag(&self, vm: &Machine) -> String {
+    pub fn etag(&self, vm: &VmRow) -> String {
         let stuck = vm.is_uniform() && self.options.switches.uniform_etag == UniformEtag::Stuck;
         format!("\"{}\"", if stuck { 1 } else { vm.version })
     }
@@ -160,7 +160,7 @@ impl Model {
         if let Some(slots) = spec.slots {
             self.sizes.insert(spec.size.clone(), slots);
         }
-        let vm = Machine {
+        let vm = VmRow {
             id: id.clone(),
             vm_id: Uuid::new_v4(),
             scale_set: set.map(|name| Id::compute(&spec.resource_group, &format!("virtualMachineScaleSets/{name}"))),

@@ -10,7 +10,7 @@ const PATH: [&str; 3] = ["openstack", "latest", "meta_data.json"];
 const SHORT_PATH: [&str; 3] = ["OPENSTACK", "LATEST", "META_DATA.JSON;1"];
 
 const SECTOR: usize = 2048;
-/// Three descriptors start here. Each of the two trees then has two path tables and three folders.
+/// The sector at which the three descriptors start. Each of the two trees then has two path tables and three folders.
 const DESCRIPTORS: usize = 16;
 const TREES: [usize; 2] = [19, 24];
 const CONTENT: usize = 29;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 pub struct ApiError {
     pub status: u16,
     pub message: String,
-    /// In seconds.
+    /// The `Retry-After` header, in seconds.
     pub retry_after: Option<u64>,
 }
 
@@ -74,7 +74,7 @@ impl ApiError {
         Self { retry_after: Some(0), ..Self::new(413, message) }
     }
 
-    /// As Nova passes on a refusal that it got from Cinder.
+    /// The error as Nova passes it on when Cinder has refused.
     pub(super) fn relayed(&self) -> Self {
         let request = uuid::Uuid::new_v4();
         Self::invalid_input(format!("{} (HTTP {}) (Request-ID: req-{request})", self.message, self.status))

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::ApiError;
-use crate::armed::{Armed, FaultId};
+use crate::armed::{ArmedFaults, FaultId};
 
 /// One request, recorded when it was acted on. It holds no token or body, and so no secret.
 #[derive(Clone, Debug)]
@@ -13,11 +13,11 @@ pub struct Call {
     pub path: String,
     /// Decoded, as `a=b&c=d`.
     pub query: String,
-    /// As the client sent it, such as `compute 2.60`.
+    /// The microversion as the client sent it, such as `compute 2.60`.
     pub microversion: Option<String>,
     pub op: Op,
     pub server: Option<String>,
-    /// Also that of the snapshot or attachment that is named.
+    /// The volume that the call is about, also through a snapshot or an attachment.
     pub volume: Option<String>,
     /// The HTTP status, or 0 where a fault dropped the connection.
     pub status: u16,
@@ -26,7 +26,7 @@ pub struct Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Op {
     Token,
-    /// A version document.
+    /// A read of a version document.
     Discovery,
     /// Any other GET from Nova.
     ReadServer,
@@ -44,7 +44,7 @@ pub enum Op {
     UpdateVolume,
     CreateSnapshot,
     DeleteSnapshot,
-    /// Of Cinder's record.
+    /// A deletion of Cinder's attachment.
     DeleteAttachment,
     /// Something that the emulator does not serve.
     Unknown,
@@ -68,7 +68,7 @@ impl Call {
 #[derive(Clone, Debug)]
 pub struct Fault {
     effect: Effect,
-    /// `None` is everything but a login.
+    /// The calls that the fault hits. `None` is everything but a login.
     ops: Option<Vec<Op>>,
     server: Option<String>,
     volume: Option<String>,
@@ -78,16 +78,16 @@ pub struct Fault {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Effect {
     HoldRequest,
-    /// `None` closes the connection.
+    /// The call fails before it has any effect. `None` closes the connection.
     Before(Option<ApiError>),
     After(Option<ApiError>),
     HoldOperation,
-    Twist(Twist),
+    Deviation(Deviation),
 }
 
 /// How an accepted operation departs from its course.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Twist {
+pub(super) enum Deviation {
     Fail,
     LeaveReserved,
     NovaLags,
@@ -131,17 +131,17 @@ impl Fault {
     /// Accept the write and fail its work. An attach, a detach, a stop and a delete go back to where they were. A new
     /// volume or snapshot ends in `error`, and an extend in `error_extending`.
     pub fn fail_operation() -> Self {
-        Self::new(Effect::Twist(Twist::Fail))
+        Self::new(Effect::Deviation(Deviation::Fail))
     }
 
     /// A detach ends, but Cinder keeps a record for the server, and the volume is `reserved`.
     pub fn leave_reserved() -> Self {
-        Self::new(Effect::Twist(Twist::LeaveReserved)).on(Op::Detach)
+        Self::new(Effect::Deviation(Deviation::LeaveReserved)).on(Op::Detach)
     }
 
     /// Cinder shows a detached volume free, while Nova lists it until release.
     pub fn nova_lags() -> Self {
-        Self::new(Effect::Twist(Twist::NovaLags)).on(Op::Detach)
+        Self::new(Effect::Deviation(Deviation::NovaLags)).on(Op::Detach)
     }
 
     pub fn on(self, op: Op) -> Self {
@@ -174,7 +174,7 @@ impl Fault {
     }
 }
 
-impl Armed<Fault> {
+impl ArmedFaults<Fault> {
     /// Uses the oldest fault that matches the call and whose effect is of this `stage` of it.
     pub(super) fn strike_at(&mut self, call: &Call, stage: fn(&Effect) -> bool) -> Option<(FaultId, Effect)> {
         let (id, fault) = self.hit(|fault, hits| {

@@ -19,7 +19,7 @@ use crate::{
 
 pub(super) struct Guests {
     dir: PathBuf,
-    /// By server and volume, each with its links.
+    /// The devices, by server and volume, each with its links.
     devices: BTreeMap<(String, String), (LoopDevice, [PathBuf; 2])>,
     /// A failure here is this machine's and not the cloud's, so the test is told of it and the client is not.
     pub failures: Vec<String>,
@@ -40,7 +40,7 @@ impl Guests {
         Ok(Self { dir: folder(dir)?, devices: BTreeMap::new(), failures: Vec::new() })
     }
 
-    /// Of a volume or a snapshot.
+    /// The file of a volume or a snapshot.
     pub fn file(&self, id: &str) -> PathBuf {
         self.dir.join("volumes").join(id)
     }

@@ -48,9 +48,10 @@ use crate::{
 };
 
 pub const REGION: &str = "RegionOne";
-/// Comes first in the catalog and has nothing of the test's in it, to catch a client that ignores the region.
+/// A region that comes first in the catalog and has nothing of the test's in it, to catch a client that ignores the
+/// region.
 pub const OTHER_REGION: &str = "RegionTwo";
-/// In the domain with id `default` and name `Default`, as is the project.
+/// The user's name. The user is in the domain with id `default` and name `Default`, as is the project.
 pub const USER: &str = "kubernetes";
 pub const USER_ID: &str = "05e2000000004000800000000000d15c";
 pub const PROJECT: &str = "kubernetes";
@@ -76,7 +77,7 @@ pub struct OpenStack {
 pub struct ConfigFiles {
     /// Logs in with the application credential.
     pub cloud_conf: PathBuf,
-    /// Has one cloud, `openstack`, which logs in with the password.
+    /// A `clouds.yaml` that has one cloud, `openstack`, which logs in with the password.
     pub clouds_yaml: PathBuf,
     pub ca_cert: PathBuf,
 }

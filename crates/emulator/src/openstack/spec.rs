@@ -11,7 +11,7 @@ use super::{DEFAULT_TYPE, MULTIATTACH_TYPE, ZONE};
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// This and the next two count only at the start.
+    /// The address to listen on. It counts only at the start, as do the next two options.
     pub address: IpAddr,
     /// Where to serve instance metadata. Port 0 picks a free one.
     pub metadata_address: Option<SocketAddr>,
@@ -31,7 +31,7 @@ pub struct Options {
     pub max_volume_version: u32,
     /// The number after `2.`.
     pub max_compute_version: u32,
-    /// With the root disk.
+    /// How many disks a server can have, with its root disk.
     pub disks_per_server: usize,
     /// Cinder's type in the catalog. Older clouds have `volumev3`.
     pub volume_service_type: String,
@@ -60,12 +60,12 @@ impl Default for Options {
     }
 }
 
-/// `None` is no limit.
+/// A project's limits. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quota {
     pub volumes: Option<u32>,
     pub snapshots: Option<u32>,
-    /// Of volumes and snapshots together.
+    /// The most GiB of volumes and snapshots together.
     pub gigabytes: Option<u32>,
 }
 
@@ -110,7 +110,7 @@ impl ServerSpec {
         Self { misleading_names, ..self }
     }
 
-    /// Its root disk is a volume, which is listed among its attachments and cannot be detached.
+    /// Makes the server's root disk a volume, which is listed among its attachments and cannot be detached.
     pub fn boot_volume(self, boot_volume: bool) -> Self {
         Self { boot_volume, ..self }
     }
@@ -129,7 +129,7 @@ pub enum ServerStatus {
     Shutoff,
     Paused,
     Suspended,
-    /// On no host. Its volumes are `reserved` for it.
+    /// The server is on no host. Its volumes are `reserved` for it.
     ShelvedOffloaded,
     /// Nova has lost track of it, and it runs on.
     Error,
@@ -140,7 +140,7 @@ impl ServerStatus {
         !matches!(self, Self::Shutoff | Self::ShelvedOffloaded)
     }
 
-    /// As `status`, `vm_state` and `power_state`.
+    /// The status as `status`, `vm_state` and `power_state`.
     pub(super) fn names(self) -> (&'static str, &'static str, u8) {
         match self {
             Self::Active => ("ACTIVE", "active", 1),
@@ -195,7 +195,7 @@ impl VolumeSpec {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Volume {
     pub id: String,
-    /// Empty if it has none.
+    /// The volume's name, which is empty if it has none.
     pub name: String,
     pub size_gib: u32,
     pub status: String,
@@ -212,7 +212,7 @@ pub struct Volume {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     pub id: String,
-    /// Empty if it has none.
+    /// The snapshot's name, which is empty if it has none.
     pub name: String,
     pub volume_id: String,
     pub size_gib: u32,

@@ -32,17 +32,17 @@ impl World {
         change(&mut self.now().model.options);
     }
 
-    /// That of [`USER`](super::USER), which is new at each start.
+    /// The password of [`USER`](super::USER), which is new at each start.
     pub fn password(&self) -> String {
         self.now().keystone.password.clone()
     }
 
-    /// That of [`CREDENTIAL_ID`](super::CREDENTIAL_ID), which is new at each start.
+    /// The secret of [`CREDENTIAL_ID`](super::CREDENTIAL_ID), which is new at each start.
     pub fn credential_secret(&self) -> String {
         self.now().keystone.credential_secret.clone()
     }
 
-    /// Those that are in use.
+    /// The tokens that are in use.
     pub fn tokens(&self) -> Vec<String> {
         self.now().keystone.tokens.keys().cloned().collect()
     }
@@ -52,7 +52,8 @@ impl World {
         self.now().keystone.tokens.clear();
     }
 
-    /// While set, policy refuses everything but a login. Cinder then says of any one volume that it is not found.
+    /// Has policy refuse everything but a login, or stop doing so. Cinder then says of any one volume that it is not
+    /// found.
     pub fn set_forbidden(&self, forbidden: bool) {
         self.now().forbidden = forbidden;
     }
@@ -69,7 +70,7 @@ impl World {
         self.now().model.delete_server(server)
     }
 
-    /// As `nova-manage db archive_deleted_rows` does, it makes the actions of deleted servers unreadable.
+    /// Makes the actions of deleted servers unreadable, as `nova-manage db archive_deleted_rows` does.
     pub fn archive_deleted_servers(&self) {
         self.now().model.deleted_servers.clear();
     }
@@ -89,7 +90,7 @@ impl World {
         model.set_server_status(server, status)
     }
 
-    /// `None` if the server is gone. One that is still stopping is active.
+    /// The server's status, or `None` if it is gone. One that is still stopping is active.
     pub fn server_status(&self, server: &str) -> Option<ServerStatus> {
         self.now().model.server(server).ok().map(|server| server.status)
     }
@@ -103,8 +104,8 @@ impl World {
         self.now().model.server_mut(server).map(|server| server.locked = locked)
     }
 
-    /// Until the host is up again, a detach is refused, an attach gets no answer, and a stop or anything else that
-    /// was accepted makes no progress. The guest runs on.
+    /// Takes the server's host down, or brings it up. Until the host is up again, a detach is refused, an attach gets
+    /// no answer, and a stop or anything else that was accepted makes no progress. The guest runs on.
     pub fn set_host_down(&self, server: &str, down: bool) -> Result<(), ApiError> {
         self.now().model.server_mut(server).map(|server| server.host_down = down)
     }
@@ -127,7 +128,7 @@ impl World {
         Ok(())
     }
 
-    /// As an administrator's reset does, it changes nothing else.
+    /// Sets the volume's status and nothing else, as an administrator's reset does.
     pub fn set_volume_status(&self, volume: &str, status: &str) -> Result<(), ApiError> {
         self.now().model.volume_mut(volume).map(|volume| volume.set_status(status))
     }
@@ -137,7 +138,7 @@ impl World {
         self.now().model.reserve(server, volume)
     }
 
-    /// Like [`Self::reserve`], but the attachment is complete and the volume `in-use`. The server need not exist.
+    /// Leaves a complete attachment in Cinder alone, with the volume `in-use`. The server need not exist.
     pub fn strand(&self, server: &str, volume: &str) -> Result<String, ApiError> {
         let model = &mut self.now().model;
         let (id, row) = (model.reserve(server, volume)?, model.volume_mut(volume)?);
@@ -160,7 +161,7 @@ impl World {
         self.now().model.volume(volume).ok().map(Volume::of)
     }
 
-    /// Oldest first.
+    /// The volumes, oldest first.
     pub fn volumes(&self) -> Vec<Volume> {
         self.now().model.volumes.iter().map(Volume::of).collect()
     }
@@ -169,12 +170,12 @@ impl World {
         self.now().model.snapshot(snapshot).ok().map(Snapshot::of)
     }
 
-    /// Oldest first.
+    /// The snapshots, oldest first.
     pub fn snapshots(&self) -> Vec<Snapshot> {
         self.now().model.snapshots.iter().map(Snapshot::of).collect()
     }
 
-    /// At the hypervisor, whatever Nova and Cinder say.
+    /// Whether the hypervisor has the volume attached, whatever Nova and Cinder say.
     pub fn is_attached(&self, server: &str, volume: &str) -> bool {
         self.now().model.server_even_if_deleted(server).is_ok_and(|server| server.has(volume))
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::{Reply, Request, Service, route::Login};
-use crate::{ArmError, TENANT, identity::Proof};
+use crate::{ArmError, TENANT, identity::Credential};
 
 const JWT_BEARER: &str = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer";
 /// Audiences that stand for ARM, besides the emulator's own URL. They are only compared, never contacted.
@@ -81,7 +81,7 @@ impl Service {
             ArmError::new(400, "unauthorized_client", description)
         })?;
         match (field("client_secret"), field("client_assertion")) {
-            (Some(sent), None) if proofs.iter().any(|proof| matches!(proof, Proof::Secret(it) if it == sent)) => {}
+            (Some(sent), None) if proofs.iter().any(|proof| matches!(proof, Credential::Secret(it) if it == sent)) => {}
             (Some(_), None) => return Err(bad_client("AADSTS7000215: Invalid client secret provided.")),
             (None, Some(assertion)) if field("client_assertion_type") == Some(JWT_BEARER) => {
                 self.check_assertion(proofs, assertion, client, request)?;
@@ -94,12 +94,18 @@ impl Service {
         self.grant(audience, request.path.contains("/v2.0/"))
     }
 
-    fn check_assertion(&self, proofs: &[Proof], sent: &str, client: &str, request: &Request) -> Result<(), ArmError> {
+    fn check_assertion(
+        &self,
+        proofs: &[Credential],
+        sent: &str,
+        client: &str,
+        request: &Request,
+    ) -> Result<(), ArmError> {
         let mut description = "AADSTS700213: No matching federated identity record found for the assertion.".to_owned();
         for proof in proofs {
             match proof {
-                Proof::Federated(token) if token.trim() == sent.trim() => return Ok(()),
-                Proof::Certificate(certificate) => {
+                Credential::Federated(token) if token.trim() == sent.trim() => return Ok(()),
+                Credential::Certificate(certificate) => {
                     let token_url = format!("{}{}", self.url, request.path);
                     match certificate.verify(sent, client, &token_url, self.wall_clock(self.model.now).as_second()) {
                         Ok(()) => return Ok(()),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Reply, Request, Service};
 use crate::{
     LOCATION, SUBSCRIPTION,
-    model::{Entry, Machine, Model},
+    model::{Entry, Model, VmRow},
 };
 
 const REQUESTS_PER_SECOND: usize = 5;
@@ -50,7 +50,7 @@ impl Service {
 }
 
 /// Unlike ARM, this service sends numbers and booleans as strings, and an empty string for what is unset.
-fn compute(model: &Model, vm: &Machine) -> Value {
+fn compute(model: &Model, vm: &VmRow) -> Value {
     let data_disk = |entry: &Entry| {
         let spec = model.disks.get(&entry.disk).map(|disk| &disk.spec);
         json!({

@@ -15,7 +15,6 @@ mod write;
 use std::{collections::BTreeMap, time::Instant};
 
 use jiff::Timestamp;
-pub(crate) use message::{Reply, Request};
 use route::Route;
 use tokio::sync::oneshot;
 
@@ -24,10 +23,12 @@ use crate::{
     fault::{FaultId, Faults, Stage},
     id::Id,
     identity::Identity,
-    journal::Recent,
+    journal::{Bodies, Recent},
     model::{Change, Model, Work},
     throttle::{Buckets, Headers},
 };
+
+pub(crate) use message::{Reply, Request};
 
 /// The first api-version with VM ETags and `attachDetachDataDisks`.
 const LATE_2023: &str = "2023-09-01";
@@ -39,7 +40,7 @@ pub(crate) struct Service {
     pub identity: Identity,
     buckets: Buckets,
     url: String,
-    /// One moment on both clocks.
+    /// The same moment on the monotonic clock and as a time of day.
     epoch: (Instant, Timestamp),
     in_transit: Vec<(FaultId, Request, oneshot::Sender<Reply>)>,
     /// When each VM was last given its metadata.
@@ -67,7 +68,9 @@ impl Service {
         let call = self.describe(&request);
         match self.faults.strike(Stage::InTransit, &call) {
             Some(hit) => self.in_transit.push((hit.id, request, client)),
-            None => drop(client.send(self.land(&request, call))),
+            None => {
+                let _ = client.send(self.land(&request, call));
+            }
         }
         reply
     }
@@ -105,6 +108,10 @@ impl Service {
         }
         reply.headers.extend(limits);
         (call.status, call.error_code) = (reply.status, reply.error_code());
+        if self.model.options.keep_bodies && matches!(request.route, Route::Arm(_)) {
+            call.bodies =
+                Some(Bodies { request: serde_json::from_slice(&request.body).ok(), reply: reply.body.clone() }.into());
+        }
         tracing::debug!(method = %call.method, path = %call.path, status = call.status, "emulated call");
         self.journal.push(call);
         reply
@@ -182,6 +189,7 @@ impl Service {
             forced: leaving.iter().filter(|leaving| leaving.forced).map(|l| model.spelling(&l.disk)).collect(),
             status: 0,
             error_code: None,
+            bodies: None,
         }
     }
 

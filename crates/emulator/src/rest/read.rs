@@ -8,7 +8,7 @@ use super::{LATE_2023, Reply, Request, Service, route::Read, view};
 use crate::{
     ArmError, LOCATION,
     id::Id,
-    model::{Image, Machine},
+    model::{Image, VmRow},
 };
 
 impl Service {
@@ -57,12 +57,12 @@ impl Service {
         view::snapshot(&self.model, snapshot, self.wall_clock(snapshot.created))
     }
 
-    pub(super) fn vm_reply(&self, vm: &Machine, request: &Request) -> Reply {
+    pub(super) fn vm_reply(&self, vm: &VmRow, request: &Request) -> Reply {
         let reply = Reply::json(200, self.vm_body(vm, request));
         if request.api_version() >= LATE_2023 { reply.header("etag", self.model.etag(vm)) } else { reply }
     }
 
-    fn vm_body(&self, vm: &Machine, request: &Request) -> Value {
+    fn vm_body(&self, vm: &VmRow, request: &Request) -> Value {
         let mut body = view::vm(&self.model, vm);
         if request.api_version() >= LATE_2023 {
             body["etag"] = json!(self.model.etag(vm));
@@ -100,8 +100,8 @@ impl Service {
         })
     }
 
-    /// `items` come in the order of their keys. A page resumes after a key, so that a change between two
-    /// pages neither hides nor repeats another item.
+    /// One page of a list. `items` come in the order of their keys. A page resumes after a key, so that a change
+    /// between two pages neither hides nor repeats another item.
     fn page<'a, T>(
         &self,
         items: impl Iterator<Item = (&'a str, T)>,

@@ -26,7 +26,7 @@ pub(super) enum Arm {
     PutDisk(Id),
     PatchDisk(Id),
     PutSnapshot(Id),
-    /// Of a disk or a snapshot.
+    /// A deletion of a disk or a snapshot.
     Delete(Id),
 }
 
@@ -34,7 +34,7 @@ pub(super) enum Arm {
 pub(super) enum Read {
     Vm(VmPath),
     InstanceView(VmPath),
-    /// Or a snapshot.
+    /// A read of a disk or a snapshot.
     Disk(Id),
     ScaleSet(Id),
     Vms {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{
     LOCATION, ManagedBy, Power, ProvisioningState, VmKind,
     id::Id,
-    model::{Disk, Entry, Image, Machine, Model, ScaleSet},
+    model::{Disk, Entry, Image, Model, ScaleSet, VmRow},
 };
 
 /// Azure leaves out what is unset, and never sends null.
@@ -21,7 +21,7 @@ fn without_nulls(mut value: Value) -> Value {
     value
 }
 
-pub(super) fn vm(model: &Model, vm: &Machine) -> Value {
+pub(super) fn vm(model: &Model, vm: &VmRow) -> Value {
     let mut body = without_nulls(json!({
         "id": vm.id.as_str(),
         "name": vm.name(),
@@ -51,7 +51,7 @@ pub(super) fn vm(model: &Model, vm: &Machine) -> Value {
     body
 }
 
-pub(super) fn storage_profile(model: &Model, vm: &Machine) -> Value {
+pub(super) fn storage_profile(model: &Model, vm: &VmRow) -> Value {
     let os_disk = format!("{}_OsDisk_1", vm.name());
     let os_disk_id = Id::compute(vm.id.group(), &format!("disks/{os_disk}"));
     json!({
@@ -87,7 +87,7 @@ fn data_disk(model: &Model, entry: &Entry) -> Value {
     }))
 }
 
-pub(super) fn instance_view(model: &Model, vm: &Machine) -> Value {
+pub(super) fn instance_view(model: &Model, vm: &VmRow) -> Value {
     let provisioning = |state: ProvisioningState| {
         let level = if state == ProvisioningState::Failed { "Error" } else { "Info" };
         json!({"code": format!("ProvisioningState/{}", format!("{state:?}").to_lowercase()), "level": level})

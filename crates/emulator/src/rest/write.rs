@@ -92,7 +92,7 @@ impl Service {
         }
         if let Some(Hit { effect: Effect::FailOperation(error), disk, .. }) = self.faults.strike(Stage::Outcome, &work)
         {
-            self.model.doom(id, error, disk.as_deref().map(Id::new));
+            self.model.make_fail(id, error, disk.as_deref().map(Id::new));
         }
         let [held_work, held_end] = [Stage::Work, Stage::Completion].map(|stage| self.faults.strike(stage, &work));
         self.model.hold(id, held_work.map(|hit| hit.id), held_end.map(|hit| hit.id));

@@ -2,7 +2,7 @@
 
 use super::*;
 
-impl Rig {
+impl TestService {
     fn patch(&self, disk: &str, properties: Value) -> Reply {
         self.send("PATCH", disk, json!({"properties": properties}))
     }
@@ -18,7 +18,7 @@ impl Rig {
 
 #[test]
 fn an_attached_disk_grows_when_the_operation_ends_and_never_shrinks() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     let first = rig.resize(&disk, 64);
@@ -32,7 +32,7 @@ fn an_attached_disk_grows_when_the_operation_ends_and_never_shrinks() {
 
 #[test]
 fn some_changes_wait_until_no_running_vm_has_the_disk() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [plain, large]) = (rig.plain_vm("a"), rig.disks());
     let shared = rig.add_disk(DiskSpec::new("shared").max_shares(2));
     let v2 = rig.add_disk(DiskSpec::new("v2").sku(DiskSku::PremiumV2Lrs));
@@ -52,7 +52,7 @@ fn some_changes_wait_until_no_running_vm_has_the_disk() {
 
 #[test]
 fn a_resize_and_an_attach_of_one_disk_refuse_each_other() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [growing, arriving]) = (rig.plain_vm("a"), rig.disks());
     assert_eq!(rig.resize(&growing, 64).status, 202);
     rig.post_attach(&vm, &[&growing]).assert_error(409, "OperationNotAllowed", "another operation");
@@ -62,7 +62,7 @@ fn a_resize_and_an_attach_of_one_disk_refuse_each_other() {
 
 #[test]
 fn performance_and_type_are_checked_against_the_kind_of_disk() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let [disk] = rig.disks();
     rig.patch(&disk, json!({"diskIOPSReadWrite": 4000})).assert_error(400, "InvalidParameter", "only on");
     rig.patch(&disk, json!({"tier": "P3"})).assert_error(400, "InvalidParameter", "tier");
@@ -80,7 +80,7 @@ fn performance_and_type_are_checked_against_the_kind_of_disk() {
 
 #[test]
 fn the_quota_counts_all_disks_and_a_failed_resize_leaves_the_old_size() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let [disk, _] = rig.disks();
     rig.configure(|options| options.disk_quota_gib = Some(70));
     rig.resize(&disk, 39).assert_error(409, "OperationNotAllowed", "Current Limit: 70, Current Usage: 64");

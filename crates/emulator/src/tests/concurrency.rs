@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_second_write_conflicts_while_the_first_runs() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [one, two]) = (rig.plain_vm("a"), rig.disks());
     let first = rig.post_attach(&vm, &[&one]);
     rig.post_attach(&vm, &[&two]).assert_error(409, "Conflict", "concurrent request");
@@ -14,7 +14,7 @@ fn a_second_write_conflicts_while_the_first_runs() {
 
 #[test]
 fn a_preempted_operation_is_canceled_but_its_change_is_carried_out() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.switch(|it| it.concurrent_update = Concurrent::Preempt);
     let (vm, [one, two]) = (rig.plain_vm("a"), rig.disks());
     let (first, second) = (rig.post_attach(&vm, &[&one]), rig.post_attach(&vm, &[&two]));
@@ -25,7 +25,7 @@ fn a_preempted_operation_is_canceled_but_its_change_is_carried_out() {
 
 #[test]
 fn a_stale_list_undoes_another_writer_and_cannot_revive_a_leaving_disk() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.switch(|it| it.concurrent_update = Concurrent::Preempt);
     let (vm, [one, two]) = (rig.plain_vm("a"), rig.disks());
     rig.put_list(&vm, &[entry(&one, 0)]);
@@ -37,7 +37,7 @@ fn a_stale_list_undoes_another_writer_and_cannot_revive_a_leaving_disk() {
 
 #[test]
 fn a_forced_detach_overtakes_a_pending_detach_but_not_other_work() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk, other]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     rig.attach(&vm, &other).unwrap();
@@ -52,7 +52,7 @@ fn a_forced_detach_overtakes_a_pending_detach_but_not_other_work() {
 
 #[test]
 fn the_etag_rises_on_acceptance_and_when_a_detach_ends() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let mut etags = vec![rig.get(&vm).at("/etag")];
     for entries in [entry(&disk, 0), leaving(&disk, 0)] {
@@ -65,7 +65,7 @@ fn the_etag_rises_on_acceptance_and_when_a_detach_ends() {
 
 #[test]
 fn if_match_guards_a_vm_but_not_a_uniform_instance_whose_etag_is_stuck() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let guarded = |vm: &Vm| {
         let [disk] = rig.disks();
         let etag = rig.get(vm).get("etag").unwrap().to_owned();
@@ -82,7 +82,7 @@ fn if_match_guards_a_vm_but_not_a_uniform_instance_whose_etag_is_stuck() {
 
 #[test]
 fn an_unshared_disk_is_refused_to_others_from_its_attach_to_the_end_of_its_detach() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (a, b, [disk]) = (rig.plain_vm("a"), rig.plain_vm("b"), rig.disks());
     let refused = || rig.post_attach(&b, &[&disk]).assert_error(409, "ConflictingUserInput", &a.id);
     rig.post_attach(&a, &[&disk]);
@@ -97,7 +97,7 @@ fn an_unshared_disk_is_refused_to_others_from_its_attach_to_the_end_of_its_detac
 
 #[test]
 fn operations_on_a_shared_disk_may_not_overlap_unless_forced() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let [a, b, c] = ["a", "b", "c"].map(|name| rig.plain_vm(name));
     let disk = rig.add_disk(DiskSpec::new("shared").max_shares(3));
     rig.attach(&c, &disk).unwrap();
@@ -110,7 +110,7 @@ fn operations_on_a_shared_disk_may_not_overlap_unless_forced() {
 
 #[test]
 fn racing_attaches_never_exceed_max_shares() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.switch(|it| it.shared_disk_overlap = true);
     let disk = rig.add_disk(DiskSpec::new("shared").max_shares(2));
     let replies = ["a", "b", "c"].map(|name| {

@@ -15,7 +15,7 @@ fn body(sku: &str, size: u32, max_shares: u32) -> Value {
 
 #[test]
 fn creating_a_disk_is_an_operation_that_embeds_the_disk() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, disk) = (rig.plain_vm("a"), in_group("disks/new"));
     let first = rig.send("PUT", &disk, with(body("Premium_LRS", 8, 1), "tags", json!({"team": "db"})));
     assert_eq!((first.status, first.at("/properties/provisioningState")), (202, json!("Updating")));
@@ -29,7 +29,7 @@ fn creating_a_disk_is_an_operation_that_embeds_the_disk() {
 
 #[test]
 fn a_put_of_an_attached_disk_answers_200_unless_it_changes_max_shares() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     let same = rig.send("PUT", &disk, body("Premium_LRS", 32, 1));
@@ -42,7 +42,7 @@ fn a_put_of_an_attached_disk_answers_200_unless_it_changes_max_shares() {
 
 #[test]
 fn the_highest_max_shares_depends_on_sku_and_size() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let limits = [
         ("Standard_LRS", 512, 1),
         ("Premium_LRS", 512, 3),
@@ -60,7 +60,7 @@ fn the_highest_max_shares_depends_on_sku_and_size() {
 
 #[test]
 fn a_disk_with_a_bad_name_size_zone_or_group_is_not_created() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let put = |name: &str, body| rig.send("PUT", &in_group(&format!("disks/{name}")), body);
     put(&"x".repeat(81), body("Premium_LRS", 8, 1)).assert_error(400, "InvalidParameter", "disk.name");
     put("empty", body("Premium_LRS", 0, 1)).assert_error(400, "InvalidParameter", "diskSizeGB");
@@ -72,7 +72,7 @@ fn a_disk_with_a_bad_name_size_zone_or_group_is_not_created() {
 
 #[test]
 fn a_disk_is_deleted_only_when_it_has_no_holder() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let delete = || rig.send("DELETE", &disk, Value::Null);
     rig.attach(&vm, &disk).unwrap();
@@ -84,7 +84,7 @@ fn a_disk_is_deleted_only_when_it_has_no_holder() {
 
 #[test]
 fn a_disk_deleted_during_its_attach_makes_the_vm_answer_404_until_it_is_unlisted() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [gone, other]) = (rig.plain_vm("a"), rig.disks());
     let first = rig.post_attach(&vm, &[&gone]);
     assert_eq!(rig.send("DELETE", &gone, Value::Null).status, 202);
@@ -95,7 +95,7 @@ fn a_disk_deleted_during_its_attach_makes_the_vm_answer_404_until_it_is_unlisted
 
 #[test]
 fn a_disk_keeps_its_zone_size_and_tags_and_a_second_put_replaces_only_the_tags() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let disk = in_group("disks/new");
     let zonal = |zone| with(body("Premium_LRS", 8, 1), "zones", json!([zone]));
     assert_eq!(rig.outcome(&rig.send("PUT", &disk, with(zonal("2"), "tags", json!({"a": "1"})))), "Succeeded");
@@ -111,7 +111,7 @@ fn a_disk_keeps_its_zone_size_and_tags_and_a_second_put_replaces_only_the_tags()
 
 #[test]
 fn a_backed_disk_is_a_sparse_file_from_its_put_to_its_delete() {
-    let (rig, dir) = (Rig::new(), tempfile::tempdir().unwrap());
+    let (rig, dir) = (TestService::new(), tempfile::tempdir().unwrap());
     rig.now().model.fabric.backing = Some(backing::Backing::new(dir.path()).unwrap());
     let disk = in_group("disks/New");
     let file = rig.disk_file(disk.to_uppercase()).unwrap();

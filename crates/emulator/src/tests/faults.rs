@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_fault_hits_only_the_calls_that_it_names_and_only_so_often() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.set_profile(Profile::Instant);
     let (a, b, [one, two, three]) = (rig.plain_vm("a"), rig.plain_vm("b"), rig.disks());
     let error = ArmError::throttled("UpdateVMResource", 7);
@@ -24,7 +24,7 @@ fn a_fault_hits_only_the_calls_that_it_names_and_only_so_often() {
 
 #[test]
 fn reads_can_be_failed_until_the_faults_are_cleared() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let [one, two] = rig.disks();
     rig.inject(Fault::reject(ArmError::internal()).on(CallKind::Read).disk(&one));
     assert_eq!([&one, &two, &one].map(|disk| rig.get(disk).status), [500, 200, 500]);
@@ -34,7 +34,7 @@ fn reads_can_be_failed_until_the_faults_are_cleared() {
 
 #[test]
 fn a_failed_attach_stays_listed_and_an_empty_update_re_drives_it() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.inject(Fault::fail_operation(ArmError::internal()).once());
     assert_eq!(rig.post_attach(&vm, &[&in_group("disks/missing")]).status, 404, "a refusal does not use the fault up");
@@ -48,7 +48,7 @@ fn a_failed_attach_stays_listed_and_an_empty_update_re_drives_it() {
 #[test]
 fn a_poisoned_disk_fails_every_update_until_it_is_taken_out() {
     for (rule, spares_others) in [(BadDisk::RejectsBatch, false), (BadDisk::FailsAlone, true)] {
-        let rig = Rig::new();
+        let rig = TestService::new();
         rig.switch(|it| it.bad_disk = rule);
         let (vm, [bad, good]) = (rig.plain_vm("a"), rig.disks());
         rig.inject(Fault::poisoned_disk(&bad));
@@ -68,7 +68,7 @@ fn a_call_can_take_effect_although_its_answer_is_an_error_or_is_lost() {
         (Fault::drop_request(), 0, false),
     ];
     for (fault, status, takes_effect) in cases {
-        let rig = Rig::new();
+        let rig = TestService::new();
         let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
         rig.inject(fault);
         let reply = rig.post_attach(&vm, &[&disk]);
@@ -81,7 +81,7 @@ fn a_call_can_take_effect_although_its_answer_is_an_error_or_is_lost() {
 #[test]
 fn a_held_operation_ends_on_release_with_its_work_done_before_or_after() {
     for (fault, done_before) in [(Fault::hold_operation(), false), (Fault::hold_result(), true)] {
-        let rig = Rig::new();
+        let rig = TestService::new();
         let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
         let held = rig.inject(fault.once());
         let first = rig.post_attach(&vm, &[&disk]);
@@ -94,7 +94,7 @@ fn a_held_operation_ends_on_release_with_its_work_done_before_or_after() {
 
 #[test]
 fn a_held_request_lands_on_release_after_later_ones() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [late, prompt]) = (rig.plain_vm("a"), rig.disks());
     let held = rig.inject(Fault::hold_request().once());
     drop(rig.submit("PUT", &versioned(&vm.id), &rig.headers(), &list(&[entry(&late, 1)]).to_string()));
@@ -108,7 +108,7 @@ fn a_held_request_lands_on_release_after_later_ones() {
 
 #[test]
 fn a_hanging_detach_ends_only_when_it_is_forced() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.inject(Fault::hang_detach().disk(&disk));
     assert_eq!(rig.outcome(&rig.post_attach(&vm, &[&disk])), "Succeeded");

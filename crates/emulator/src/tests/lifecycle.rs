@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_deleting_vm_keeps_its_disks_and_refuses_updates() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (plain, instance, [one, two]) = (rig.plain_vm("a"), rig.add_vm(VmSpec::uniform("pool", 4)), rig.disks());
     for (vm, disk) in [(&plain, &one), (&instance, &two)] {
         rig.attach(vm, disk).unwrap();
@@ -24,22 +24,22 @@ fn a_deleting_vm_keeps_its_disks_and_refuses_updates() {
 
 #[test]
 fn managed_by_can_outlast_the_vm_and_blocks_even_its_namesake() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     rig.delete_vm_keeping_disks(&vm).unwrap();
     rig.get(&vm).assert_error(404, "ResourceNotFound", "virtualMachines/a");
     assert_eq!((rig.get(&disk).at("/managedBy"), rig.holders(&disk)), (json!(vm.id), vec![]));
 
-    let namesake = rig.plain_vm("a");
-    rig.post_attach(&namesake, &[&disk]).assert_error(409, "ConflictingUserInput", &vm.id);
+    let same_name = rig.plain_vm("a");
+    rig.post_attach(&same_name, &[&disk]).assert_error(409, "ConflictingUserInput", &vm.id);
     rig.release_disks(&vm);
-    assert_eq!(rig.outcome(&rig.post_attach(&namesake, &[&disk])), "Succeeded");
+    assert_eq!(rig.outcome(&rig.post_attach(&same_name, &[&disk])), "Succeeded");
 }
 
 #[test]
 fn a_replaced_vm_has_a_new_vm_id_and_nothing_of_the_old_one() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (old, [attached, arriving]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&old, &attached).unwrap();
     let first = rig.post_attach(&old, &[&arriving]);
@@ -52,16 +52,16 @@ fn a_replaced_vm_has_a_new_vm_id_and_nothing_of_the_old_one() {
 
 #[test]
 fn only_a_disk_attached_with_delete_option_delete_goes_with_its_vm() {
-    let rig = Rig::new();
-    let (vm, [kept, doomed]) = (rig.plain_vm("a"), rig.disks());
-    rig.outcome(&rig.put_list(&vm, &[entry(&kept, 0), with(entry(&doomed, 1), "deleteOption", "Delete")]));
+    let rig = TestService::new();
+    let (vm, [kept, will_fail]) = (rig.plain_vm("a"), rig.disks());
+    rig.outcome(&rig.put_list(&vm, &[entry(&kept, 0), with(entry(&will_fail, 1), "deleteOption", "Delete")]));
     rig.delete_vm(&vm).unwrap();
-    assert_eq!((rig.disk_exists(&kept), rig.disk_exists(&doomed)), (true, false));
+    assert_eq!((rig.disk_exists(&kept), rig.disk_exists(&will_fail)), (true, false));
 }
 
 #[test]
 fn a_deallocated_vm_reserves_its_disks_and_takes_updates_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     rig.set_power(&vm, Power::Deallocated).unwrap();
@@ -75,7 +75,7 @@ fn a_deallocated_vm_reserves_its_disks_and_takes_updates_by_switch() {
 
 #[test]
 fn a_vm_marked_failed_stays_so_until_an_update_succeeds() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vm = rig.plain_vm("a");
     rig.mark_vm_failed(&vm).unwrap();
     let expanded = rig.get(format!("{}?$expand=instanceView", vm.id));
@@ -86,7 +86,7 @@ fn a_vm_marked_failed_stays_so_until_an_update_succeeds() {
 
 #[test]
 fn out_of_band_changes_obey_the_rules_of_the_cloud() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (a, b, [disk]) = (rig.plain_vm("a"), rig.plain_vm("b"), rig.disks());
     assert_eq!(rig.attach(&a, disk.to_uppercase()).unwrap(), 0);
     for refused in [rig.attach(&a, &disk).map(drop), rig.attach(&b, &disk).map(drop), rig.detach(&b, &disk)] {

@@ -13,7 +13,7 @@ fn token_url() -> String {
     format!("{URL}/{TENANT}/oauth2/v2.0/token")
 }
 
-impl Rig {
+impl TestService {
     /// `fields` add to those of a good request, or replace them.
     fn ask_token(&self, url: &str, fields: &[(&str, &str)]) -> Reply {
         let scope = format!("{URL}//.default openid offline_access profile");
@@ -31,7 +31,7 @@ impl Rig {
 
 #[test]
 fn the_adfs_flow_gives_a_token_with_its_times_as_strings() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let found = rig.raw("GET", "/adfs/.well-known/openid-configuration", &[], "");
     assert_eq!(found.at("/issuer"), format!("{URL}/adfs"));
     let secret = rig.client_secret();
@@ -47,7 +47,7 @@ fn the_adfs_flow_gives_a_token_with_its_times_as_strings() {
 
 #[test]
 fn a_wrong_secret_client_tenant_or_scope_gets_no_token() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let secret = rig.client_secret();
     let ask = |field| rig.ask_token(&token_url(), &[("client_secret", &secret), field]);
     ask(("client_secret", "wrong")).assert_error(401, "invalid_client", "AADSTS7000215");
@@ -65,7 +65,7 @@ fn a_wrong_secret_client_tenant_or_scope_gets_no_token() {
 
 #[test]
 fn arm_refuses_a_missing_unknown_or_expired_token() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let disks = versioned(&in_group("disks"));
     rig.raw("GET", &disks, &[], "").assert_error(401, "AuthenticationFailed", "");
     rig.raw("GET", &disks, &[("authorization", "Bearer made-up")], "").assert_error(
@@ -86,7 +86,7 @@ fn arm_refuses_a_missing_unknown_or_expired_token() {
 
 #[test]
 fn only_the_newest_federated_token_is_accepted() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let ask = |token| rig.ask_token(&token_url(), &[JWT_BEARER, ("client_assertion", token)]).status;
     rig.register_federated_token(CLIENT_ID, "old");
     assert_eq!(ask("old"), 200);
@@ -97,7 +97,7 @@ fn only_the_newest_federated_token_is_accepted() {
 
 #[test]
 fn a_certificate_assertion_is_checked_part_by_part() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.register_certificate(CLIENT_ID, CLIENT_PEM).unwrap();
     let key = PrivatePkcs8KeyDer::from_pem_slice(CLIENT_PEM).unwrap();
     let key = signature::RsaKeyPair::from_pkcs8(key.secret_pkcs8_der()).unwrap();
@@ -137,7 +137,7 @@ fn a_certificate_assertion_is_checked_part_by_part() {
 
 #[test]
 fn a_certificate_that_is_cut_short_or_has_no_rsa_key_is_not_registered() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let rsa = CertificateDer::from_pem_slice(CLIENT_PEM).unwrap();
     let elliptic = rcgen::generate_simple_self_signed([]).unwrap().cert;
     for bad in [&rsa[..300], elliptic.der(), b""] {
@@ -148,7 +148,7 @@ fn a_certificate_that_is_cut_short_or_has_no_rsa_key_is_not_registered() {
 
 #[test]
 fn the_managed_identity_endpoint_needs_its_header_and_a_known_identity() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.register_managed_identity("kubelet", "/identities/kubelet");
     let url = format!("/metadata/identity/oauth2/token?api-version=2018-02-01&resource={URL}");
     let ask = |which: &str| rig.raw("GET", &format!("{url}{which}"), &[("metadata", "true")], "");
@@ -161,7 +161,7 @@ fn the_managed_identity_endpoint_needs_its_header_and_a_known_identity() {
 
 #[test]
 fn the_endpoints_document_points_only_at_the_emulator() {
-    let clouds = Rig::new().raw("GET", "/metadata/endpoints?api-version=2019-05-01", &[], "");
+    let clouds = TestService::new().raw("GET", "/metadata/endpoints?api-version=2019-05-01", &[], "");
     for field in ["/0/resourceManager", "/0/authentication/loginEndpoint", "/0/authentication/audiences/0"] {
         assert_eq!(clouds.at(field), format!("{URL}/"));
     }

@@ -4,7 +4,7 @@ use super::*;
 
 const ASK: &str = "metadata/instance?api-version=2021-10-01";
 
-fn ask(rig: &Rig, path: &str, with_header: bool) -> Reply {
+fn ask(rig: &TestService, path: &str, with_header: bool) -> Reply {
     let headers = with_header.then(|| ("metadata".parse().unwrap(), "true".parse().unwrap())).into_iter().collect();
     let request = Request::new("GET".parse().unwrap(), &path.parse().unwrap(), headers, Vec::new());
     rig.now().instance_metadata(&request)
@@ -12,7 +12,7 @@ fn ask(rig: &Rig, path: &str, with_header: bool) -> Reply {
 
 #[test]
 fn each_vm_reads_its_own_names_and_disks_with_numbers_as_strings() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (plain, [disk]) = (rig.plain_vm("a"), rig.disks());
     let instance = rig.add_vm(VmSpec::uniform("pool", 3).zone("2"));
     rig.attach_at(&plain, &disk, 7).unwrap();
@@ -29,7 +29,7 @@ fn each_vm_reads_its_own_names_and_disks_with_numbers_as_strings() {
 
 #[test]
 fn metadata_needs_the_header_a_version_and_a_known_vm() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.plain_vm("a");
     assert_eq!(ask(&rig, &format!("/a/{ASK}"), false).status, 400);
     assert_eq!(ask(&rig, "/a/metadata/instance", true).status, 400);
@@ -39,7 +39,7 @@ fn metadata_needs_the_header_a_version_and_a_known_vm() {
 
 #[test]
 fn a_vm_gets_five_metadata_answers_a_second() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let status = |vm: &Vm| ask(&rig, &format!("/{}/{ASK}", vm.computer_name), true).status;
     let (busy, quiet) = (rig.plain_vm("a"), rig.plain_vm("b"));
     assert_eq!([&busy; 6].map(status), [200, 200, 200, 200, 200, 429]);

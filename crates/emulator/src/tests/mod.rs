@@ -1,4 +1,4 @@
-//! Tests of the emulator as a client sees it. All but `socket` run on a [`Rig`], in virtual time.
+//! Tests of the emulator as a client sees it. All but `socket` run on a [`TestService`], in virtual time.
 
 mod changes;
 mod concurrency;
@@ -33,12 +33,12 @@ const URL: &str = "https://127.0.0.1:1";
 const VERSION: &str = "2025-04-01";
 
 /// The service with no socket, on the `recorded` profile.
-struct Rig {
+struct TestService {
     world: World,
     bearer: String,
 }
 
-impl Deref for Rig {
+impl Deref for TestService {
     type Target = World;
 
     fn deref(&self) -> &World {
@@ -46,7 +46,7 @@ impl Deref for Rig {
     }
 }
 
-impl Rig {
+impl TestService {
     fn new() -> Self {
         // The model's clock starts a day ahead of the real one, so only `wait` moves it.
         let epoch = (Instant::now() + Duration::from_secs(86_400), jiff::Timestamp::now());

@@ -7,11 +7,11 @@ use std::{
 
 use super::*;
 
-fn power_off(rig: &Rig, vm: &Vm) -> Reply {
+fn power_off(rig: &TestService, vm: &Vm) -> Reply {
     rig.send("POST", &format!("{}/powerOff?skipShutdown=true", vm.id), Value::Null)
 }
 
-fn codes(rig: &Rig, vm: &Vm) -> String {
+fn codes(rig: &TestService, vm: &Vm) -> String {
     let statuses = rig.get(format!("{}?$expand=instanceView", vm.id)).at("/properties/instanceView/statuses");
     statuses.as_array().unwrap().iter().map(|status| status["code"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
 }
@@ -22,7 +22,7 @@ fn is_ready(waiting: impl Future<Output = ()>) -> bool {
 
 #[test]
 fn a_power_off_takes_its_time_and_leaves_the_disks_attached() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vms = [(rig.plain_vm("a"), "UpdateVMResource"), (rig.add_vm(VmSpec::uniform("pool", 0)), "DeleteVMScaleSetVM")];
     for ((vm, bucket), disk) in vms.into_iter().zip(rig.disks::<2>()) {
         rig.attach(&vm, &disk).unwrap();
@@ -42,7 +42,7 @@ fn a_power_off_takes_its_time_and_leaves_the_disks_attached() {
 
 #[test]
 fn a_hibernated_vm_shows_as_deallocated_too_and_cannot_be_powered_off() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vm = rig.plain_vm("a");
     rig.set_power(&vm, Power::Hibernated).unwrap();
     assert_eq!(codes(&rig, &vm), "ProvisioningState/succeeded PowerState/deallocated HibernationState/Hibernated");
@@ -51,7 +51,7 @@ fn a_hibernated_vm_shows_as_deallocated_too_and_cannot_be_powered_off() {
 
 #[test]
 fn a_power_off_that_fails_leaves_the_vm_running() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vm = rig.plain_vm("a");
     rig.inject(Fault::fail_operation(ArmError::internal()).on(CallKind::PowerOff));
     assert!(rig.outcome(&power_off(&rig, &vm)).starts_with("Failed"));
@@ -60,7 +60,7 @@ fn a_power_off_that_fails_leaves_the_vm_running() {
 
 #[test]
 fn a_power_off_conflicts_with_a_running_update_or_overtakes_it_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let attach = rig.post_attach(&vm, &[&disk]);
     assert_eq!(power_off(&rig, &vm).status, 409);
@@ -72,7 +72,7 @@ fn a_power_off_conflicts_with_a_running_update_or_overtakes_it_by_switch() {
 
 #[test]
 fn a_test_learns_of_a_stop_even_if_the_vm_runs_again_and_of_a_deletion_but_not_of_hibernation() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vm = rig.plain_vm("a");
     let (early, waiting) = (rig.powered_off(&vm), rig.powered_off(&vm));
     rig.set_power(&vm, Power::Hibernated).unwrap();

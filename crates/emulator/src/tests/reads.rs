@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_uniform_instance_has_three_different_names() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.add_vm(VmSpec::uniform("pool", 46)), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     assert_eq!(vm.provider_id, format!("azure://{}", in_group("virtualMachineScaleSets/pool/virtualMachines/46")));
@@ -14,7 +14,7 @@ fn a_uniform_instance_has_three_different_names() {
 
 #[test]
 fn a_shared_disk_lists_all_holders_and_managed_by_names_one_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (a, b, disk) = (rig.plain_vm("a"), rig.plain_vm("b"), rig.add_disk(DiskSpec::new("shared").max_shares(2)));
     rig.attach(&a, &disk).unwrap();
     rig.attach(&b, &disk).unwrap();
@@ -30,7 +30,7 @@ fn a_shared_disk_lists_all_holders_and_managed_by_names_one_by_switch() {
 
 #[test]
 fn by_switch_a_disk_names_its_holder_before_it_is_attached() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.switch(|it| it.holder_shown_early = true);
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let first = rig.post_attach(&vm, &[&disk]);
@@ -40,7 +40,7 @@ fn by_switch_a_disk_names_its_holder_before_it_is_attached() {
 
 #[test]
 fn a_list_comes_in_pages_with_the_group_in_upper_case() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.configure(|options| options.page_size = 2);
     let disks = rig.disks::<4>();
     rig.add_disk(DiskSpec::new("other").resource_group("elsewhere"));
@@ -54,7 +54,7 @@ fn a_list_comes_in_pages_with_the_group_in_upper_case() {
 
 #[test]
 fn flexible_members_are_listed_as_vms_and_uniform_instances_are_not() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.add_vm(VmSpec::flexible("flex", "flex_1a2b"));
     rig.add_vm(VmSpec::uniform("pool", 0));
     let vms = rig.get(in_group("virtualMachines"));
@@ -67,7 +67,7 @@ fn flexible_members_are_listed_as_vms_and_uniform_instances_are_not() {
 
 #[test]
 fn the_sku_list_filters_by_location_alone() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.add_vm(VmSpec::standalone("a").custom_size("Custom_2", 2));
     let skus = |filter: &str| {
         let filter = filter.replace(' ', "%20");
@@ -81,7 +81,7 @@ fn the_sku_list_filters_by_location_alone() {
 
 #[test]
 fn a_404_names_the_outermost_thing_that_is_missing() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let elsewhere = id::Id::compute("nowhere", "disks/data").to_string();
     rig.get(in_group("virtualMachineScaleSets/no/virtualMachines/0")).assert_error(404, "ParentResourceNotFound", "no");
     rig.get(elsewhere.replace(SUBSCRIPTION, "other")).assert_error(404, "SubscriptionNotFound", "other");
@@ -93,7 +93,7 @@ fn a_404_names_the_outermost_thing_that_is_missing() {
 
 #[test]
 fn every_arm_call_needs_an_api_version() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let [disk] = rig.disks();
     rig.raw("GET", &disk, &rig.headers(), "").assert_error(400, "MissingApiVersionParameter", "");
     rig.get(format!("{disk}?api-version=latest")).assert_error(400, "InvalidApiVersionParameter", "latest");

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_vm_takes_no_more_disks_than_its_size_allows() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, disks) = (rig.add_vm(VmSpec::standalone("a").size("Standard_D2s_v5")), rig.disks::<5>());
     let disks = disks.each_ref().map(String::as_str);
     rig.post_attach(&vm, &disks).assert_error(409, "OperationNotAllowed", "VM of this size is 4");
@@ -13,7 +13,7 @@ fn a_vm_takes_no_more_disks_than_its_size_allows() {
 
 #[test]
 fn a_lun_is_unique_in_range_and_fixed() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [one, two]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &one).unwrap();
     rig.put_list(&vm, &[entry(&two, 0), entry(&one, 0)]).assert_error(400, "InvalidParameter", "at LUN 0");
@@ -23,7 +23,7 @@ fn a_lun_is_unique_in_range_and_fixed() {
 
 #[test]
 fn a_disk_with_no_lun_does_not_take_one_that_its_call_names() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [any, zero]) = (rig.plain_vm("a"), rig.disks());
     rig.outcome(&rig.post(&vm, json!({"dataDisksToAttach": [{"diskId": any}, {"diskId": zero, "lun": 0}]})));
     assert_eq!(rig.real(&vm), [zero, any]);
@@ -31,7 +31,7 @@ fn a_disk_with_no_lun_does_not_take_one_that_its_call_names() {
 
 #[test]
 fn a_lun_freed_in_the_same_call_is_reusable_only_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [old, new]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &old).unwrap();
     rig.put_list(&vm, &[entry(&new, 0)]).assert_error(400, "InvalidParameter", "at LUN 0");
@@ -43,7 +43,7 @@ fn a_lun_freed_in_the_same_call_is_reusable_only_by_switch() {
 
 #[test]
 fn only_a_zone_redundant_disk_crosses_zones() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vm = rig.add_vm(VmSpec::standalone("a").zone("1"));
     let attach = |spec| rig.post_attach(&vm, &[&rig.add_disk(spec)]);
     attach(DiskSpec::new("far").zone("2")).assert_error(400, "BadRequest", "not in the same zone");
@@ -54,7 +54,7 @@ fn only_a_zone_redundant_disk_crosses_zones() {
 
 #[test]
 fn host_caching_is_refused_for_shared_large_ultra_and_premium_v2_disks() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let vm = rig.add_vm(VmSpec::standalone("a").ultra_ssd());
     let cached = |spec| rig.put_list(&vm, &[with(entry(&rig.add_disk(spec), 0), "caching", "ReadOnly")]);
     let spec = || DiskSpec::new("data");
@@ -75,7 +75,7 @@ fn host_caching_is_refused_for_shared_large_ultra_and_premium_v2_disks() {
 
 #[test]
 fn ultra_disks_and_the_write_accelerator_need_the_right_vm() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let ultra = rig.add_disk(DiskSpec::new("ultra").sku(DiskSku::UltraSsdLrs));
     rig.post_attach(&vm, &[&ultra]).assert_error(400, "InvalidParameter", "ultraSSDEnabled");
@@ -87,7 +87,7 @@ fn ultra_disks_and_the_write_accelerator_need_the_right_vm() {
 
 #[test]
 fn one_bad_disk_rejects_its_batch_or_fails_alone_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [good], missing) = (rig.plain_vm("a"), rig.disks(), in_group("disks/missing"));
     rig.post_attach(&vm, &[&good, &missing]).assert_error(404, "ResourceNotFound", "disks/missing");
     assert!(rig.listed(&vm).is_empty());
@@ -98,7 +98,7 @@ fn one_bad_disk_rejects_its_batch_or_fails_alone_by_switch() {
 
 #[test]
 fn a_failed_detach_blocks_other_attaches_only_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [stuck, new]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &stuck).unwrap();
     rig.inject(Fault::fail_operation(ArmError::internal()).once());

@@ -17,7 +17,7 @@ fn incremental(source: &str) -> Value {
     body
 }
 
-impl Rig {
+impl TestService {
     fn cut(&self, name: &str, body: Value) -> Reply {
         self.send("PUT", &in_group(&format!("snapshots/{name}")), body)
     }
@@ -31,7 +31,7 @@ impl Rig {
 
 #[test]
 fn a_snapshot_keeps_its_source_outlives_it_and_shows_in_the_journal() {
-    let (rig, id) = (Rig::new(), in_group("snapshots/a"));
+    let (rig, id) = (TestService::new(), in_group("snapshots/a"));
     let [disk, other] = rig.disks();
     assert_eq!(rig.outcome(&rig.cut("a", incremental(&disk.to_lowercase()))), "Succeeded");
     let call = &rig.journal()[0];
@@ -54,7 +54,7 @@ fn a_snapshot_keeps_its_source_outlives_it_and_shows_in_the_journal() {
 
 #[test]
 fn a_premium_v2_snapshot_fills_in_the_background_and_a_resize_meanwhile_spoils_it() {
-    let (rig, id) = (Rig::new(), in_group("snapshots/a"));
+    let (rig, id) = (TestService::new(), in_group("snapshots/a"));
     let disk = rig.add_disk(DiskSpec::new("v2").sku(DiskSku::PremiumV2Lrs));
     rig.cut("a", copy_of(&disk)).assert_error(400, "InvalidParameter", "incremental");
     rig.cut("a", incremental(&disk));
@@ -73,7 +73,7 @@ fn a_premium_v2_snapshot_fills_in_the_background_and_a_resize_meanwhile_spoils_i
 
 #[test]
 fn under_call_limits_a_disk_has_seven_incremental_snapshots_in_five_minutes() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let [disk, other] = rig.disks();
     rig.configure(|options| options.throttling = Throttling::enforced());
     assert!((0..7).all(|number| rig.cut(&format!("s{number}"), incremental(&disk)).status == 202));
@@ -84,7 +84,7 @@ fn under_call_limits_a_disk_has_seven_incremental_snapshots_in_five_minutes() {
 
 #[test]
 fn a_copy_is_no_smaller_than_its_source_and_a_clone_stays_in_its_zone() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let disk = rig.add_disk(DiskSpec::new("zonal").zone("1"));
     rig.restore("small", &disk, Some(31)).assert_error(400, "InvalidParameter", "32 GB");
     let in_zone_2 = |source| rig.send("PUT", &in_group("disks/b"), with(copy_of(source), "zones", json!(["2"])));
@@ -95,7 +95,7 @@ fn a_copy_is_no_smaller_than_its_source_and_a_clone_stays_in_its_zone() {
 
 #[test]
 fn backed_copies_hold_the_data_of_their_moment_and_stay_sparse() {
-    let (rig, dir) = (Rig::new(), tempfile::tempdir().unwrap());
+    let (rig, dir) = (TestService::new(), tempfile::tempdir().unwrap());
     rig.now().model.fabric.backing = Some(backing::Backing::new(dir.path()).unwrap());
     let [disk] = rig.disks();
     let open = |id: &str| File::options().read(true).write(true).open(rig.disk_file(id).unwrap()).unwrap();

@@ -4,8 +4,8 @@ use super::*;
 
 const REMAINING: &str = "x-ms-ratelimit-remaining-resource";
 
-fn throttled(throttling: Throttling) -> Rig {
-    let rig = Rig::new();
+fn throttled(throttling: Throttling) -> TestService {
+    let rig = TestService::new();
     rig.configure(|options| (options.profile, options.throttling) = (Profile::Instant, throttling));
     rig
 }

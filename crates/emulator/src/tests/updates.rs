@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn a_disk_is_listed_at_once_and_attached_only_later() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let first = rig.put_list(&vm, &[entry(&disk, 3)]);
     assert_eq!((first.status, first.get("retry-after"), first.get("location")), (200, Some("4"), None));
@@ -29,7 +29,7 @@ fn a_disk_is_listed_at_once_and_attached_only_later() {
 
 #[test]
 fn a_disk_left_out_of_the_list_is_flagged_and_then_detached() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [kept, omitted]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &kept).unwrap();
     rig.attach(&vm, &omitted).unwrap();
@@ -43,7 +43,7 @@ fn a_disk_left_out_of_the_list_is_flagged_and_then_detached() {
 
 #[test]
 fn an_update_with_no_list_keeps_the_disks_and_an_empty_list_drops_them() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &disk).unwrap();
     assert_eq!(rig.outcome(&rig.send("PATCH", &vm.id, json!({}))), "Succeeded");
@@ -55,7 +55,7 @@ fn an_update_with_no_list_keeps_the_disks_and_an_empty_list_drops_them() {
 #[test]
 fn the_post_leaves_unnamed_disks_alone_on_every_kind_of_vm() {
     for spec in [VmSpec::standalone("a"), VmSpec::uniform("pool", 7), VmSpec::flexible("flex", "flex_1a2b")] {
-        let rig = Rig::new();
+        let rig = TestService::new();
         let (vm, [old, new]) = (rig.add_vm(spec), rig.disks());
         rig.attach_at(&vm, &old, 1).unwrap();
         let first = rig.post_attach(&vm, &[&new]);
@@ -69,7 +69,7 @@ fn the_post_leaves_unnamed_disks_alone_on_every_kind_of_vm() {
 
 #[test]
 fn a_location_url_answers_202_until_it_has_the_result() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.switch(|it| it.first_reply = FirstReply::LocationOnly);
     let (vm, [disk]) = (rig.add_vm(VmSpec::uniform("pool", 0)), rig.disks());
     let first = rig.post_attach(&vm, &[&disk]);
@@ -88,7 +88,7 @@ fn a_location_url_answers_202_until_it_has_the_result() {
 
 #[test]
 fn an_operation_url_is_long_works_only_verbatim_and_can_expire() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.switch(|it| it.operation_lifetime = Some(Duration::from_secs(60)));
     let first = rig.put_list(&rig.plain_vm("a"), &[]);
     let url = first.get("azure-asyncoperation").unwrap();
@@ -102,7 +102,7 @@ fn an_operation_url_is_long_works_only_verbatim_and_can_expire() {
 
 #[test]
 fn repeating_a_post_is_rejected_or_harmless_by_switch() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [on, off]) = (rig.plain_vm("a"), rig.disks());
     rig.attach(&vm, &on).unwrap();
     rig.post_attach(&vm, &[&on]).assert_error(409, "ConflictingUserInput", "already attached to VM");
@@ -117,7 +117,7 @@ fn repeating_a_post_is_rejected_or_harmless_by_switch() {
 
 #[test]
 fn where_the_post_is_refused_a_list_update_still_works() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     rig.switch(|it| it.post = Post::Forbidden);
     rig.post_attach(&vm, &[&disk]).assert_error(403, "AuthorizationFailed", "attachDetachDataDisks/action");
@@ -128,7 +128,7 @@ fn where_the_post_is_refused_a_list_update_still_works() {
 
 #[test]
 fn old_api_versions_lack_the_newer_features() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let at = |version: &str| format!("{}?api-version={version}", vm.id);
     let forced = with(leaving(&disk, 0), "detachOption", "ForceDetach");
@@ -141,7 +141,7 @@ fn old_api_versions_lack_the_newer_features() {
 
 #[test]
 fn a_malformed_write_is_refused_and_changes_nothing() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let before = rig.vm_model(&vm);
     rig.send("PUT", &vm.id, json!({})).assert_error(400, "LocationRequired", "");
@@ -157,7 +157,7 @@ fn a_malformed_write_is_refused_and_changes_nothing() {
 
 #[test]
 fn the_journal_says_what_a_list_meant_in_the_spelling_of_the_world() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     let (vm, [kept, omitted, forced, new]) = (rig.plain_vm("a"), rig.disks());
     for disk in [&kept, &omitted, &forced] {
         rig.attach(&vm, disk).unwrap();
@@ -176,7 +176,7 @@ fn the_journal_says_what_a_list_meant_in_the_spelling_of_the_world() {
 
 #[test]
 fn the_degraded_profile_takes_30_to_120_seconds_and_hangs_some_detaches() {
-    let rig = Rig::new();
+    let rig = TestService::new();
     rig.set_profile("degraded".parse().unwrap());
     let (vm, [disk]) = (rig.plain_vm("a"), rig.disks());
     let (mut slow, mut hung) = (0, 0);

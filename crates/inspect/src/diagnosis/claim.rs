@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 
 use super::{Diagnosis, conclude, sentence};
 use crate::{
-    facts::{Claim, Disk, Pv, Steward},
+    facts::{Claim, Disk, ManagedBy, Pv},
     finding::{Finding, Kind, Object, Verdict},
 };
 
@@ -70,7 +70,7 @@ impl Diagnosis<'_> {
         }
         let ours = self.facts.is_ours(&disk.driver);
         let all_clear = match self.facts.saw(Kind::AzVolumeAttachment) {
-            true => Finding::new(Verdict::Healthy, "Healthy", object.clone(), whereabouts(disk)),
+            true => Finding::new(Verdict::Healthy, "Healthy", object.clone(), attachment_summary(disk)),
             false => self.unreadable(Kind::Disk.named(disk.handle())),
         };
         conclude(findings, ours.then_some(all_clear))
@@ -135,7 +135,10 @@ impl Diagnosis<'_> {
             let finding = Finding::new(Verdict::Stuck, "ClassMissing", object.clone(), message).since(since);
             return vec![finding.suggest("Create that class, or create the claim again with one of these:", [list])];
         };
-        if class.waits_for_pod && claim.selected_node.is_none() && !self.facts.orders.contains_key(&claim.order()) {
+        if class.waits_for_pod
+            && claim.selected_node.is_none()
+            && !self.facts.provisionings.contains_key(&claim.pv_name())
+        {
             let pinned = self.facts.users(&object.key()).find(|pod| pod.node.is_some());
             return Vec::from_iter(pinned.map(|pod| {
                 let message = format!(
@@ -146,16 +149,16 @@ impl Diagnosis<'_> {
                 finding.advise("Create the pod with a nodeSelector for kubernetes.io/hostname in place of nodeName.")
             }));
         }
-        let blocker = match self.facts.orders.get(&claim.order()) {
-            Some((namespace, order)) => self.volume_blocker(namespace, order).unwrap_or_else(|| {
+        let blocker = match self.facts.provisionings.get(&claim.pv_name()) {
+            Some((namespace, volume)) => self.volume_blocker(namespace, volume).unwrap_or_else(|| {
                 let (volume, since) =
-                    (Kind::AzVolume.within(namespace, &order.meta.name), self.last_write(&order.meta.uid));
+                    (Kind::AzVolume.within(namespace, &volume.meta.name), self.last_write(&volume.meta.uid));
                 self.waiting("Creating", volume, format!("The cloud is creating the disk for {object}."), since)
             }),
             None => refusal.unwrap_or_else(|| {
                 let message = format!("{object} waits for provisioner {} to make its disk.", class.provisioner);
                 // The claim may have waited a long time for its pod.
-                let elected = matches!(self.facts.steward(&class.provisioner), Steward::Running(_));
+                let elected = matches!(self.facts.managed_by(&class.provisioner), ManagedBy::Running(_));
                 self.waiting("Creating", object.clone(), message, (!elected || !class.waits_for_pod).then_some(since))
             }),
         };
@@ -168,7 +171,7 @@ pub(super) fn no_disk(volume: &Object) -> Finding {
     Finding::new(Verdict::NotManaged, "OtherDriver", volume.clone(), message)
 }
 
-fn whereabouts(disk: &Disk) -> String {
+fn attachment_summary(disk: &Disk) -> String {
     let nodes = |role| disk.nodes_as(role).join(", ");
     let (primaries, replicas) = (nodes(Role::Primary), nodes(Role::Replica));
     let place =

@@ -1,10 +1,10 @@
 //! Whether anything is there to do the work: diskmoor's controller, another driver's, or none.
 
-use diskmoor_core::report::AccessState;
+use diskmoor_core::objects::AccessState;
 
 use super::{Diagnosis, sentence};
 use crate::{
-    facts::Steward,
+    facts::ManagedBy,
     finding::{Finding, Kind, Object, Verdict},
     leaders::Leader,
 };
@@ -13,8 +13,8 @@ impl Diagnosis<'_> {
     /// `blocker`, seen in the light of who serves the driver of `volume`.
     pub(super) fn under(&self, driver: &str, volume: &Object, blocker: Option<Finding>) -> Vec<Finding> {
         let verdict = if blocker.is_some() { Verdict::Stuck } else { Verdict::Degraded };
-        match self.facts.steward(driver) {
-            Steward::Running(leader) => {
+        match self.facts.managed_by(driver) {
+            ManagedBy::Running(leader) => {
                 let is_cloud_work = |it: &Finding| matches!(it.object.kind, Kind::AzVolumeAttachment | Kind::AzVolume);
                 // The refusal may be of another operation, so it makes no wait worse than it is.
                 let work = blocker.as_ref().filter(|blocker| is_cloud_work(blocker));
@@ -23,20 +23,20 @@ impl Diagnosis<'_> {
                 blocker.into_iter().chain(access).collect()
             }
             // What waits for it will not end by itself.
-            Steward::Stopped(leader) => {
+            ManagedBy::Stopped(leader) => {
                 let stuck = blocker.filter(|blocker| blocker.verdict == Verdict::Stuck);
                 [Finding { verdict, ..self.stopped(driver, leader) }].into_iter().chain(stuck).collect()
             }
-            Steward::Other => [self.other_driver(driver, volume)].into_iter().chain(blocker).collect(),
-            Steward::Unelected | Steward::Unknown => blocker.into_iter().collect(),
+            ManagedBy::Other => [self.other_driver(driver, volume)].into_iter().chain(blocker).collect(),
+            ManagedBy::Unelected | ManagedBy::Unknown => blocker.into_iter().collect(),
         }
     }
 
     /// What is wrong with a controller itself.
     pub fn controller(&self, driver: &str) -> Option<Finding> {
-        match self.facts.steward(driver) {
-            Steward::Stopped(leader) => Some(self.stopped(driver, leader)),
-            Steward::Running(leader) => self.cloud_access(leader),
+        match self.facts.managed_by(driver) {
+            ManagedBy::Stopped(leader) => Some(self.stopped(driver, leader)),
+            ManagedBy::Running(leader) => self.cloud_access(leader),
             _ => None,
         }
     }

@@ -1,7 +1,7 @@
 //! A disk that allows one node, and is on another. Kubernetes then asks for no attach, so no record says why.
 
 use diskmoor_api::{Role, keys};
-use diskmoor_core::wait::Reason;
+use diskmoor_core::reason::Reason;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Diagnosis, record::reason_of};
@@ -17,15 +17,18 @@ const RECREATE: &str = r#"{"spec":{"strategy":{"type":"Recreate","rollingUpdate"
 impl<'a> Diagnosis<'a> {
     /// Why the disk has not left another node for that of `pod`.
     pub(super) fn held_elsewhere(&self, pod: &Pod, disk: &Disk) -> Option<Finding> {
-        let writers = disk.view.records.iter().filter(|record| record.acting() == Some(Role::Primary));
-        let attachments = disk.view.attachments.iter().map(|attachment| &attachment.node);
+        let writers = disk.view.records.iter().filter(|record| record.effective_role() == Some(Role::Primary));
+        let attachments = disk.view.volume_attachments.iter().map(|attachment| &attachment.node);
         let mut holders = writers.map(|record| &record.node).chain(attachments);
-        let node = holders.find(|node| Some(*node) != pod.node.as_ref()).filter(|_| !disk.view.is_multi_node())?;
+        let node =
+            holders.find(|node| Some(node.as_str()) != pod.node.as_deref()).filter(|_| !disk.view.is_multi_node())?;
         if let Some(trouble) = self.node_trouble(node, &self.facts.disks_of(pod)) {
             return Some(trouble);
         }
-        if let Some(rival) = self.pods_on(disk, node).into_iter().min_by_key(|rival| rival.meta.deleting) {
-            return Some(self.rivalry(pod, rival, &disk.object()));
+        if let Some(other_driver) =
+            self.pods_on(disk, node).into_iter().min_by_key(|other_driver| other_driver.meta.deleting)
+        {
+            return Some(self.conflict(pod, other_driver, &disk.object()));
         }
         let record = disk.view.record_on(node).filter(|_| self.facts.is_ours(&disk.driver));
         let unclaimed = record.filter(|record| reason_of(record) != Some(Reason::Claimed));
@@ -34,7 +37,7 @@ impl<'a> Diagnosis<'a> {
             return leaving;
         }
         // Without one, a record holds the disk at someone's own request, and the waiting record says so.
-        let attachment = disk.view.attachments_on(node).next()?;
+        let attachment = disk.view.volume_attachments_on(node).next()?;
         let object = Kind::VolumeAttachment.named(&attachment.meta.name);
         if !self.facts.knows_users(disk) && !attachment.meta.deleting {
             let message = format!("The disk allows one node at a time, and node {node} has it.");
@@ -56,11 +59,12 @@ impl<'a> Diagnosis<'a> {
     }
 
     /// `pod` waits for a volume that `rival` has.
-    pub(super) fn rivalry(&self, pod: &Pod, rival: &Pod, volume: &Object) -> Finding {
-        let (name, node, object) = (&rival.object, rival.node.as_deref().unwrap_or_default(), rival.object.clone());
+    pub(super) fn conflict(&self, pod: &Pod, other_driver: &Pod, volume: &Object) -> Finding {
+        let (name, node, object) =
+            (&other_driver.object, other_driver.node.as_deref().unwrap_or_default(), other_driver.object.clone());
         let held = format!("{volume} allows one writer at a time, and {name} has it on node {node}.");
-        if let Some(deadline) = rival.stop_by {
-            let since = self.facts.deleted.get(&rival.meta.uid).copied();
+        if let Some(deadline) = other_driver.stop_by {
+            let since = self.facts.deleted.get(&other_driver.meta.uid).copied();
             let finding =
                 Finding::new(Verdict::Waiting, "PodStopping", object, format!("{held} That pod is stopping."));
             return match self.has_lasted(deadline, UNMOUNT_TIME) {
@@ -74,10 +78,11 @@ impl<'a> Diagnosis<'a> {
         }
         let stuck =
             |reason, message| Finding::new(Verdict::Stuck, reason, object.clone(), message).since(pod.scheduled);
-        let same_namespace = pod.object.namespace == rival.object.namespace;
-        let Some(deployment) = pod.deployment().filter(|ours| same_namespace && rival.deployment() == Some(ours))
+        let same_namespace = pod.object.namespace == other_driver.object.namespace;
+        let Some(deployment) =
+            pod.deployment().filter(|ours| same_namespace && other_driver.deployment() == Some(ours))
         else {
-            let delete = rival.owner.is_none().then(|| self.kubectl(&["delete"], name, &[]));
+            let delete = other_driver.owner.is_none().then(|| self.kubectl(&["delete"], name, &[]));
             let finding = stuck("InUseElsewhere", held)
                 .suggest(format!("If {name} can stop, stop it. The disk then moves by itself."), delete);
             // One that the scheduler keeps back has a claim that allows a single pod.
@@ -92,7 +97,7 @@ impl<'a> Diagnosis<'a> {
         let on_deployment = |verb, option: &[&str]| {
             self.line([&["kubectl", verb, &target, "-n", namespace.unwrap_or_default()], option].concat())
         };
-        if pod.owner == rival.owner {
+        if pod.owner == other_driver.owner {
             let message =
                 format!("{held} Both are replicas of Deployment {deployment}, which gives all the same claim.");
             return stuck("SharedByReplicas", message)
@@ -109,7 +114,8 @@ impl<'a> Diagnosis<'a> {
         )
     }
 
-    /// For a node on which no pod needs the disk. `awaited` is since when a pod elsewhere does.
+    /// The finding for a disk that is still mounted on a node on which no pod needs it. `awaited` is since when a pod
+    /// elsewhere does.
     pub(super) fn still_mounted(&self, disk: &Disk, node: &str, awaited: Option<Timestamp>) -> Option<Finding> {
         self.facts.nodes.get(node).filter(|node| node.uses(disk.handle()))?;
         let blocked = disk.view.record_on(node).and_then(|record| record.status.condition(keys::BLOCKED_CONDITION));

@@ -24,7 +24,8 @@ use crate::{
     page::{self, shell},
 };
 
-/// Longer than the controller's default deadline for a cloud operation.
+/// How long a wait may last before it counts as stuck. It is longer than the controller's default deadline for a cloud
+/// operation.
 const TOO_LONG: SignedDuration = SignedDuration::from_mins(5);
 
 pub struct Diagnosis<'a> {

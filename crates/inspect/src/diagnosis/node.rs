@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use diskmoor_api::{Role, keys};
-use diskmoor_core::{wait::Reason, wishes};
+use diskmoor_core::{reason::Reason, view::options};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Diagnosis, conclude, record::reason_of};
 use crate::{
-    facts::{Disk, Node, Steward},
+    facts::{Disk, ManagedBy, Node},
     finding::{Finding, Kind, Verdict},
     page::count,
 };
@@ -76,13 +76,13 @@ impl<'a> Diagnosis<'a> {
         if let Some((disk, record, fence)) = fences.min_by_key(|(_, record, _)| record.is_fenced_off()) {
             let refused = record.status.error.is_some() || reason_of(record) == Some(Reason::Fenced);
             let blocker = self.record_blocker(disk, record).filter(|_| refused);
-            return blocker.or_else(|| self.failover_hitch(name, &["FenceUnconfirmed"], Some(fence.since.0))).or_else(
-                || {
+            return blocker
+                .or_else(|| self.failover_blocker(name, &["FenceUnconfirmed"], Some(fence.since.0)))
+                .or_else(|| {
                     let message =
                         format!("Node {name} fell silent. A failover is fencing it, and then lets its pods move.");
                     Some(self.waiting(Reason::Fencing.name(), object, message, Some(fence.since.0)))
-                },
-            );
+                });
         }
         let Some(node) = self.facts.nodes.get(name) else {
             let message =
@@ -109,14 +109,14 @@ impl<'a> Diagnosis<'a> {
         let held: Vec<&Disk> =
             disks.iter().copied().filter(|disk| is_used_on(disk, name) && !disk.view.is_multi_node()).collect();
         let can_fence = |disk: &&Disk| {
-            !matches!(self.facts.steward(&disk.driver), Steward::Other) && !self.facts.is_relayed(&disk.driver)
+            !matches!(self.facts.managed_by(&disk.driver), ManagedBy::Other) && !self.facts.is_relayed(&disk.driver)
         };
         let fenceable = !held.is_empty() && held.iter().all(can_fence);
-        let unwilling = held.iter().filter(|disk| wishes::failover(&disk.view) != Ok(true));
-        let unwilling: BTreeSet<_> = unwilling.map(|disk| disk.object()).collect();
-        if fenceable && unwilling.is_empty() {
+        let not_opted_in = held.iter().filter(|disk| options::failover(&disk.view) != Ok(true));
+        let not_opted_in: BTreeSet<_> = not_opted_in.map(|disk| disk.object()).collect();
+        if fenceable && not_opted_in.is_empty() {
             let reasons = ["FailoverBlocked", "FailoverSuspended", "FailoverQueued"];
-            return self.failover_hitch(name, &reasons, node.heartbeat.or(since)).unwrap_or_else(|| {
+            return self.failover_blocker(name, &reasons, node.heartbeat.or(since)).unwrap_or_else(|| {
                 let message = format!("Node {name} is not Ready. If it stays silent, a failover fences it.");
                 self.waiting("NodeDown", object, message, since)
             });
@@ -135,19 +135,19 @@ impl<'a> Diagnosis<'a> {
         );
         // A node that sends heartbeats is never fenced.
         let silent = node.heartbeat.is_none_or(|last| self.has_lasted(last, SILENCE / 4));
-        if fenceable && silent && unwilling.iter().all(|object| object.kind != Kind::Disk) {
-            let wish = format!("{}=true", keys::FAILOVER);
+        if fenceable && silent && not_opted_in.iter().all(|object| object.kind != Kind::Disk) {
+            let option_value = format!("{}=true", keys::FAILOVER);
             finding = finding.suggest(
                 "Or turn failover on. diskmoor then has the cloud cut the node off from the disk, and only after that \
                  removes the pod. The old process may run on without its disk, and unsynced writes are lost:",
-                unwilling.iter().map(|object| self.kubectl(&["annotate"], object, &[&wish, "--overwrite"])),
+                not_opted_in.iter().map(|object| self.kubectl(&["annotate"], object, &[&option_value, "--overwrite"])),
             );
         }
         finding
     }
 
     /// The controller's latest word since `since` on why a failover does not go on, to the Node or to its pods.
-    fn failover_hitch(&self, node: &str, reasons: &[&str], since: Option<Timestamp>) -> Option<Finding> {
+    fn failover_blocker(&self, node: &str, reasons: &[&str], since: Option<Timestamp>) -> Option<Finding> {
         let object = Kind::Node.named(node);
         let pods = self.facts.pods.values().filter(|pod| pod.node.as_deref() == Some(node)).map(|pod| &pod.object);
         let events = pods.chain([&object]).filter_map(|object| self.facts.event(object, reasons));
@@ -167,10 +167,10 @@ impl<'a> Diagnosis<'a> {
 
 fn is_used_on(disk: &Disk, node: &str) -> bool {
     let writing = disk.view.record_on(node).is_some_and(|record| record.status.usable_as() == Some(Role::Primary));
-    let mut attachments = disk.view.attachments_on(node).peekable();
+    let mut attachments = disk.view.volume_attachments_on(node).peekable();
     if attachments.peek().is_none() { writing } else { attachments.any(|attachment| !attachment.meta.deleting) }
 }
 
 fn is_leaving(disk: &Disk, node: &str) -> bool {
-    disk.view.attachments_on(node).any(|attachment| attachment.meta.deleting)
+    disk.view.volume_attachments_on(node).any(|attachment| attachment.meta.deleting)
 }

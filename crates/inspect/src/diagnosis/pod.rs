@@ -1,12 +1,12 @@
 //! Follows a pod through each of its volumes to the first thing that is not ready.
 
 use diskmoor_api::Role;
-use diskmoor_core::{names, view::Attachment, wait::Reason};
+use diskmoor_core::{names, objects::VolumeAttachment, reason::Reason};
 use jiff::SignedDuration;
 
 use super::{Diagnosis, claim::no_disk, conclude, record::reason_of, sentence, without_override};
 use crate::{
-    facts::{Claim, Disk, Pod, Steward},
+    facts::{Claim, Disk, ManagedBy, Pod},
     finding::{Finding, Kind, Object, Verdict},
     page::count,
 };
@@ -37,7 +37,7 @@ impl Diagnosis<'_> {
         conclude(findings, (ours > 0).then(|| self.all_clear(pod, ours)))
     }
 
-    /// For a pod that has not started, though none of its volumes holds it up by itself.
+    /// The finding for a pod that has not started, though none of its volumes holds it up by itself.
     pub(super) fn last_stretch(&self, pod: &Pod) -> Option<Finding> {
         if pod.node.is_some() { self.unmounted(pod) } else { self.unscheduled(pod) }
     }
@@ -49,7 +49,7 @@ impl Diagnosis<'_> {
         if let Some(disk) = unseen.filter(|_| !self.facts.saw(Kind::AzVolumeAttachment)) {
             return self.unreadable(Kind::Disk.named(disk.handle()));
         }
-        let other_cause = pod.unschedulable.as_ref().map(|refusal| &refusal.message).or(pod.hitch.as_ref());
+        let other_cause = pod.unschedulable.as_ref().map(|refusal| &refusal.message).or(pod.blocker.as_ref());
         let healthy = |message| Finding::new(Verdict::Healthy, "Healthy", pod.object.clone(), message);
         match (other_cause, &pod.node) {
             (Some(cause), _) => healthy(format!("{lead}. The pod waits for another reason: {}", sentence(cause)))
@@ -84,16 +84,16 @@ impl Diagnosis<'_> {
         findings
     }
 
-    /// As much as the pod's own namespace shows.
+    /// The finding for a claim, from as much as the pod's own namespace shows.
     pub(super) fn blindly(&self, pod: &Pod, claim: &Claim) -> Option<Finding> {
         let unreadable = || Some(self.unreadable(Kind::PersistentVolume.named(claim.volume.as_ref()?)));
         let node = pod.node.as_ref()?;
         if !pod.is_starting() {
             return unreadable().filter(|_| !self.facts.saw(Kind::PersistentVolume));
         }
-        let mut rivals = self.facts.users(&claim.object.key()).filter(|other| other.node.as_ref() != Some(node));
-        if let Some(rival) = rivals.find(|rival| rival.mounted && claim.single_node) {
-            return Some(self.rivalry(pod, rival, &claim.object));
+        let mut other_drivers = self.facts.users(&claim.object.key()).filter(|other| other.node.as_ref() != Some(node));
+        if let Some(other_driver) = other_drivers.find(|other_driver| other_driver.mounted && claim.single_node) {
+            return Some(self.conflict(pod, other_driver, &claim.object));
         }
         let event = self.facts.event(&pod.object, &["FailedAttachVolume", "SuccessfulAttachVolume"]);
         match event {
@@ -108,7 +108,7 @@ impl Diagnosis<'_> {
     pub(super) fn disk_for(&self, pod: &Pod, disk: &Disk) -> Option<Finding> {
         let node = pod.node.as_deref()?;
         let record = disk.view.record_on(node).filter(|_| self.facts.is_ours(&disk.driver));
-        let attachment = disk.view.attachments_on(node).min_by_key(|attachment| attachment.meta.deleting);
+        let attachment = disk.view.volume_attachments_on(node).min_by_key(|attachment| attachment.meta.deleting);
         let fault = || self.io_fault(disk, record?);
         if let Some(trouble) = self.node_trouble(node, &self.facts.disks_of(pod)).or_else(fault) {
             return Some(trouble);
@@ -138,12 +138,12 @@ impl Diagnosis<'_> {
         Some(if finding.reason == "NodeFull" { self.move_on(pod, node, finding) } else { finding })
     }
 
-    /// No record says anything.
-    fn unattached(&self, pod: &Pod, disk: &Disk, attachment: Option<&Attachment>) -> Option<Finding> {
-        let (node, volume, steward) = (pod.node.as_deref()?, disk.object(), self.facts.steward(&disk.driver));
+    /// The finding for a disk that is not attached, when no record says why.
+    fn unattached(&self, pod: &Pod, disk: &Disk, attachment: Option<&VolumeAttachment>) -> Option<Finding> {
+        let (node, volume, managed_by) = (pod.node.as_deref()?, disk.object(), self.facts.managed_by(&disk.driver));
         let Some(attachment) = attachment else {
             let message = format!("Kubernetes has yet to ask for {volume} on node {node}.");
-            return match steward {
+            return match managed_by {
                 _ if !self.facts.saw(Kind::VolumeAttachment) => {
                     self.blindly(pod, self.facts.claims.get(&volume.key())?).map(|finding| match finding.verdict {
                         Verdict::Unknown => self.unreadable(Kind::Disk.named(disk.handle())),
@@ -151,7 +151,7 @@ impl Diagnosis<'_> {
                     })
                 }
                 // Many other drivers have no attach step.
-                Steward::Other => None,
+                ManagedBy::Other => None,
                 _ if self.facts.is_relayed(&disk.driver) && self.unmounted(pod)?.verdict == Verdict::Stuck => None,
                 _ => Some(self.waiting("Attaching", volume, message, None)),
             };
@@ -170,7 +170,7 @@ impl Diagnosis<'_> {
             ));
         }
         let untouched = !attachment.meta.has_finalizer(&names::attacher_finalizer(&disk.driver));
-        if untouched && self.has_lasted(since, PICKUP_TIME) && !matches!(steward, Steward::Running(_)) {
+        if untouched && self.has_lasted(since, PICKUP_TIME) && !matches!(managed_by, ManagedBy::Running(_)) {
             let message = format!(
                 "Kubernetes has asked for {volume} and nothing has answered: no controller is running for driver {}.",
                 disk.driver
@@ -200,7 +200,7 @@ impl Diagnosis<'_> {
         }
     }
 
-    /// Its disks are attached.
+    /// The finding for a pod whose disks are attached and not yet mounted.
     fn unmounted(&self, pod: &Pod) -> Option<Finding> {
         let node = pod.node.as_deref()?;
         let disks = self.facts.disks_of(pod);
@@ -229,7 +229,7 @@ impl Diagnosis<'_> {
         })
     }
 
-    /// Its claims are bound, or wait for it.
+    /// The finding for an unscheduled pod whose claims are bound, or wait for it.
     fn unscheduled(&self, pod: &Pod) -> Option<Finding> {
         let waiting =
             || self.waiting("Scheduling", pod.object.clone(), "The scheduler has yet to place it.".into(), None);
@@ -247,8 +247,8 @@ impl Diagnosis<'_> {
             ))
         } else if says(&["ReadWriteOncePod"]) {
             pod.claims.iter().find_map(|claim| {
-                let rival = self.facts.users(claim).find(|rival| rival.node.is_some())?;
-                Some(self.rivalry(pod, rival, &Kind::PersistentVolumeClaim.keyed(claim)))
+                let other_driver = self.facts.users(claim).find(|other_driver| other_driver.node.is_some())?;
+                Some(self.conflict(pod, other_driver, &Kind::PersistentVolumeClaim.keyed(claim)))
             })
         } else if says(&["volume node affinity", "PersistentVolume's node affinity", "volume zone", "volumes to bind"])
         {

@@ -2,11 +2,11 @@
 
 use diskmoor_api::{AzError, Role, State, keys};
 use diskmoor_core::{
-    cloud::Code,
-    view::{Record, Volume},
-    wait::Reason,
-    wishes,
+    objects::{AzAttachment, AzVolume, VolumeState},
+    reason::Reason,
+    view::options,
 };
+use diskmoor_types::Code;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
@@ -17,13 +17,13 @@ use crate::{
     page::count,
 };
 
-pub(super) fn reason_of(record: &Record) -> Option<Reason> {
+pub(super) fn reason_of(record: &AzAttachment) -> Option<Reason> {
     Reason::named(&record.status.condition(keys::BLOCKED_CONDITION)?.reason)
 }
 
 impl Diagnosis<'_> {
     /// Why the record waits, or why its last attempt failed while the next is under way.
-    pub(super) fn record_blocker(&self, disk: &Disk, record: &Record) -> Option<Finding> {
+    pub(super) fn record_blocker(&self, disk: &Disk, record: &AzAttachment) -> Option<Finding> {
         let (object, error) = (disk.record_object(record), record.status.error.as_ref());
         let (reason, work) =
             if record.detach_has_begun() { (Reason::DetachFailed, "detach") } else { (Reason::AttachFailed, "attach") };
@@ -39,10 +39,13 @@ impl Diagnosis<'_> {
         }
     }
 
-    /// The same for the making, changing or deleting of the disk.
-    pub(super) fn volume_blocker(&self, namespace: &str, volume: &Volume) -> Option<Finding> {
+    /// What holds up the making, changing or deleting of the disk.
+    pub(super) fn volume_blocker(&self, namespace: &str, volume: &AzVolume) -> Option<Finding> {
         let (object, status) = (Kind::AzVolume.within(namespace, &volume.meta.name), volume.status.as_ref()?);
-        let (reason, work) = match volume.state().starts_with("Creat") {
+        let (reason, work) = match matches!(
+            volume.state(),
+            VolumeState::Creating | VolumeState::CreationFailed | VolumeState::Created
+        ) {
             true => (Reason::CreateFailed, "Creating"),
             false => (Reason::DeleteFailed, "Deleting"),
         };
@@ -112,7 +115,7 @@ impl Diagnosis<'_> {
     }
 
     /// Work on the record that nothing is known to hold up.
-    pub(super) fn record_at_work(&self, disk: &Disk, record: &Record) -> Option<Finding> {
+    pub(super) fn record_at_work(&self, disk: &Disk, record: &AzAttachment) -> Option<Finding> {
         let (node, since) = (&record.node, self.last_write(&record.meta.uid));
         let (reason, message) = match record.state() {
             _ if record.detach_has_begun() => {
@@ -129,7 +132,7 @@ impl Diagnosis<'_> {
         self.facts.touched.get(uid).copied()
     }
 
-    pub(super) fn io_fault(&self, disk: &Disk, record: &Record) -> Option<Finding> {
+    pub(super) fn io_fault(&self, disk: &Disk, record: &AzAttachment) -> Option<Finding> {
         let fault = record.status.condition(keys::IO_FAULT_CONDITION)?;
         let finding = Finding::new(Verdict::Stuck, &fault.type_, disk.record_object(record), &fault.message);
         let drain = self.kubectl(&["drain"], &Kind::Node.named(&record.node), &["--ignore-daemonsets"]);
@@ -137,7 +140,7 @@ impl Diagnosis<'_> {
     }
 
     /// What is the matter with one record, whether or not a pod waits for it.
-    pub(super) fn record(&self, disk: &Disk, record: &Record) -> Option<Finding> {
+    pub(super) fn record(&self, disk: &Disk, record: &AzAttachment) -> Option<Finding> {
         let unmount = || {
             let claimed = reason_of(record) == Some(Reason::Claimed) && self.facts.knows_users(disk);
             let left = claimed && self.pods_on(disk, &record.node).is_empty();
@@ -146,7 +149,7 @@ impl Diagnosis<'_> {
         let finding = (self.io_fault(disk, record).or_else(unmount))
             .or_else(|| self.record_blocker(disk, record))
             .or_else(|| self.record_at_work(disk, record))?;
-        let spare = record.role == Role::Replica && record.acting() != Some(Role::Primary);
+        let spare = record.role == Role::Replica && record.effective_role() != Some(Role::Primary);
         Some(if spare && finding.verdict == Verdict::Stuck { degraded(finding) } else { finding })
     }
 
@@ -164,15 +167,15 @@ impl Diagnosis<'_> {
         findings
     }
 
-    /// The same, for an object that none of it holds up.
+    /// What is amiss with the disk, as findings for an object that none of it holds up.
     pub(super) fn asides(&self, disk: &Disk) -> impl Iterator<Item = Finding> + use<> {
         self.disk(disk).into_iter().filter(|finding| finding.verdict != Verdict::Waiting).map(degraded)
     }
 
     fn shortfall(&self, disk: &Disk) -> Option<Finding> {
         let object = disk.object();
-        if let Some(flaw) = wishes::replicas(&disk.view).err().or(wishes::failover(&disk.view).err()) {
-            let finding = Finding::new(Verdict::Degraded, "InvalidAnnotation", object, sentence(&flaw));
+        if let Some(defect) = options::replicas(&disk.view).err().or(options::failover(&disk.view).err()) {
+            let finding = Finding::new(Verdict::Degraded, "InvalidAnnotation", object, sentence(&defect.to_string()));
             return Some(finding.advise("Correct the annotation. Until then it has no effect."));
         }
         let has_primary = disk.view.records.iter().any(|record| record.status.usable_as() == Some(Role::Primary));

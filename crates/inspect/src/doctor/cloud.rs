@@ -1,18 +1,20 @@
 //! The cloud answers the leader and accepts its identity, by the leader's own report.
 
-use diskmoor_core::report::{AccessState, Report};
+use diskmoor_core::objects::{AccessState, LeaderStatus};
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines},
 };
 use crate::page::{age, count};
 
-pub(super) fn check(exam: &Exam<'_>) -> Lines {
-    if exam.awaited()?.is_some() {
+pub(super) fn check(installation: &Installation<'_>) -> Lines {
+    if installation.awaited()?.is_some() {
         return Ok(vec![Line::skip("Only a leader calls the cloud, and there is none.")]);
     }
-    let Some(Report { backend, access, throttling, node_identity, .. }) = exam.own_lease()?.and_then(Report::of) else {
+    let Some(LeaderStatus { backend, access, throttling, node_identity, .. }) =
+        installation.own_lease()?.and_then(LeaderStatus::of)
+    else {
         let remedy = "Upgrade the controller, and let admission policies allow annotations on its Lease.";
         return Ok(vec![Line::warn("The leader's Lease carries no report.", remedy)]);
     };
@@ -28,15 +30,16 @@ pub(super) fn check(exam: &Exam<'_>) -> Lines {
             Line::warn(format!("The leader has had no answer from {cloud} yet."), "Run this again in a minute.")
         }
         AccessState::Failing => {
-            let span = access.since.map(|since| format!(" for {}", age(since, exam.now))).unwrap_or_default();
+            let span = access.since.map(|since| format!(" for {}", age(since, installation.now))).unwrap_or_default();
             let remedy = "Correct its credentials, role or network. It reads its configuration only when it starts.";
             let line = Line::fail(format!("The leader's calls to {cloud} have been failing{span}:"), remedy);
             line.listing(Vec::from_iter(access.cause))
         }
     }];
-    if let Some(until) = throttling.paused_until.filter(|until| *until > exam.now) {
+    if let Some(until) = throttling.paused_until.filter(|until| *until > installation.now) {
         let waiting = count(throttling.waiting as usize, "call");
-        let message = format!("The leader is throttled for another {}, with {waiting} waiting.", age(exam.now, until));
+        let message =
+            format!("The leader is throttled for another {}, with {waiting} waiting.", age(installation.now, until));
         lines.push(Line::warn(message, "It ends by itself. If it recurs, look for other clients of the same account."));
     }
     if node_identity {

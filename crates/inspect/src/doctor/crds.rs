@@ -9,34 +9,34 @@ use k8s_openapi::{
 use kube::ResourceExt;
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines, or_pass},
 };
 use crate::page::{program, shell};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub(super) async fn check(exam: &Exam<'_>) -> Lines {
+pub(super) async fn check(installation: &Installation<'_>) -> Lines {
     let (mut missing, mut outdated, mut faults) = (Vec::new(), Vec::new(), Vec::new());
     for wanted in diskmoor_api::crds() {
         let name = wanted.name_any();
-        match exam.cluster.get::<Crd>(None, &name).await? {
+        match installation.cluster.get::<Crd>(None, &name).await? {
             None => missing.push(name),
             Some(installed) if !is_served(&installed) => {
                 let message = format!("CRD {name} is being deleted, or is not established.");
-                let look = exam.kubectl(&["describe", "crd", &name]);
+                let look = installation.kubectl(&["describe", "crd", &name]);
                 faults.push(Line::fail(message, "See its conditions, and install it again once it has gone:").by(look));
             }
             Some(installed) => outdated.extend(lack(&wanted, &installed).map(|lack| format!("{name} lacks {lack}"))),
         }
     }
-    let apply = exam.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"]);
+    let apply = installation.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"]);
     let (remedy, apply) = ("Install or upgrade the chart, or run:", format!("{} crds | {apply}", shell(program())));
     if !missing.is_empty() {
         faults.push(Line::fail("These CRDs are not installed:", remedy).listing(missing).by(apply.clone()));
     }
     if !outdated.is_empty() {
-        let line = match exam.setup.version.as_str() {
+        let line = match installation.setup.version.as_str() {
             "" | VERSION => Line::fail("The CRDs are upstream's, or an older release's:", remedy).by(apply),
             other => {
                 let message = format!("The CRDs are not those of this command, {VERSION}. The controller is {other}.");
@@ -46,11 +46,11 @@ pub(super) async fn check(exam: &Exam<'_>) -> Lines {
         faults.push(line.listing(outdated));
     }
 
-    let name = &exam.setup.namespace;
-    match exam.cluster.get::<Namespace>(None, name).await? {
+    let name = &installation.setup.namespace;
+    match installation.cluster.get::<Namespace>(None, name).await? {
         None => {
             let line = Line::fail(format!("The records' namespace, {name}, does not exist."), "Create it:");
-            faults.push(line.by(exam.kubectl(&["create", "namespace", name])));
+            faults.push(line.by(installation.kubectl(&["create", "namespace", name])));
         }
         Some(namespace) if namespace.metadata.deletion_timestamp.is_some() => faults.push(Line::fail(
             format!("The records' namespace, {name}, is being deleted, so no disk can be attached."),

@@ -3,18 +3,18 @@
 use k8s_openapi::api::storage::v1::CSIDriver;
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines},
 };
 
-pub(super) async fn check(exam: &Exam<'_>) -> Lines {
-    let name = &exam.setup.driver;
-    let line = match exam.cluster.get::<CSIDriver>(None, name).await? {
+pub(super) async fn check(installation: &Installation<'_>) -> Lines {
+    let name = &installation.setup.driver;
+    let line = match installation.cluster.get::<CSIDriver>(None, name).await? {
         None => Line::warn(
             format!("CSIDriver {name} is missing, so Kubernetes may not apply a pod's fsGroup."),
             "Upgrade the chart to restore it. Uninstalling the upstream driver deletes it.",
         ),
-        Some(driver) if exam.setup.node_plugin && driver.spec.attach_required == Some(false) => Line::fail(
+        Some(driver) if installation.setup.node_plugin && driver.spec.attach_required == Some(false) => Line::fail(
             format!("CSIDriver {name} has attachRequired: false, so Kubernetes asks for no attach."),
             "Delete it, and upgrade the chart to restore it.",
         ),

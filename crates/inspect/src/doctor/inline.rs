@@ -4,24 +4,24 @@ use diskmoor_api::keys;
 use k8s_openapi::api::core::v1 as core;
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines},
 };
 use crate::{cluster::Query, facts::Pod, page::count};
 
-pub(super) async fn check(exam: &Exam<'_>) -> Lines {
-    if exam.setup.allow_inline_volumes {
+pub(super) async fn check(installation: &Installation<'_>) -> Lines {
+    if installation.setup.allow_inline_volumes {
         return Ok(vec![Line::skip("Inline volumes are allowed, so whoever may create a pod can mount any disk.")]);
     }
-    if ![keys::AZURE_DRIVER, keys::CINDER_DRIVER].contains(&exam.setup.driver.as_str()) {
+    if ![keys::AZURE_DRIVER, keys::CINDER_DRIVER].contains(&installation.setup.driver.as_str()) {
         return Ok(vec![Line::skip("Kubernetes passes inline volumes only to the clouds' own drivers.")]);
     }
     let user = |pod: core::Pod| {
         let pod = Pod::new(pod);
-        let uses = pod.inline.iter().any(|(driver, _)| *driver == exam.setup.driver);
+        let uses = pod.inline.iter().any(|(driver, _)| *driver == installation.setup.driver);
         (uses && !pod.has_ended()).then(|| pod.object.key())
     };
-    let pods = exam.cluster.gather(Query::default(), user).await?;
+    let pods = installation.cluster.gather(Query::default(), user).await?;
     if pods.is_empty() {
         return Ok(vec![Line::pass("No pod has an inline volume of this driver.")]);
     }

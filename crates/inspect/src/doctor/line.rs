@@ -10,7 +10,7 @@ pub(super) type Lines = Result<Vec<Line>, Failure>;
 #[serde(rename_all = "camelCase")]
 pub(super) enum Status {
     Pass,
-    /// It does not apply, or another line says why it cannot be made.
+    /// The check does not apply, or another line says why it cannot be made.
     Skip,
     Warn,
     /// The API server would not tell.

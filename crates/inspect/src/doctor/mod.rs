@@ -1,17 +1,17 @@
 //! `diskmoor doctor`: whether diskmoor is installed well, with a remedy for each fault. It stores nothing.
 //!
-//! [`exam`] reads what several checks share. Each other module is one check, and gives one or more [`line`]s.
+//! [`installation`] reads what several checks share. Each other module is one check, and gives one or more [`line`]s.
 
 mod cloud;
 mod crds;
 mod driver;
-mod exam;
 mod inline;
+mod installation;
 mod leader;
 mod line;
 mod nodes;
+mod other_drivers;
 mod permissions;
-mod rivals;
 mod webhook;
 mod workload;
 
@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use self::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Status},
 };
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
     target::Target,
 };
 
-/// Longer lists are cut in the text, and whole in the JSON.
+/// How many entries of a list the text shows. The JSON has them all.
 const SHOWN: usize = 5;
 
 #[derive(clap::Args)]
@@ -61,15 +61,15 @@ struct Entry {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cluster = args.connection.open().await?;
-    let exam = &Exam::prepare(&cluster, &args.target, args.connection.flags()).await?;
+    let installation = &Installation::prepare(&cluster, &args.target, args.connection.flags()).await?;
     let (crds, driver, rbac, leader, webhook, nodes, inline) = tokio::join!(
-        crds::check(exam),
-        driver::check(exam),
-        permissions::check(exam),
-        leader::check(exam),
-        webhook::check(exam),
-        nodes::check(exam),
-        inline::check(exam),
+        crds::check(installation),
+        driver::check(installation),
+        permissions::check(installation),
+        leader::check(installation),
+        webhook::check(installation),
+        nodes::check(installation),
+        inline::check(installation),
     );
     let results = [
         ("crds", crds),
@@ -79,8 +79,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         ("webhook", webhook),
         ("nodes", nodes),
         ("inline", inline),
-        ("upstream", rivals::check(exam)),
-        ("cloud", cloud::check(exam)),
+        ("upstream", other_drivers::check(installation)),
+        ("cloud", cloud::check(installation)),
     ];
     let mut checks = Vec::new();
     for (check, result) in results {
@@ -91,7 +91,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         checks.extend(lines.into_iter().map(|line| Entry { check, line }));
     }
     let healthy = checks.iter().all(|entry| !matches!(entry.line.status, Status::Fail | Status::Unknown));
-    let diagnosis = Diagnosis { driver: exam.setup.driver.clone(), healthy, checks, notes: cluster.take_notes() };
+    let diagnosis =
+        Diagnosis { driver: installation.setup.driver.clone(), healthy, checks, notes: cluster.take_notes() };
     args.output.print(&diagnosis, draw)?;
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use diskmoor_api::{AzDriverNode, AzDriverNodeStatus};
-use diskmoor_core::trim;
+use diskmoor_core::objects::{NodeFields, Registration};
 use k8s_openapi::api::{
     core::v1::Node,
     storage::v1::{CSINode, VolumeAttachment},
@@ -11,7 +11,7 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines, or_pass},
     workload::{Flags, Instance, Workload},
 };
@@ -20,24 +20,24 @@ use crate::{
     page::count,
 };
 
-struct Fleet {
+struct Nodes {
     /// The Ready ones. A plugin on any other is not to blame.
     nodes: BTreeSet<String>,
     registered: BTreeSet<String>,
     reports: BTreeMap<String, AzDriverNodeStatus>,
-    /// Those that a VolumeAttachment names.
+    /// The nodes that a VolumeAttachment names.
     in_use: BTreeSet<String>,
 }
 
-pub(super) async fn check(exam: &Exam<'_>) -> Lines {
-    let (plugins, fleet) = (exam.plugins()?, Fleet::read(exam).await?);
+pub(super) async fn check(installation: &Installation<'_>) -> Lines {
+    let (plugins, fleet) = (installation.plugins()?, Nodes::read(installation).await?);
     if plugins.is_empty() {
-        return Ok(without_daemon_set(exam, &fleet));
+        return Ok(without_daemon_set(installation, &fleet));
     }
     let (mut faults, mut covered) = (Vec::new(), BTreeSet::new());
     for (plugin, flags) in plugins {
-        let pods = plugin.pods(exam.cluster).await?;
-        faults.extend(judge(exam, &fleet, plugin, flags, &pods));
+        let pods = plugin.pods(installation.cluster).await?;
+        faults.extend(judge(installation, &fleet, plugin, flags, &pods));
         covered.extend(pods.into_iter().filter_map(|pod| pod.node).filter(|node| fleet.nodes.contains(node)));
     }
     let bare: Vec<_> = fleet.nodes.intersection(&fleet.in_use).filter(|it| !covered.contains(*it)).cloned().collect();
@@ -51,8 +51,14 @@ pub(super) async fn check(exam: &Exam<'_>) -> Lines {
     or_pass(faults, format!("The plugin is ready on {}.", count(covered.len(), "node")))
 }
 
-fn judge(exam: &Exam<'_>, fleet: &Fleet, plugin: &Workload, flags: &Flags, pods: &[Instance]) -> Vec<Line> {
-    let (namespace, reference, records) = (&plugin.namespace, &plugin.reference(), &exam.setup.namespace);
+fn judge(
+    installation: &Installation<'_>,
+    fleet: &Nodes,
+    plugin: &Workload,
+    flags: &Flags,
+    pods: &[Instance],
+) -> Vec<Line> {
+    let (namespace, reference, records) = (&plugin.namespace, &plugin.reference(), &installation.setup.namespace);
     if flags.namespace() != records {
         let message = format!("{plugin} looks for records in {}, and they are in {records}.", flags.namespace());
         return vec![Line::fail(message, "Give it and the controller the same --namespace.")];
@@ -61,23 +67,30 @@ fn judge(exam: &Exam<'_>, fleet: &Fleet, plugin: &Workload, flags: &Flags, pods:
     if let Some(wanted) = plugin.wanted.filter(|wanted| *wanted > pods.len()) {
         let message = format!("{plugin} has {} of {}.", pods.len(), count(wanted, "pod"));
         let line = Line::fail(message, "Its namespace has to admit privileged pods. See its events:");
-        faults.push(line.by(exam.kubectl(&["-n", namespace, "describe", reference])));
+        faults.push(line.by(installation.kubectl(&["-n", namespace, "describe", reference])));
     }
-    let ailing: Vec<_> = pods.iter().filter_map(|pod| Some((pod, fleet.fault(pod)?))).collect();
-    if let Some((first, _)) = ailing.first() {
-        let message = format!("Volumes cannot be mounted on {}:", count(ailing.len(), "node"));
-        let line =
-            Line::fail(message, "See the plugin's log:").by(exam.kubectl(&["-n", namespace, "logs", &first.name]));
-        faults.push(line.listing(ailing.into_iter().map(|(_, fault)| fault).collect()));
+    let faulty: Vec<_> = pods.iter().filter_map(|pod| Some((pod, fleet.fault(pod)?))).collect();
+    if let Some((first, _)) = faulty.first() {
+        let message = format!("Volumes cannot be mounted on {}:", count(faulty.len(), "node"));
+        let line = Line::fail(message, "See the plugin's log:").by(installation.kubectl(&[
+            "-n",
+            namespace,
+            "logs",
+            &first.name,
+        ]));
+        faults.push(line.listing(faulty.into_iter().map(|(_, fault)| fault).collect()));
     }
     faults
 }
 
-/// With `--cloud csi` the plugin is the driver's own. Ours can also be run by other means.
-fn without_daemon_set(exam: &Exam<'_>, fleet: &Fleet) -> Vec<Line> {
-    let (driver, registered) = (&exam.setup.driver, Vec::from_iter(fleet.nodes.intersection(&fleet.registered)));
+/// The check of the nodes where we have no DaemonSet. With `--cloud csi` the plugin is the driver's own. Ours can also
+/// be run by other means.
+fn without_daemon_set(installation: &Installation<'_>, fleet: &Nodes) -> Vec<Line> {
+    let (driver, registered) =
+        (&installation.setup.driver, Vec::from_iter(fleet.nodes.intersection(&fleet.registered)));
     if registered.is_empty() {
-        let remedy = if exam.setup.node_plugin { "Install the chart." } else { "Install the driver's node plugin." };
+        let remedy =
+            if installation.setup.node_plugin { "Install the chart." } else { "Install the driver's node plugin." };
         return vec![Line::fail(format!("No Ready node has a plugin for driver {driver}."), remedy)];
     }
     let mut lines = Vec::new();
@@ -87,7 +100,8 @@ fn without_daemon_set(exam: &Exam<'_>, fleet: &Fleet) -> Vec<Line> {
         let message = format!("No plugin has registered on {} with volumes:", count(lacking.len(), "node"));
         lines.push(Line::fail(message, "Run the node plugin there.").listing(lacking.into_iter().cloned().collect()));
     }
-    let foreign = registered.iter().filter(|node| exam.setup.node_plugin && !fleet.reports.contains_key(**node));
+    let foreign =
+        registered.iter().filter(|node| installation.setup.node_plugin && !fleet.reports.contains_key(**node));
     let foreign: Vec<String> = foreign.map(|node| node.to_string()).collect();
     if !foreign.is_empty() {
         let message =
@@ -101,20 +115,20 @@ fn without_daemon_set(exam: &Exam<'_>, fleet: &Fleet) -> Vec<Line> {
     lines
 }
 
-impl Fleet {
-    async fn read(exam: &Exam<'_>) -> Result<Self, Failure> {
-        let (cluster, driver, all) = (exam.cluster, exam.setup.driver.as_str(), Query::default);
+impl Nodes {
+    async fn read(installation: &Installation<'_>) -> Result<Self, Failure> {
+        let (cluster, driver, all) = (installation.cluster, installation.setup.driver.as_str(), Query::default);
         let reports = async {
             let report = |it: AzDriverNode| Some((it.name_any(), it.status?));
-            match cluster.gather(Query::within(&exam.setup.namespace), report).await {
+            match cluster.gather(Query::within(&installation.setup.namespace), report).await {
                 Err(Failure::NotFound(_)) => Ok(Vec::new()),
                 listed => listed,
             }
         };
         let (nodes, registered, reports, in_use) = tokio::try_join!(
-            cluster.gather(all(), |it: Node| trim::node(&it, driver).ready.then(|| it.name_any())),
+            cluster.gather(all(), |it: Node| NodeFields::of(&it, driver).ready.then(|| it.name_any())),
             cluster
-                .gather(all(), |it: CSINode| Some(it.name_any()).filter(|_| trim::registration(it, driver).is_some())),
+                .gather(all(), |it: CSINode| Some(it.name_any()).filter(|_| Registration::trim(it, driver).is_some())),
             reports,
             cluster.gather(all(), |it: VolumeAttachment| (it.spec.attacher == driver).then_some(it.spec.node_name)),
         )?;
@@ -123,14 +137,14 @@ impl Fleet {
     }
 
     fn fault(&self, pod: &Instance) -> Option<String> {
-        let Some(node) = &pod.node else { return pod.complaint() };
+        let Some(node) = &pod.node else { return pod.error_message() };
         self.nodes.get(node)?;
         let report = self.reports.get(node);
         let refusal = report.filter(|report| report.ready_for_volume_allocation != Some(true));
         let refusal = refusal.map(|report| report.status_message.as_deref().unwrap_or("the plugin is not ready"));
-        let fault = match (pod.complaint(), refusal) {
-            (Some(complaint), Some(refusal)) => format!("{complaint}; it last reported: {refusal}"),
-            (Some(complaint), None) => complaint,
+        let fault = match (pod.error_message(), refusal) {
+            (Some(error_message), Some(refusal)) => format!("{error_message}; it last reported: {refusal}"),
+            (Some(error_message), None) => error_message,
             (None, Some(refusal)) => refusal.into(),
             _ if report.is_none() => "the plugin has written no AzDriverNode; restart its pod".into(),
             _ if !self.registered.contains(node) => "its CSINode does not list the driver; restart the pod".into(),

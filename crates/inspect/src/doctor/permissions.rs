@@ -1,39 +1,40 @@
 //! The service accounts may do what the controller and the node plugin will ask. A test holds these lists to the chart.
 
-use diskmoor_core::{names, report::Report};
+use diskmoor_core::{names, objects::LeaderStatus};
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines, or_pass},
     workload::Workload,
 };
 use crate::{
     cluster::Failure,
     page::count,
-    rights::{self, GROUP, Right, Who},
+    rights::{self, GROUP, Principal, Right},
 };
 
 const READ: &str = "get list watch";
-/// For the kinds of which no single object is ever read.
+/// The verbs for the kinds of which no single object is ever read.
 const WATCH: &str = "list watch";
 const STORAGE: &str = "storage.k8s.io";
 const LEASES: &str = "coordination.k8s.io";
 const REMEDY: &str = "Upgrade the chart to restore its roles and bindings, or grant these.";
 
-pub(super) async fn check(exam: &Exam<'_>) -> Lines {
+pub(super) async fn check(installation: &Installation<'_>) -> Lines {
     let (mut faults, mut accounts) = (Vec::new(), Vec::new());
-    if let Some((controller, flags)) = exam.controller()? {
+    if let Some((controller, flags)) = installation.controller()? {
         let elected = flags.get("leader-election") != Some("false");
-        let needed = of_controller(&exam.setup, elected.then_some(&exam.lease_namespace));
-        let (message, lacking) = review(exam, controller, needed).await?;
+        let needed = of_controller(&installation.setup, elected.then_some(&installation.lease_namespace));
+        let (message, lacking) = review(installation, controller, needed).await?;
         faults.extend((!lacking.is_empty()).then(|| Line::fail(message + ":", REMEDY).listing(lacking)));
-        let (message, lacking) = review(exam, controller, optional(&exam.setup, flags.get("cloud-config"))).await?;
+        let (message, lacking) =
+            review(installation, controller, optional(&installation.setup, flags.get("cloud-config"))).await?;
         let line = Line::warn(message + " that it can start without:", REMEDY);
         faults.extend((!lacking.is_empty()).then(|| line.listing(lacking)));
         accounts.push(controller.account.as_str());
     }
-    for (plugin, flags) in exam.plugins()? {
-        let (message, lacking) = review(exam, plugin, of_plugin(flags.namespace())).await?;
+    for (plugin, flags) in installation.plugins()? {
+        let (message, lacking) = review(installation, plugin, of_plugin(flags.namespace())).await?;
         faults.extend((!lacking.is_empty()).then(|| Line::fail(message + ":", REMEDY).listing(lacking)));
         accounts.push(&plugin.account);
     }
@@ -44,14 +45,18 @@ pub(super) async fn check(exam: &Exam<'_>) -> Lines {
 }
 
 /// A sentence without its end, and the rights that it is about.
-async fn review(exam: &Exam<'_>, workload: &Workload, rights: Vec<Right>) -> Result<(String, Vec<String>), Failure> {
+async fn review(
+    installation: &Installation<'_>,
+    workload: &Workload,
+    rights: Vec<Right>,
+) -> Result<(String, Vec<String>), Failure> {
     let Workload { namespace, account: name, .. } = workload;
-    let lacking = rights::lacking(exam.cluster, Who::Account { namespace, name }, rights).await?;
+    let lacking = rights::lacking(installation.cluster, Principal::Account { namespace, name }, rights).await?;
     let message = format!("Service account {namespace}/{name} lacks {}", count(lacking.len(), "permission"));
     Ok((message, lacking.iter().map(Right::to_string).collect()))
 }
 
-fn of_controller(setup: &Report, leases_in: Option<&String>) -> Vec<Right> {
+fn of_controller(setup: &LeaderStatus, leases_in: Option<&String>) -> Vec<Right> {
     let (each, records) = (Right::each, Some(setup.namespace.as_str()));
     let does = |job: &str| setup.jobs.iter().any(|it| it == job);
     let mut rights = vec![
@@ -104,7 +109,7 @@ fn of_controller(setup: &Report, leases_in: Option<&String>) -> Vec<Right> {
 }
 
 /// What the controller starts without.
-fn optional(setup: &Report, cloud_config: Option<&str>) -> Vec<Right> {
+fn optional(setup: &LeaderStatus, cloud_config: Option<&str>) -> Vec<Right> {
     let (each, snapshots) = (Right::each, "snapshot.storage.k8s.io");
     let read_crd = each(None, "apiextensions.k8s.io", "customresourcedefinitions", "get");
     let crds = diskmoor_api::crds().into_iter().filter_map(|crd| crd.metadata.name);

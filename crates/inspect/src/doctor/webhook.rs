@@ -7,17 +7,17 @@ use k8s_openapi::api::{
 };
 
 use super::{
-    exam::Exam,
+    installation::Installation,
     line::{Line, Lines, or_pass},
 };
 use crate::cluster::{Failure, Query};
 
-pub(super) async fn check(exam: &Exam<'_>) -> Lines {
-    let name = names::steering(&exam.setup.driver);
-    let configuration = exam.cluster.get::<MutatingWebhookConfiguration>(None, &name).await?;
+pub(super) async fn check(installation: &Installation<'_>) -> Lines {
+    let name = names::steering(&installation.setup.driver);
+    let configuration = installation.cluster.get::<MutatingWebhookConfiguration>(None, &name).await?;
     let webhook = configuration.and_then(|configuration| configuration.webhooks?.into_iter().next());
     let object = format!("MutatingWebhookConfiguration {name}");
-    let webhook = match (webhook, exam.setup.webhook) {
+    let webhook = match (webhook, installation.setup.webhook) {
         (Some(webhook), true) => webhook,
         (None, false) => return Ok(vec![Line::skip("Steering is off.")]),
         (None, true) => {
@@ -37,12 +37,12 @@ pub(super) async fn check(exam: &Exam<'_>) -> Lines {
         ));
     }
     if let Some(service) = &webhook.client_config.service
-        && !has_endpoint(exam, service).await?
+        && !has_endpoint(installation, service).await?
     {
         let ServiceReference { namespace, name, .. } = service;
         let message = format!("Service {namespace}/{name} has no ready endpoint, so pods are not steered.");
         let line = Line::fail(message, "It has to exist, and to select a controller that is ready:");
-        faults.push(line.by(exam.kubectl(&["-n", namespace, "describe", "service", name])));
+        faults.push(line.by(installation.kubectl(&["-n", namespace, "describe", "service", name])));
     }
     if webhook.failure_policy.as_deref() != Some("Ignore") {
         let message = format!("{object} refuses every pod with a claim while no controller answers.");
@@ -51,10 +51,10 @@ pub(super) async fn check(exam: &Exam<'_>) -> Lines {
     or_pass(faults, "The steering webhook is registered, with a certificate and an address.")
 }
 
-async fn has_endpoint(exam: &Exam<'_>, service: &ServiceReference) -> Result<bool, Failure> {
+async fn has_endpoint(installation: &Installation<'_>, service: &ServiceReference) -> Result<bool, Failure> {
     let is_its = |slice: EndpointSlice| {
         (slice.metadata.labels.as_ref()?.get("kubernetes.io/service-name")? == &service.name).then_some(slice.endpoints)
     };
-    let slices = exam.cluster.gather(Query::within(&service.namespace), is_its).await?;
+    let slices = installation.cluster.gather(Query::within(&service.namespace), is_its).await?;
     Ok(slices.iter().flatten().any(|endpoint| endpoint.conditions.as_ref().and_then(|it| it.ready) != Some(false)))
 }

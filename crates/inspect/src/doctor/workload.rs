@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use diskmoor_api::keys;
-use diskmoor_core::{capabilities::Jobs, names, report::Report};
+use diskmoor_core::{names, objects::LeaderStatus};
+use diskmoor_types::Sidecars;
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, Deployment},
@@ -18,7 +19,7 @@ use crate::cluster::{Cluster, Failure, Query};
 const LONGEST_QUOTE: usize = 400;
 
 pub(super) struct Workload {
-    /// As kubectl takes it.
+    /// The workload's kind, as kubectl takes it.
     pub(super) kind: &'static str,
     pub(super) namespace: String,
     pub(super) name: String,
@@ -34,9 +35,9 @@ pub(super) struct Workload {
 pub(super) enum Program {
     Controller(Flags),
     Plugin(Flags),
-    /// With its driver's name.
+    /// The upstream driver's controller, with its driver's name.
     UpstreamController(String),
-    /// With the drivers whose sockets' folders it mounts.
+    /// Another node plugin, with the drivers whose sockets' folders it mounts.
     OtherPlugin(Vec<String>),
 }
 
@@ -93,7 +94,7 @@ impl Workload {
         pod.starts_with(&base[..base.floor_char_boundary(58)])
     }
 
-    /// Without those that are on their way out.
+    /// The workload's pods, without those that are on their way out.
     pub(super) async fn pods(&self, cluster: &Cluster) -> Result<Vec<Instance>, Failure> {
         let query = self.selector.iter().fold(Query::within(&self.namespace), |query, (k, v)| query.label(k, v));
         let keep = |pod: Pod| {
@@ -112,16 +113,16 @@ impl std::fmt::Display for Workload {
     }
 }
 
-/// A pod.
+/// One pod of a workload.
 pub(super) struct Instance {
     pub(super) name: String,
     pub(super) node: Option<String>,
-    /// Why it is not Ready.
+    /// Why the pod is not Ready.
     pub(super) trouble: Option<String>,
 }
 
 impl Instance {
-    pub(super) fn complaint(&self) -> Option<String> {
+    pub(super) fn error_message(&self) -> Option<String> {
         self.trouble.as_ref().map(|trouble| format!("pod {} is not ready: {trouble}", self.name))
     }
 }
@@ -191,7 +192,7 @@ impl Flags {
         })
     }
 
-    /// `None` where only the CSI driver beside it knows.
+    /// The driver's name, or `None` where only the CSI driver beside the controller knows it.
     pub(super) fn driver(&self) -> Option<&str> {
         self.get("driver-name").or(match self.get("cloud") {
             Some("csi") => None,
@@ -205,10 +206,10 @@ impl Flags {
     }
 
     /// What a controller with these flags will report about its set-up.
-    pub(super) fn foretell(&self, driver: &str) -> Report {
+    pub(super) fn expected_status(&self, driver: &str) -> LeaderStatus {
         let (backend, all) = (self.get("cloud").unwrap_or("azure"), self.get("csi-endpoint").is_none());
         let jobs = ["attacher", "provisioner", "resizer", "snapshotter"].into_iter().filter(|_| all);
-        Report {
+        LeaderStatus {
             driver: driver.into(),
             backend: backend.into(),
             namespace: self.namespace().into(),
@@ -216,8 +217,8 @@ impl Flags {
             node_plugin: backend != "csi",
             allow_inline_volumes: self.0.iter().any(|word| word == "--allow-inline-volumes"),
             jobs: jobs.map(Into::into).collect(),
-            leases: names::leases(driver, Jobs { attacher: all, provisioner: all, resizer: all, snapshotter: all }),
-            ..Report::default()
+            leases: names::leases(driver, Sidecars { attacher: all, provisioner: all, resizer: all, snapshotter: all }),
+            ..LeaderStatus::default()
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The objects between a pod and its disks in the cloud, each with its state in a few words.
 
 use diskmoor_api::{Role, State, keys};
-use diskmoor_core::view::{Attachment, Meta, Record, Volume};
+use diskmoor_core::objects::{AzAttachment, AzVolume, Meta, VolumeAttachment};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -11,18 +11,18 @@ use crate::{
     page::count,
 };
 
-/// Of the pods that share a claim.
+/// How many of the pods that share a claim are shown.
 const MOST_USERS: usize = 10;
 
 #[derive(Serialize)]
 pub struct Link {
     pub object: Object,
-    /// It has done its part.
+    /// The object has done its part.
     pub ready: bool,
     pub state: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// Its events are worth a request.
+    /// The object's events are worth a request.
     #[serde(skip)]
     pub has_news: bool,
     #[serde(skip)]
@@ -65,8 +65,9 @@ impl Chain<'_> {
             _ => format!("{}, for {}", claim.phase, if claim.single_node { "one node" } else { "several nodes" }),
         };
         self.add(claim.object.clone(), &claim.meta, claim.phase == "Bound", state);
-        if let Some((namespace, order)) = self.facts.orders.get(&claim.order()).filter(|_| claim.is_pending()) {
-            self.volume(namespace, order);
+        if let Some((namespace, volume)) = self.facts.provisionings.get(&claim.pv_name()).filter(|_| claim.is_pending())
+        {
+            self.volume(namespace, volume);
         }
         self.facts.pv_of(claim).into_iter().for_each(|pv| self.pv(pv));
         self.nodes();
@@ -91,7 +92,7 @@ impl Chain<'_> {
             let first = self.links.len();
             match disk.view.record_on(name) {
                 Some(record) => self.record(disk, record),
-                None => disk.view.attachments_on(name).for_each(|attachment| self.attachment(attachment)),
+                None => disk.view.volume_attachments_on(name).for_each(|attachment| self.attachment(attachment)),
             }
             for link in &mut self.links[first..] {
                 link.state += &format!(", for {}", disk.object());
@@ -104,7 +105,7 @@ impl Chain<'_> {
 
     fn pod(&mut self, pod: &Pod) {
         let place = pod.node.as_ref().map_or(", on no node yet".into(), |node| format!(" on {node}"));
-        let state = format!("{}{place}", pod.hitch.as_ref().unwrap_or(&pod.phase));
+        let state = format!("{}{place}", pod.blocker.as_ref().unwrap_or(&pod.phase));
         if let Some(link) = self.add(pod.object.clone(), &pod.meta, pod.mounted, state) {
             link.node = pod.node.clone();
             link.milestones
@@ -120,7 +121,7 @@ impl Chain<'_> {
     }
 
     fn disk(&mut self, disk: &Disk) {
-        disk.view.attachments.iter().for_each(|attachment| self.attachment(attachment));
+        disk.view.volume_attachments.iter().for_each(|attachment| self.attachment(attachment));
         disk.view.records.iter().for_each(|record| self.record(disk, record));
         disk.view.volumes.iter().for_each(|volume| self.volume(&disk.namespace, volume));
         let object = Kind::Disk.named(disk.handle());
@@ -137,15 +138,15 @@ impl Chain<'_> {
         self.links.push(Link { object, ready, state, node: None, has_news: false, uid: None, milestones: Vec::new() });
     }
 
-    fn attachment(&mut self, attachment: &Attachment) {
-        let Attachment { meta, node, attached, .. } = attachment;
+    fn attachment(&mut self, attachment: &VolumeAttachment) {
+        let VolumeAttachment { meta, node, attached, .. } = attachment;
         let state = format!("{} {node}", if *attached { "attached to" } else { "asked for on" });
         if let Some(link) = self.add(Kind::VolumeAttachment.named(&meta.name), meta, *attached, state) {
-            (link.node, link.has_news) = (Some(node.clone()), !link.ready);
+            (link.node, link.has_news) = (Some(node.to_string()), !link.ready);
         }
     }
 
-    fn record(&mut self, disk: &Disk, record: &Record) {
+    fn record(&mut self, disk: &Disk, record: &AzAttachment) {
         let (status, node) = (&record.status, &record.node);
         let mut state = match status.usable_as() {
             Some(role) if role == record.role => format!("{role} on {node}"),
@@ -159,7 +160,7 @@ impl Chain<'_> {
         state.extend(blocked.map(|blocked| format!(", blocked by {}", blocked.reason)));
         let ready = status.usable_as() == Some(record.role) && blocked.is_none();
         let Some(link) = self.add(disk.record_object(record), &record.meta, ready, state) else { return };
-        link.node = Some(node.clone());
+        link.node = Some(node.to_string());
         // The Ready condition's time is that of the attach, and its reason the present role.
         let usable = status.condition(keys::READY_CONDITION).filter(|ready| ready.status == "True");
         link.milestones.extend(usable.map(|ready| (ready.last_transition_time.0, "Attached".into())));
@@ -168,23 +169,23 @@ impl Chain<'_> {
         link.milestones.extend(status.fence.iter().map(|fence| (fence.since.0, "Revoked".into())));
     }
 
-    /// Only while it has something to say: most of the time it only repeats its records.
-    fn volume(&mut self, namespace: &str, volume: &Volume) {
+    /// Adds an AzVolume, but only while it has something to say: most of the time it only repeats its records.
+    fn volume(&mut self, namespace: &str, volume: &AzVolume) {
         let Some(status) = &volume.status else { return };
         let blocked = status.conditions.iter().find(|condition| condition.type_ == keys::BLOCKED_CONDITION);
-        let settled = status.state == "Created" && blocked.is_none() && !volume.is_altering();
+        let settled = status.state == "Created" && blocked.is_none() && !volume.is_changing();
         if settled && status.replicas.is_none() {
             return;
         }
         let mut state = status.state.clone();
-        state.extend(volume.is_altering().then_some(", being changed"));
+        state.extend(volume.is_changing().then_some(", being changed"));
         let replicas = status.replicas.as_ref();
         state.extend(replicas.map(|it| format!(", with {} of {}", it.ready, count(it.wanted as usize, "replica"))));
         state.extend(blocked.map(|blocked| format!(", blocked by {}", blocked.reason)));
         self.add(Kind::AzVolume.within(namespace, &volume.meta.name), &volume.meta, settled, state);
     }
 
-    /// Those that the links so far are on, if they are unwell.
+    /// Adds the nodes that the links so far are on, if they are not healthy.
     fn nodes(&mut self) {
         let names: Vec<_> = self.links.iter().filter_map(|link| link.node.clone()).collect();
         names.iter().for_each(|name| self.node(name, false));
@@ -222,7 +223,7 @@ impl Chain<'_> {
         self.links.iter().any(|link| link.object == *object)
     }
 
-    /// `None` if it is there already.
+    /// Adds a link for the object, or gives `None` if it has one already.
     fn add(&mut self, object: Object, meta: &Meta, ready: bool, mut state: String) -> Option<&mut Link> {
         if self.has(&object) {
             return None;
@@ -230,7 +231,7 @@ impl Chain<'_> {
         state.extend(meta.deleting.then_some(", being deleted"));
         let deleted = self.facts.deleted.get(&meta.uid).map(|at| (*at, "DeletionRequested".into()));
         let milestones = [(meta.created, "Created".into())].into_iter().chain(deleted).collect();
-        let (ready, uid) = (ready && !meta.deleting, Some(meta.uid.clone()));
+        let (ready, uid) = (ready && !meta.deleting, Some(meta.uid.to_string()));
         self.links.push(Link { object, ready, state, node: None, has_news: true, uid, milestones });
         self.links.last_mut()
     }

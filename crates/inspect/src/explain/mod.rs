@@ -42,7 +42,7 @@ pub struct Args {
 struct Explanation {
     time: Timestamp,
     object: Object,
-    /// That of the first finding.
+    /// The verdict of the first finding.
     verdict: Verdict,
     findings: Vec<Finding>,
     chain: Vec<Link>,

@@ -1,7 +1,7 @@
 //! Finds the object that the command line names, by any of kubectl's spellings.
 
 use anyhow::{Context, bail, ensure};
-use diskmoor_core::names;
+use diskmoor_types::is_object_name;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 
 use crate::{
@@ -29,11 +29,11 @@ pub(super) fn parse<'a>(first: &'a str, second: Option<&'a str>) -> anyhow::Resu
         "no" | "node" => Kind::Node,
         _ => bail!("cannot explain a {kind:?}; {FORMS}"),
     };
-    ensure!(names::is_object_name(name), "no object can be named {name:?}; {FORMS}, and give a namespace with -n");
+    ensure!(is_object_name(name), "no object can be named {name:?}; {FORMS}, and give a namespace with -n");
     Ok((kind, name))
 }
 
-/// With no start, if the object is malformed.
+/// Finds the object to explain. If it is malformed, there is nothing to start from.
 pub(super) async fn find(
     cluster: &Cluster,
     kind: Kind,

@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Serialize)]
 pub struct Entry {
-    /// Of the last time, if it was repeated.
+    /// When the entry happened, or last happened if it was repeated.
     pub time: Timestamp,
     pub object: Object,
     pub reason: String,

@@ -1,12 +1,12 @@
 //! What was read from the cluster, arranged by disk as the controller arranges it.
 //!
-//! `status` reads everything ([`survey`]) and `explain` only what one object leads to ([`trace`]). Both then draw their
+//! `status` reads everything ([`cluster_state`]) and `explain` only what one object leads to ([`trace`]). Both then draw their
 //! conclusions in the same way. What could not be read is never taken for absent: see [`Facts::saw`].
 
-mod absorb;
+pub mod cluster_state;
+mod ingest;
 mod objects;
 mod reader;
-pub mod survey;
 pub mod trace;
 
 use std::{
@@ -16,17 +16,18 @@ use std::{
 
 use diskmoor_api::{Role, keys};
 use diskmoor_core::{
-    handback::Stage,
-    ids::DiskId,
-    view::{ClaimRef, Meta, Record, View, Volume},
+    objects::{AzAttachment, AzVolume, ClaimRef, HandbackStage, Meta},
+    view::DiskObjects,
 };
+use diskmoor_types::{DiskId, Uid};
 use jiff::Timestamp;
 
-pub use self::objects::{Claim, Class, Event, Node, Pod};
 use crate::{
     finding::{Kind, Object},
     leaders::Leader,
 };
+
+pub use self::objects::{Claim, Class, Event, Node, Pod};
 
 /// A driver's name, and one of its disks.
 pub type DiskKey = (String, DiskId);
@@ -44,12 +45,12 @@ pub struct Facts {
     pub pvs: BTreeMap<String, Pv>,
     pub disks: BTreeMap<DiskKey, Disk>,
     /// The AzVolumes through which disks are being made, with their namespaces, by PersistentVolume.
-    pub orders: BTreeMap<String, (String, Arc<Volume>)>,
+    pub provisionings: BTreeMap<String, (String, Arc<AzVolume>)>,
     pub nodes: BTreeMap<String, Node>,
-    /// Oldest first.
+    /// Each object's events, oldest first.
     pub events: BTreeMap<Object, Vec<Event>>,
     /// By uid, when each object that is being deleted was asked to go.
-    pub deleted: BTreeMap<String, Timestamp>,
+    pub deleted: BTreeMap<Uid, Timestamp>,
     /// By uid, when each record or AzVolume was last written.
     pub touched: BTreeMap<String, Timestamp>,
     /// For each claim, the pods that name it.
@@ -63,7 +64,7 @@ pub struct Pv {
     pub meta: Meta,
     pub phase: String,
     pub claim: Option<ClaimRef>,
-    /// `None` for a volume that is no CSI driver's, such as a host path.
+    /// The volume's disk, or `None` for a volume that is no CSI driver's, such as a host path.
     pub disk: Option<DiskKey>,
 }
 
@@ -71,7 +72,7 @@ pub struct Disk {
     pub driver: String,
     /// Where its records are.
     pub namespace: String,
-    pub view: View,
+    pub view: DiskObjects,
 }
 
 impl Disk {
@@ -86,7 +87,7 @@ impl Disk {
         claim.or_else(pv).unwrap_or_else(|| Kind::Disk.named(self.handle().rsplit('/').next().unwrap_or_default()))
     }
 
-    pub fn record_object(&self, record: &Record) -> Object {
+    pub fn record_object(&self, record: &AzAttachment) -> Object {
         Kind::AzVolumeAttachment.within(&self.namespace, &record.meta.name)
     }
 
@@ -98,13 +99,13 @@ impl Disk {
     /// The nodes that have it or have asked for it.
     pub fn nodes(&self) -> BTreeSet<&str> {
         let records = self.view.records.iter().map(|record| record.node.as_str());
-        records.chain(self.view.attachments.iter().map(|attachment| attachment.node.as_str())).collect()
+        records.chain(self.view.volume_attachments.iter().map(|attachment| attachment.node.as_str())).collect()
     }
 }
 
 /// Who looks after a driver's volumes.
 #[derive(Clone, Copy)]
-pub enum Steward<'a> {
+pub enum ManagedBy<'a> {
     Running(&'a Leader),
     Stopped(&'a Leader),
     /// diskmoor, with no Lease to show whether it runs.
@@ -129,25 +130,25 @@ impl Facts {
         self.leaders.iter().find(|leader| leader.serves(driver))
     }
 
-    pub fn steward(&self, driver: &str) -> Steward<'_> {
+    pub fn managed_by(&self, driver: &str) -> ManagedBy<'_> {
         match self.leader(driver) {
-            Some(leader) if leader.successor.is_some() => Steward::Other,
-            Some(leader) if leader.holder.is_none() || leader.handback == Some(Stage::Paused) => {
-                Steward::Stopped(leader)
+            Some(leader) if leader.successor.is_some() => ManagedBy::Other,
+            Some(leader) if leader.holder.is_none() || leader.handback == Some(HandbackStage::Paused) => {
+                ManagedBy::Stopped(leader)
             }
-            Some(leader) => Steward::Running(leader),
-            None if !self.saw(Kind::Lease) => Steward::Unknown,
-            None if self.served.contains(driver) => Steward::Unelected,
-            None if !self.saw(Kind::AzVolume) => Steward::Unknown,
-            None => Steward::Other,
+            Some(leader) => ManagedBy::Running(leader),
+            None if !self.saw(Kind::Lease) => ManagedBy::Unknown,
+            None if self.served.contains(driver) => ManagedBy::Unelected,
+            None if !self.saw(Kind::AzVolume) => ManagedBy::Unknown,
+            None => ManagedBy::Other,
         }
     }
 
     pub fn is_ours(&self, driver: &str) -> bool {
-        !matches!(self.steward(driver), Steward::Other)
+        !matches!(self.managed_by(driver), ManagedBy::Other)
     }
 
-    /// It is served through another CSI driver, whose handles and volumes follow that driver's rules.
+    /// Whether the driver is served through another CSI driver, whose handles and volumes follow that driver's rules.
     pub fn is_relayed(&self, driver: &str) -> bool {
         self.leader(driver).and_then(|leader| leader.report.as_ref()).is_some_and(|report| report.backend == "csi")
     }
@@ -214,7 +215,7 @@ impl Facts {
             claims.extend(pod.claims.iter().filter_map(|key| self.claims.get(key)).filter(contested));
         }
         claims.extend(self.claims.values().filter(|claim| claim.meta.deleting));
-        let is_blocked = |record: &Arc<Record>| record.status.condition(keys::BLOCKED_CONDITION).is_some();
+        let is_blocked = |record: &Arc<AzAttachment>| record.status.condition(keys::BLOCKED_CONDITION).is_some();
         let blocked = self.disks.values().filter(|disk| disk.view.records.iter().any(is_blocked));
         let blocked = blocked.flat_map(|disk| disk.view.claims().map(|claim| claim.namespace.clone()));
         claims.into_iter().filter_map(|claim| claim.object.namespace.clone()).chain(blocked).collect()

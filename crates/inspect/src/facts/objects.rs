@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use diskmoor_api::keys;
 use diskmoor_core::{
-    names, trim,
-    view::{Attributes, Meta},
-    wishes,
+    names,
+    objects::{self, Meta},
 };
+use diskmoor_types::Attributes;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 
@@ -26,11 +26,11 @@ pub struct Pod {
     pub stop_by: Option<Timestamp>,
     pub node: Option<String>,
     pub phase: String,
-    /// Its containers have been started, or tried, which the kubelet does only once every volume is mounted.
+    /// The pod's containers have been started, or tried, which the kubelet does only once every volume is mounted.
     pub mounted: bool,
     /// The reason for which a container waits.
-    pub hitch: Option<String>,
-    /// As `namespace/name`.
+    pub blocker: Option<String>,
+    /// The pod's claims, as `namespace/name`.
     pub claims: Vec<String>,
     /// The drivers and handles of disks that are written into the pod itself.
     pub inline: Vec<(&'static str, String)>,
@@ -47,7 +47,7 @@ pub struct Owner {
 
 impl Pod {
     pub fn new(pod: core::Pod) -> Self {
-        let (meta, key) = (trim::meta(&pod.metadata), names::key(&pod.metadata));
+        let (meta, key) = (Meta::of(&pod.metadata), names::key(&pod.metadata));
         let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
         let namespace = pod.metadata.namespace.unwrap_or_default();
         let (mut claims, mut inline) = (BTreeSet::new(), Vec::new());
@@ -78,7 +78,7 @@ impl Pod {
             mounted: phase != "Pending"
                 || condition("PodReadyToStartContainers").is_some_and(|condition| condition.status == "True")
                 || waits.iter().any(|wait| !wait.as_deref().is_some_and(is_early)),
-            hitch: waits.into_iter().flatten().min_by_key(|reason| is_early(reason)),
+            blocker: waits.into_iter().flatten().min_by_key(|reason| is_early(reason)),
             scheduled: spec.node_name.as_ref().map(|_| at.unwrap_or(meta.created)),
             unschedulable: refusal.map(|refusal| Change { at, message: refusal.message.clone().unwrap_or_default() }),
             node: spec.node_name,
@@ -98,7 +98,7 @@ impl Pod {
         matches!(self.phase.as_str(), "Succeeded" | "Failed")
     }
 
-    /// It has yet to get its volumes, and still wants them.
+    /// Whether the pod has yet to get its volumes, and still wants them.
     pub fn is_starting(&self) -> bool {
         !self.mounted && !self.meta.deleting
     }
@@ -116,7 +116,7 @@ pub struct Claim {
     pub volume: Option<String>,
     pub selected_node: Option<String>,
     pub single_node: bool,
-    pub wishes: Attributes,
+    pub options: Attributes,
 }
 
 impl Claim {
@@ -126,13 +126,13 @@ impl Claim {
         let class = note("volume.beta.kubernetes.io/storage-class").or(spec.storage_class_name);
         Self {
             object: Kind::PersistentVolumeClaim.keyed(&names::key(&claim.metadata)),
-            meta: trim::meta(&claim.metadata),
+            meta: Meta::of(&claim.metadata),
             phase: claim.status.and_then(|status| status.phase).unwrap_or_else(|| "Pending".into()),
             class: class.filter(|class| !class.is_empty()),
             volume: spec.volume_name.filter(|name| !name.is_empty()),
             selected_node: note(names::SELECTED_NODE),
             single_node: spec.access_modes.iter().flatten().all(|mode| !mode.ends_with("Many")),
-            wishes: wishes::among(&claim.metadata),
+            options: objects::option_annotations(&claim.metadata),
         }
     }
 
@@ -141,7 +141,7 @@ impl Claim {
     }
 
     /// The name of the PersistentVolume that a provisioner makes for it.
-    pub fn order(&self) -> String {
+    pub fn pv_name(&self) -> String {
         format!("pvc-{}", self.meta.uid)
     }
 }
@@ -170,7 +170,7 @@ impl Node {
         let ready = status.conditions.into_iter().flatten().find(|it| it.type_ == "Ready").unwrap_or_default();
         let mut taints = node.spec.and_then(|spec| spec.taints).into_iter().flatten();
         Self {
-            meta: trim::meta(&node.metadata),
+            meta: Meta::of(&node.metadata),
             ready: ready.status == "True",
             readiness: Change {
                 at: ready.last_transition_time.map(|time| time.0),
@@ -190,7 +190,7 @@ impl Node {
 }
 
 pub struct Event {
-    /// That of the object that it is about, if it says.
+    /// The uid of the object that the event is about, if it says.
     pub uid: Option<String>,
     pub at: Timestamp,
     pub warning: bool,

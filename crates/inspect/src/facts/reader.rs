@@ -15,12 +15,12 @@ const AT_ONCE: usize = 8;
 
 pub(super) struct Reader<'a> {
     pub(super) cluster: &'a Cluster,
-    /// Never borrowed across an await.
+    /// What has been read so far. It is never borrowed across an await.
     pub(super) facts: RefCell<Facts>,
 }
 
 impl<'a> Reader<'a> {
-    /// With the controllers, on which it depends how the rest is filed.
+    /// Begins by reading the controllers, on which it depends how the rest is indexed.
     pub(super) async fn start(cluster: &'a Cluster) -> Result<Self, Failure> {
         let (now, leaders) = futures::try_join!(cluster.now(), leaders::find(cluster))?;
         let unseen = leaders.is_none().then(|| format!("{:?}", finding::Kind::Lease)).into_iter().collect();
@@ -34,18 +34,18 @@ impl<'a> Reader<'a> {
 
     /// Returns whether all of it could be read.
     pub(super) async fn list<K: Kind>(&self, query: Query, add: impl Fn(&mut Facts, K)) -> Result<bool, Failure> {
-        let listed = self.pour(query, &add).await;
+        let listed = self.ingest_list(query, &add).await;
         self.settle::<K, _>(listed).map(|whole| whole == Some(true))
     }
 
-    /// In every namespace, or else in those of `fallback`.
+    /// Lists a kind in every namespace, or else in those of `fallback`.
     pub(super) async fn list_widely<K: Kind>(
         &self,
         query: Query,
         fallback: impl IntoIterator<Item = String>,
         add: impl Fn(&mut Facts, K),
     ) -> Result<(), Failure> {
-        match self.pour(query.clone(), &add).await {
+        match self.ingest_list(query.clone(), &add).await {
             Err(Failure::Forbidden(action)) if query.is_cluster_wide() => {
                 for namespace in fallback {
                     if self.list(query.clone().narrowed(&namespace), &add).await? {
@@ -90,11 +90,11 @@ impl<'a> Reader<'a> {
 
     pub(super) fn finish(self) -> Facts {
         let mut facts = self.facts.into_inner();
-        facts.pass_on_wishes();
+        facts.pass_on_options();
         facts
     }
 
-    async fn pour<K: Kind>(&self, query: Query, add: &impl Fn(&mut Facts, K)) -> Result<bool, Failure> {
+    async fn ingest_list<K: Kind>(&self, query: Query, add: &impl Fn(&mut Facts, K)) -> Result<bool, Failure> {
         let whole = self.cluster.visit(query, |object| add(&mut self.facts.borrow_mut(), object)).await?;
         if !whole {
             self.miss::<K>();

@@ -3,7 +3,8 @@
 use std::{cell::RefCell, collections::BTreeSet};
 
 use diskmoor_api::{AzVolume, keys};
-use diskmoor_core::{ids::DiskId, names};
+use diskmoor_core::names;
+use diskmoor_types::{DiskId, is_object_name};
 use futures::try_join;
 use k8s_openapi::api::{
     core::v1::{self as core, PersistentVolume, PersistentVolumeClaim},
@@ -57,11 +58,7 @@ pub async fn read(cluster: &Cluster, start: Start, target: &Object) -> Result<Fa
     let nodes = reader.look(|facts| {
         let pods = facts.pods.values().filter_map(|pod| pod.node.as_deref());
         let disks = facts.disks.values().flat_map(|disk| disk.nodes());
-        pods.chain(disks)
-            .chain(node)
-            .filter(|name| names::is_object_name(name))
-            .map(String::from)
-            .collect::<BTreeSet<_>>()
+        pods.chain(disks).chain(node).filter(|name| is_object_name(name)).map(String::from).collect::<BTreeSet<_>>()
     });
     let claim = matches!(target.kind, Kind::PersistentVolumeClaim | Kind::PersistentVolume);
     let namespace = reader.look(|facts| facts.claims.values().next()?.object.namespace.clone()).filter(|_| claim);
@@ -95,7 +92,7 @@ impl Start {
 async fn read_claims(reader: &Reader<'_>, pvs: Vec<String>) -> Result<(), Failure> {
     let replicated = reader.look(|facts| {
         let records = facts.disks.values().flat_map(|disk| &disk.view.records);
-        records.map(|record| record.volume_name.clone()).filter(|name| names::is_object_name(name)).collect::<Vec<_>>()
+        records.map(|record| record.volume_name.clone()).filter(|name| is_object_name(name)).collect::<Vec<_>>()
     });
     // A replica has no VolumeAttachment to name its PersistentVolume, but most disks bear that one's name.
     reader.get(pvs.into_iter().chain(replicated).collect::<BTreeSet<_>>(), Facts::add_pv).await?;
@@ -114,13 +111,13 @@ async fn read_claims(reader: &Reader<'_>, pvs: Vec<String>) -> Result<(), Failur
 }
 
 async fn read_records(reader: &Reader<'_>) -> Result<(), Failure> {
-    let (digests, orders) = reader.look(|facts| {
+    let (digests, provisionings) = reader.look(|facts| {
         // Without the controller's report, there is no telling whether the case of a handle counts.
         let spellings = facts.disks.iter().flat_map(|((driver, id), disk)| {
             [names::disk_digest(driver, id), names::disk_digest(driver, &DiskId::exact(disk.handle()))]
         });
-        let orders = facts.claims.values().filter(|claim| claim.is_pending()).map(|claim| claim.order());
-        (spellings.collect::<BTreeSet<_>>(), orders.collect::<BTreeSet<_>>())
+        let provisionings = facts.claims.values().filter(|claim| claim.is_pending()).map(|claim| claim.pv_name());
+        (spellings.collect::<BTreeSet<_>>(), provisionings.collect::<BTreeSet<_>>())
     });
     let homes = || reader.look(Facts::record_namespaces);
     if !digests.is_empty() {
@@ -130,8 +127,10 @@ async fn read_records(reader: &Reader<'_>) -> Result<(), Failure> {
             reader.list_widely(disks(), homes(), Facts::add_volume)
         )?;
     }
-    if !orders.is_empty() {
-        reader.list_widely(Query::default().label_in(keys::PV_LABEL, &orders), homes(), Facts::add_volume).await?;
+    if !provisionings.is_empty() {
+        reader
+            .list_widely(Query::default().label_in(keys::PV_LABEL, &provisionings), homes(), Facts::add_volume)
+            .await?;
     }
 
     // A controller without election shows only in its other disks' objects.

@@ -1,11 +1,11 @@
 //! `diskmoor handback`: leaves the cluster so that the upstream driver can resume, and touches no Primary.
 //!
-//! A [`survey`] gives a [`plan`], and [`course`] takes the controller through the stages until that is empty. The
+//! A [`cluster_state`] gives a [`plan`], and [`progress`] takes the controller through the stages until that is empty. The
 //! command keeps no state but the stage on the Lease, so it can be killed at any point and run again.
 
-mod course;
+mod cluster_state;
 mod plan;
-mod survey;
+mod progress;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -13,21 +13,21 @@ mod write;
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail, ensure};
-use diskmoor_core::{handback::Stage, report::lease_name};
+use diskmoor_core::objects::HandbackStage;
 
 use self::{
-    course::{Course, End},
     plan::{Action, Plan, Step},
+    progress::{End, Handback},
 };
 use crate::{
     connection::Connection,
     leaders,
     page::{Mark, Output, Page, clean, count, program, shell},
-    rights::{self, GROUP, Right, Who},
+    rights::{self, GROUP, Principal, Right},
     target::Target,
 };
 
-/// Longer lists are cut in the text, and whole in the JSON.
+/// How many entries of a list the text shows. The JSON has them all.
 const SHOWN: usize = 20;
 
 #[derive(clap::Args)]
@@ -55,14 +55,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         leaders::find(&cluster).await?.context("you may not list Leases; a handback needs an administrator")?;
     let driver = args.target.choose(&leaders, &[])?;
     let own = Vec::from_iter(leaders.iter().filter(|leader| leader.serves(&driver)));
-    let unreleased = own.iter().filter(|leader| leader.handback != Some(Stage::Released));
+    let unreleased = own.iter().filter(|leader| leader.handback != Some(HandbackStage::Released));
     let namespaces = Vec::from_iter(unreleased.clone().map(|leader| leader.namespace.as_str()));
     ensure!(
         namespaces.len() < 2,
         "driver {driver} has a Lease of diskmoor's in each of the namespaces {}, and a handback stops the controllers \
          of only one; stop the others and delete their Lease {}",
         namespaces.join(", "),
-        lease_name(&driver)
+        diskmoor_core::names::own_lease(&driver)
     );
     // Without the report, the records would be looked for in a namespace that is only a guess.
     let chosen = unreleased.chain(&own).next();
@@ -71,15 +71,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             "no controller of driver {driver} has left a Lease; start one, with leader election, or see --driver-name"
         );
     };
-    let course = Course { cluster: &cluster, driver: &driver, records: &report.namespace, leader };
-    // They are about Leases, and a survey takes each note for an object that it could not read.
+    let progress = Handback { cluster: &cluster, driver: &driver, records: &report.namespace, leader };
+    // The notes so far are about Leases, and each later one is taken for an object that could not be read.
     cluster.take_notes();
 
-    let stage = Stage::of(&course.lease().await?);
+    let stage = HandbackStage::of(&progress.lease().await?);
     let plan = match (args.undo, stage) {
-        (true, Some(Stage::Released)) => Plan::taking_over(&course.survey().await?),
-        (true, _) | (false, Some(Stage::Released)) => Plan::empty(&driver),
-        (false, _) => course.plan().await?,
+        (true, Some(HandbackStage::Released)) => Plan::taking_over(&progress.cluster_state().await?),
+        (true, _) | (false, Some(HandbackStage::Released)) => Plan::empty(&driver),
+        (false, _) => progress.plan().await?,
     };
     args.output.print(&plan, draw)?;
     if plan.is_refused() && (args.dry_run || stage.is_none()) {
@@ -91,15 +91,15 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     if args.undo {
-        course.undo(&plan, stage).await?;
+        progress.undo(&plan, stage).await?;
         eprintln!(
             "diskmoor's controller leads again once no other driver holds a Lease. See `{} doctor`.",
             shell(program())
         );
         return Ok(ExitCode::SUCCESS);
     }
-    require_rights(&course, &plan).await?;
-    let obstacles = match course.hand_back(args.timeout).await {
+    require_rights(&progress, &plan).await?;
+    let obstacles = match progress.hand_back(args.timeout).await {
         Ok(End::Released) => {
             eprintln!("Handed back. Uninstall diskmoor and start the upstream driver: until then no disk moves.");
             return Ok(ExitCode::SUCCESS);
@@ -114,18 +114,18 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Asked first, since finding out later would have cost the replicas for nothing.
-async fn require_rights(course: &Course<'_>, plan: &Plan) -> anyhow::Result<()> {
+async fn require_rights(progress: &Handback<'_>, plan: &Plan) -> anyhow::Result<()> {
     let kinds = "azvolumeattachments azvolumeattachments/status azvolumes azvolumes/status azdrivernodes";
-    let mut needed = Right::each(Some(course.records), GROUP, kinds, "patch");
+    let mut needed = Right::each(Some(progress.records), GROUP, kinds, "patch");
     needed.extend(
-        Right::each(Some(&course.leader.namespace), "coordination.k8s.io", "leases", "update patch")
+        Right::each(Some(&progress.leader.namespace), "coordination.k8s.io", "leases", "update patch")
             .into_iter()
-            .map(|right| right.on(&course.leader.lease)),
+            .map(|right| right.on(&progress.leader.lease)),
     );
     if plan.with(Action::Untaint).next().is_some() {
         needed.extend(Right::each(None, "", "nodes", "patch"));
     }
-    match rights::lacking(course.cluster, Who::Caller, needed).await?.first() {
+    match rights::lacking(progress.cluster, Principal::Caller, needed).await?.first() {
         Some(right) => bail!("you may not {}; a handback needs an administrator", clean(&right.to_string())),
         None => Ok(()),
     }

@@ -1,4 +1,4 @@
-//! What a handback has left to do, and what stands in its way. It is a pure function of a survey.
+//! What a handback has left to do, and what stands in its way. It is a pure function of the cluster's state.
 //!
 //! The upstream driver knows only VolumeAttachments. So a record's finalizer may go where the attacher's finalizer on a
 //! VolumeAttachment takes over its job, or where the cloud was never called, and nowhere else.
@@ -7,22 +7,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use diskmoor_api::{Content, Role, State, keys};
 use diskmoor_core::{
-    call::Standing,
     names,
-    order::state,
-    view::{Meta, Origin, Record, Volume},
+    objects::{AzAttachment, AzVolume, Meta, PublishState, RecordOrigin, VolumeState},
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Taint;
 use serde::Serialize;
 
-use super::survey::Survey;
+use super::cluster_state::ClusterState;
 
-/// In the order in which they are shown.
+/// What is done with an object. The actions are shown in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum Action {
-    /// It needs a person, or a failover's end.
+    /// The object needs a person, or a failover's end.
     Refuse,
     /// The controller is at work on it.
     Wait,
@@ -31,21 +29,21 @@ pub(super) enum Action {
     Untaint,
     Release,
     Keep,
-    /// On the way back.
+    /// The object is deleted when a handback is undone.
     Delete,
 }
 
 #[derive(Debug, Serialize)]
 pub(super) struct Step {
     pub(super) action: Action,
-    /// As kubectl names it.
+    /// The object, as kubectl names it.
     pub(super) object: String,
     pub(super) reason: String,
     #[serde(skip)]
     pub(super) write: Option<Write>,
 }
 
-/// Each is conditional on the version in its `Meta`.
+/// A write of the handback's. Each is conditional on the version in its `Meta`.
 #[derive(Debug)]
 pub(super) enum Write {
     /// Removes our finalizer, and before it these fields of the status, which the upstream driver will outdate.
@@ -70,25 +68,25 @@ impl Plan {
         Self { driver: driver.into(), ..Self::default() }
     }
 
-    pub(super) fn handing_back(survey: &Survey, now: Timestamp) -> Self {
-        let mut plan = Self::empty(&survey.driver);
-        for cause in &survey.unreadable {
+    pub(super) fn handing_back(cluster_state: &ClusterState, now: Timestamp) -> Self {
+        let mut plan = Self::empty(&cluster_state.driver);
+        for cause in &cluster_state.unreadable {
             plan.add(Action::Refuse, String::new(), format!("{cause} Correct or delete it."), None);
         }
-        if let Some(holder) = &survey.v2_leader {
+        if let Some(holder) = &cluster_state.v2_leader {
             let reason = format!("It is held by {holder}, so upstream's V2 is running and the records are its own.");
             plan.add(Action::Refuse, format!("lease/{}", names::V2_LEASE), reason, None);
         }
-        let kept = plan.judge_records(survey);
-        for volume in &survey.volumes {
+        let kept = plan.judge_records(cluster_state);
+        for volume in &cluster_state.volumes {
             plan.judge_volume(volume, &kept, now);
         }
-        plan.judge_nodes(survey);
-        for content in survey.snapshots.iter().filter(|it| it.being_created && it.status.handle.is_none()) {
+        plan.judge_nodes(cluster_state);
+        for content in cluster_state.snapshots.iter().filter(|it| it.being_created && it.status.handle.is_none()) {
             let reason = "The snapshot is being taken. If that keeps failing, delete its VolumeSnapshot.";
             plan.add(Action::Wait, format!("volumesnapshotcontent/{}", content.meta.name), reason, None);
         }
-        plan.notes.extend(survey.v2_classes.iter().map(|name| {
+        plan.notes.extend(cluster_state.v2_classes.iter().map(|name| {
             format!("Upstream's V1 makes no volume of StorageClass {name}. Make it again without maxMountReplicaCount.")
         }));
         plan.steps.sort_by_key(|step| step.action);
@@ -96,18 +94,20 @@ impl Plan {
     }
 
     /// Forgets what the upstream driver has detached or deleted since. Such objects would make a disk count as ours.
-    pub(super) fn taking_over(survey: &Survey) -> Self {
-        let mut plan = Self::empty(&survey.driver);
-        let mut named = survey.known_to_kubernetes();
-        for record in &survey.records {
-            if record.is_protected() || is_by_hand(record) || survey.attachments_of(record).next().is_some() {
+    pub(super) fn taking_over(cluster_state: &ClusterState) -> Self {
+        let mut plan = Self::empty(&cluster_state.driver);
+        let mut named = cluster_state.known_to_kubernetes();
+        for record in &cluster_state.records {
+            if record.is_protected() || is_by_hand(record) || cluster_state.attachments_of(record).next().is_some() {
                 named.insert(record.handle.to_lowercase());
             } else {
                 let write = Write::DeleteRecord(record.meta.clone());
                 plan.add(Action::Delete, name_of(record), "Its VolumeAttachment has gone since.", Some(write));
             }
         }
-        for volume in survey.volumes.iter().filter(|volume| volume.made_by_us && volume.meta.finalizers.is_empty()) {
+        for volume in
+            cluster_state.volumes.iter().filter(|volume| volume.made_by_us && volume.meta.finalizers.is_empty())
+        {
             if volume.handle.as_ref().is_some_and(|handle| !named.contains(&handle.to_lowercase())) {
                 let (object, write) =
                     (format!("azvolume/{}", volume.meta.name), Write::DeleteVolume(volume.meta.clone()));
@@ -139,15 +139,15 @@ impl Plan {
     }
 
     /// Returns the disks whose records keep their finalizers.
-    fn judge_records(&mut self, survey: &Survey) -> BTreeSet<String> {
-        let (known, mut kept) = (survey.known_to_kubernetes(), BTreeSet::new());
+    fn judge_records(&mut self, cluster_state: &ClusterState) -> BTreeSet<String> {
+        let (known, mut kept) = (cluster_state.known_to_kubernetes(), BTreeSet::new());
         let mut begun: BTreeMap<String, &str> = BTreeMap::new();
-        for record in survey.records.iter().filter(|it| it.has_begun() && it.role == Role::Primary) {
+        for record in cluster_state.records.iter().filter(|it| it.has_begun() && it.role == Role::Primary) {
             begun.insert(record.handle.to_lowercase(), &record.node);
         }
-        for record in &survey.records {
+        for record in &cluster_state.records {
             let disk = record.handle.to_lowercase();
-            let (action, reason) = judge(survey, record, known.contains(&disk), begun.get(&disk).copied());
+            let (action, reason) = judge(cluster_state, record, known.contains(&disk), begun.get(&disk).copied());
             let stale =
                 [("vm", record.status.vm.is_some()), ("content", record.status.content == Some(Content::Blank))];
             let stale: Vec<_> = stale.into_iter().filter_map(|(field, set)| set.then_some(field)).collect();
@@ -163,20 +163,22 @@ impl Plan {
         kept
     }
 
-    fn judge_volume(&mut self, volume: &Volume, kept: &BTreeSet<String>, now: Timestamp) {
+    fn judge_volume(&mut self, volume: &AzVolume, kept: &BTreeSet<String>, now: Timestamp) {
         let (object, status) = (format!("azvolume/{}", volume.meta.name), volume.status.as_ref());
         let unsettled = status.and_then(|it| it.unsettled_until.as_ref()).filter(|until| until.0 > now);
-        let is_withdrawn = volume.state() == state::DELETED;
-        let work = if volume.meta.has_finalizer(names::ORDER_FINALIZER) && !is_withdrawn {
+        let is_withdrawn = volume.state() == VolumeState::Deleted;
+        let work = if volume.meta.has_finalizer(names::PROVISIONING_FINALIZER) && !is_withdrawn {
             Some("Its disk is being made for a claim. If that keeps failing, delete the claim.".into())
         } else if let Some(until) = unsettled {
             Some(format!("A request to create its disk may still land, until {}.", until.0))
         } else if status.is_some_and(|it| it.copying) {
             Some("The cloud is still copying its data source to its disk.".into())
-        } else if volume.is_altering() {
+        } else if volume.is_changing() {
             Some("Its disk is being resized or modified.".into())
         } else {
-            [state::CREATING, state::DELETING].contains(&volume.state()).then(|| format!("It is {}.", volume.state()))
+            [VolumeState::Creating, VolumeState::Deleting]
+                .contains(&volume.state())
+                .then(|| format!("It is {}.", volume.state().name()))
         };
         if let Some(work) = work {
             return self.add(Action::Wait, object, work, None);
@@ -196,10 +198,10 @@ impl Plan {
         }
     }
 
-    fn judge_nodes(&mut self, survey: &Survey) {
+    fn judge_nodes(&mut self, cluster_state: &ClusterState) {
         let mut unclean = BTreeSet::new();
-        for report in &survey.reports {
-            let (name, host) = (&report.meta.name, survey.hosts.get(&report.meta.name));
+        for report in &cluster_state.reports {
+            let (name, host) = (&report.meta.name, cluster_state.hosts.get(&report.meta.name));
             // Deleting both is how an operator says that the VM is stopped.
             let is_given_up = host.is_none() && report.meta.deleting;
             let boot_id = host.map(|host| host.boot_id.as_str());
@@ -222,9 +224,9 @@ impl Plan {
                 );
             }
         }
-        for (name, host) in survey.hosts.iter().filter(|(name, _)| !unclean.contains(name)) {
+        for (name, host) in cluster_state.hosts.iter().filter(|(name, _)| !unclean.contains(name)) {
             let mut left = host.taints.clone();
-            left.retain(|taint| taint.key != keys::FENCED_TAINT || taint.value.as_ref() != Some(&survey.driver));
+            left.retain(|taint| taint.key != keys::FENCED_TAINT || taint.value.as_ref() != Some(&cluster_state.driver));
             if left.len() < host.taints.len() {
                 let write = Write::Taints(host.meta.clone(), left);
                 self.add(Action::Untaint, format!("node/{name}"), "It has no fenced disk left.", Some(write));
@@ -234,15 +236,15 @@ impl Plan {
 }
 
 /// `known`: Kubernetes has a volume for the disk. `primary`: a node that may have the disk as a Primary.
-fn judge(survey: &Survey, record: &Record, known: bool, primary: Option<&str>) -> (Action, String) {
+fn judge(cluster_state: &ClusterState, record: &AzAttachment, known: bool, primary: Option<&str>) -> (Action, String) {
     let (disk, node, status) = (&record.volume_name, &record.node, &record.status);
     let blocked = status.condition(keys::BLOCKED_CONDITION).map(|blocked| &blocked.message);
     let cause = blocked.or(status.error.as_ref().map(|error| &error.message));
     let because = |text: String| cause.map_or(text.clone(), |cause| format!("{text} {cause}"));
-    let finalizer = names::attacher_finalizer(&survey.driver);
-    let wanted = survey.attachments_of(record).any(|attachment| !attachment.meta.deleting);
-    let guarded = survey.attachments_of(record).any(|attachment| attachment.meta.has_finalizer(&finalizer));
-    let is_primary = record.acting() == Some(Role::Primary);
+    let finalizer = names::attacher_finalizer(&cluster_state.driver);
+    let wanted = cluster_state.attachments_of(record).any(|attachment| !attachment.meta.deleting);
+    let guarded = cluster_state.attachments_of(record).any(|attachment| attachment.meta.has_finalizer(&finalizer));
+    let is_primary = record.effective_role() == Some(Role::Primary);
 
     if status.fence.is_some() {
         let reason = format!("Disk {disk} is being failed over from node {node}. Let that finish.");
@@ -250,7 +252,7 @@ fn judge(survey: &Survey, record: &Record, known: bool, primary: Option<&str>) -
     }
     if record.role == Role::Replica && !is_primary && !wanted {
         return match record.has_begun() || record.is_protected() {
-            true if survey.is_in_use(record) => (
+            true if cluster_state.is_in_use(record) => (
                 Action::Wait,
                 format!("Node {node} lists its replica of disk {disk} as in use. If that lasts, stop the pod."),
             ),
@@ -288,14 +290,14 @@ fn judge(survey: &Survey, record: &Record, known: bool, primary: Option<&str>) -
     }
 }
 
-/// No VolumeAttachment has ever stood for it.
-fn is_by_hand(record: &Record) -> bool {
-    record.origin != Origin::Bridge
+/// Whether no VolumeAttachment has ever stood for the record.
+fn is_by_hand(record: &AzAttachment) -> bool {
+    record.origin != RecordOrigin::VolumeAttachment
         && !record.status.annotation.contains_key(keys::VOLUME_ATTACHMENT)
-        && record.publication.as_ref().is_none_or(|publication| publication.standing == Standing::ForCaller)
+        && record.publication.as_ref().is_none_or(|publication| publication.state == PublishState::ForCaller)
 }
 
-fn name_of(record: &Record) -> String {
+fn name_of(record: &AzAttachment) -> String {
     format!("azvolumeattachment/{}", record.meta.name)
 }
 

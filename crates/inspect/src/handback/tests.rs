@@ -1,21 +1,27 @@
 use diskmoor_api::keys::{self, AZURE_DRIVER};
-use diskmoor_core::{names, snapshot::objects, trim};
+use diskmoor_core::{
+    names,
+    objects::{AzAttachment, AzVolume, DriverNode, SnapshotContent, VolumeAttachment},
+};
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
 use super::{
-    plan::{Action, Action::*, Plan},
-    survey::{Host, Survey},
+    cluster_state::{ClusterState, NodeFacts},
+    plan::{
+        Action::{self, *},
+        Plan,
+    },
 };
 
 const THEN: &str = "2020-01-01T00:00:00Z";
 
-fn empty() -> Survey {
-    Survey { driver: AZURE_DRIVER.into(), ..Survey::default() }
+fn empty() -> ClusterState {
+    ClusterState { driver: AZURE_DRIVER.into(), ..ClusterState::default() }
 }
 
 /// A Primary that a pod uses, with `more` in its status.
-fn attached(more: Value, attachment_deleted: bool) -> Survey {
+fn attached(more: Value, attachment_deleted: bool) -> ClusterState {
     let mut record = json!({
         "metadata": {"name": "r", "finalizers": [keys::ATTACHMENT_FINALIZER]},
         "spec": {"volumeName": "d", "volume_id": "disk", "nodeName": "a", "role": "Primary"},
@@ -32,19 +38,19 @@ fn attached(more: Value, attachment_deleted: bool) -> Survey {
         },
         "spec": {"attacher": AZURE_DRIVER, "nodeName": "a", "source": {"persistentVolumeName": "d"}},
     });
-    let attachments = Vec::from_iter(trim::attachment(from_value(attachment).unwrap(), AZURE_DRIVER));
-    let records = Vec::from_iter(trim::record(from_value(record).unwrap(), AZURE_DRIVER));
-    Survey { records, attachments: [("a".into(), attachments)].into(), ..empty() }
+    let attachments = Vec::from_iter(VolumeAttachment::trim(from_value(attachment).unwrap(), AZURE_DRIVER));
+    let records = Vec::from_iter(AzAttachment::trim(from_value(record).unwrap(), AZURE_DRIVER));
+    ClusterState { records, attachments: [("a".into(), attachments)].into(), ..empty() }
 }
 
-fn volume(finalizer: &str, status: Value) -> Survey {
+fn volume(finalizer: &str, status: Value) -> ClusterState {
     let spec = json!({"volumeName": "d", "maxMountReplicaCount": 0, "volumeCapability": []});
     let volume = json!({"metadata": {"name": "d", "finalizers": [finalizer]}, "spec": spec, "status": status});
-    Survey { volumes: Vec::from_iter(trim::volume(from_value(volume).unwrap(), AZURE_DRIVER)), ..empty() }
+    ClusterState { volumes: Vec::from_iter(AzVolume::trim(from_value(volume).unwrap(), AZURE_DRIVER)), ..empty() }
 }
 
-fn actions(survey: &Survey) -> Vec<Action> {
-    Plan::handing_back(survey, Timestamp::UNIX_EPOCH).steps.iter().map(|step| step.action).collect()
+fn actions(cluster_state: &ClusterState) -> Vec<Action> {
+    Plan::handing_back(cluster_state, Timestamp::UNIX_EPOCH).steps.iter().map(|step| step.action).collect()
 }
 
 #[test]
@@ -61,15 +67,18 @@ fn a_primary_is_released_only_while_its_attachment_is_wanted_and_nothing_blocks_
 #[test]
 fn a_failover_or_a_running_v2_refuses_it() {
     assert_eq!(actions(&attached(json!({"fence": {"since": THEN, "step": "Revoked"}}), false)), [Refuse]);
-    assert_eq!(actions(&Survey { v2_leader: Some("v2".into()), ..attached(json!({}), false) }), [Refuse, Release]);
+    assert_eq!(
+        actions(&ClusterState { v2_leader: Some("v2".into()), ..attached(json!({}), false) }),
+        [Refuse, Release]
+    );
 }
 
 #[test]
 fn it_waits_for_a_new_disk_a_resize_and_a_snapshot() {
     assert_eq!(actions(&volume(keys::VOLUME_FINALIZER, json!({"state": "Created"}))), [Release]);
-    assert_eq!(actions(&volume(names::ORDER_FINALIZER, json!({"state": "Created"}))), [Wait]);
+    assert_eq!(actions(&volume(names::PROVISIONING_FINALIZER, json!({"state": "Created"}))), [Wait]);
     let mut withdrawn = volume(keys::VOLUME_FINALIZER, json!({"state": "Deleted"}));
-    withdrawn.volumes[0].meta.finalizers.push(names::ORDER_FINALIZER.into());
+    withdrawn.volumes[0].meta.finalizers.push(names::PROVISIONING_FINALIZER.into());
     assert_eq!(actions(&withdrawn), [Release]);
     for (field, work) in [
         ("unsettledUntil", json!(THEN)),
@@ -89,18 +98,18 @@ fn it_waits_for_a_new_disk_a_resize_and_a_snapshot() {
             "volumeSnapshotRef": {},
         },
     });
-    let snapshots = Vec::from_iter(objects::content(from_value(content).unwrap(), AZURE_DRIVER));
-    assert_eq!(actions(&Survey { snapshots, ..empty() }), [Wait]);
+    let snapshots = Vec::from_iter(SnapshotContent::trim(from_value(content).unwrap(), AZURE_DRIVER));
+    assert_eq!(actions(&ClusterState { snapshots, ..empty() }), [Wait]);
 }
 
 #[test]
 fn a_fenced_disk_refuses_it_until_its_node_has_booted_and_is_then_taken_off_the_list() {
     for (fenced_in, action) in [("now", Refuse), ("", Refuse), ("earlier", Release)] {
         let spec = json!({"nodeName": "a", "fenced": [{"uid": "r", "volumeId": "disk", "bootId": fenced_in}]});
-        let reports = vec![trim::report(from_value(json!({"metadata": {"name": "a"}, "spec": spec})).unwrap())];
-        let host = Host { meta: Default::default(), boot_id: "now".into(), taints: Vec::new(), in_use: [].into() };
+        let reports = vec![DriverNode::trim(from_value(json!({"metadata": {"name": "a"}, "spec": spec})).unwrap())];
+        let host = NodeFacts { meta: Default::default(), boot_id: "now".into(), taints: Vec::new(), in_use: [].into() };
         assert_eq!(
-            actions(&Survey { reports, hosts: [("a".into(), host)].into(), ..empty() }),
+            actions(&ClusterState { reports, hosts: [("a".into(), host)].into(), ..empty() }),
             [action],
             "{fenced_in}"
         );

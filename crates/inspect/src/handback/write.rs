@@ -1,9 +1,9 @@
-//! The command's writes. Each is a compare-and-swap, and one that loses leaves its object for the next survey.
+//! The command's writes. Each is a compare-and-swap, and one that loses leaves its object for the next round.
 
 use std::fmt::Debug;
 
 use diskmoor_api::{AzDriverNode, AzVolume, AzVolumeAttachment, keys};
-use diskmoor_core::{names, view::Meta};
+use diskmoor_core::{names, objects::Meta};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
@@ -28,7 +28,7 @@ pub(super) async fn carry_out(cluster: &Cluster, namespace: &str, plan: &Plan) -
                 release(cluster, records, meta, stale, &[keys::ATTACHMENT_FINALIZER]).await
             }
             Write::ReleaseVolume(meta, stale) => {
-                release(cluster, volumes, meta, stale, &[keys::VOLUME_FINALIZER, names::ORDER_FINALIZER]).await
+                release(cluster, volumes, meta, stale, &[keys::VOLUME_FINALIZER, names::PROVISIONING_FINALIZER]).await
             }
             Write::ReleaseReport(meta) => {
                 let others = Vec::from_iter(meta.finalizers.iter().filter(|name| *name != keys::FENCED_FINALIZER));
@@ -80,7 +80,7 @@ async fn edit<K: Kind + Clone + Debug>(
 }
 
 async fn delete<K: Kind + Clone + Debug>(cluster: &Cluster, api: &Api<K>, meta: &Meta) -> Result<(), Failure> {
-    let unchanged = Preconditions { uid: Some(meta.uid.clone()), resource_version: Some(meta.version.clone()) };
+    let unchanged = Preconditions { uid: Some(meta.uid.to_string()), resource_version: Some(meta.version.clone()) };
     let (action, params) = (format!("delete {} {}", K::plural(&()), meta.name), DeleteParams::default());
     cluster.call(&action, api.delete(&meta.name, &params.preconditions(unchanged))).await.map(drop)
 }

@@ -10,13 +10,14 @@ use crate::{
     cluster::{Cluster, Failure},
     connection::Connection,
     diagnosis::Diagnosis,
-    facts::survey,
+    facts::cluster_state,
     page::{self, Format, Output, Page},
     scope::Scope,
 };
 
 const REFRESH: Duration = Duration::from_secs(2);
-/// Each look lists the disks' objects anew. In a large cluster, it rests this many times as long as that took.
+/// How many times as long as its last read took a watch of a large cluster rests, since each read lists the disks'
+/// objects anew.
 const REST: u32 = 4;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -66,6 +67,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 async fn look(cluster: &Cluster, args: &Args) -> Result<Summary, Failure> {
     let namespace = args.scope.namespace();
-    let facts = survey::read(cluster, namespace).await?;
+    let facts = cluster_state::read(cluster, namespace).await?;
     Ok(Summary::new(&Diagnosis { facts: &facts, flags: &args.connection.flags() }, namespace, cluster.take_notes()))
 }

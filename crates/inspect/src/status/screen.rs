@@ -1,9 +1,9 @@
 //! Lays a summary out. Its totals cover everything, and its tables the most pressing rows.
 
-use diskmoor_core::report::{AccessState, Throttling};
+use diskmoor_core::objects::{AccessState, Throttling};
 use jiff::Timestamp;
 
-use super::summary::{Controller, DiskRow, NodeRow, Presence, Problem, State, Summary};
+use super::summary::{Controller, ControllerState, DiskRow, NodeRow, Problem, State, Summary};
 use crate::{
     finding::{Object, Verdict},
     page::{Mark, Page, Row, age, count},
@@ -49,7 +49,7 @@ pub fn draw(summary: &Summary, all: bool, page: &mut Page) {
         more(page, nodes.len(), NODES);
     }
 
-    page.heading(&tally(problems, notes.is_empty()));
+    page.heading(&counts(problems, notes.is_empty()));
     problems.iter().take(room(PROBLEMS)).for_each(|it| problem(it, now, page));
     more(page, problems.len(), PROBLEMS);
     page.notes(notes);
@@ -58,9 +58,9 @@ pub fn draw(summary: &Summary, all: bool, page: &mut Page) {
 fn controller(controller: &Controller, now: Timestamp, page: &mut Page) {
     let Controller { driver, state, leader, version, cloud, cloud_access, throttling } = controller;
     let (mark, mut text) = match (state, leader) {
-        (Presence::Running, Some(leader)) => (Mark::Good, format!("led by {leader}")),
-        (Presence::Replaced, _) => (Mark::Neutral, "served by another attacher".into()),
-        (Presence::Unknown, _) => (Mark::Neutral, "no Lease shows whether a controller runs".into()),
+        (ControllerState::Running, Some(leader)) => (Mark::Good, format!("led by {leader}")),
+        (ControllerState::Replaced, _) => (Mark::Neutral, "served by another attacher".into()),
+        (ControllerState::Unknown, _) => (Mark::Neutral, "no Lease shows whether a controller runs".into()),
         _ => (Mark::Bad, "no controller is at work".into()),
     };
     text.extend(version.iter().zip(cloud).map(|(version, cloud)| format!("; version {version} on {cloud}")));
@@ -118,7 +118,7 @@ fn node(node: &NodeRow, columns: usize) -> Row {
     (Some(mark), cells[..columns].to_vec())
 }
 
-fn tally(problems: &[Problem], saw_all: bool) -> String {
+fn counts(problems: &[Problem], saw_all: bool) -> String {
     if problems.is_empty() {
         return if saw_all { "Nothing is stuck" } else { "Nothing that could be read is stuck" }.into();
     }

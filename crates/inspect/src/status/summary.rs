@@ -6,13 +6,13 @@ use std::{
 };
 
 use diskmoor_api::Role;
-use diskmoor_core::report::{AccessState, Throttling};
+use diskmoor_core::objects::{AccessState, Throttling};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
     diagnosis::Diagnosis,
-    facts::{Claim, Disk, Facts, Pod, Steward},
+    facts::{Claim, Disk, Facts, ManagedBy, Pod},
     finding::{Finding, Kind, Object, Verdict},
 };
 
@@ -23,7 +23,7 @@ pub struct Summary {
     pub state: State,
 }
 
-/// In each list, what is the most pressing comes first.
+/// What `status` shows. In each list, what is the most pressing comes first.
 #[derive(PartialEq, Serialize)]
 pub struct State {
     pub controllers: Vec<Controller>,
@@ -37,7 +37,7 @@ pub struct State {
 #[serde(rename_all = "camelCase")]
 pub struct Controller {
     pub driver: String,
-    pub state: Presence,
+    pub state: ControllerState,
     pub leader: Option<String>,
     pub version: Option<String>,
     pub cloud: Option<String>,
@@ -46,19 +46,19 @@ pub struct Controller {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
-pub enum Presence {
+pub enum ControllerState {
     Running,
     Stopped,
     /// Another attacher has taken its place.
     Replaced,
-    /// It takes no Lease, or the caller may not read that.
+    /// The controller takes no Lease, or the caller may not read that.
     Unknown,
 }
 
 #[derive(PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DiskRow {
-    /// Its claim, else its PersistentVolume, else itself.
+    /// What the disk is shown as: its claim, else its PersistentVolume, else itself.
     pub object: Object,
     pub driver: String,
     pub handle: String,
@@ -74,7 +74,7 @@ pub struct DiskRow {
 pub struct NodeRow {
     pub name: String,
     pub driver: String,
-    /// `None` if the Node is gone, or could not be read.
+    /// Whether the Node is Ready, or `None` if it is gone or could not be read.
     pub ready: Option<bool>,
     pub fenced: bool,
     pub slots: Option<usize>,
@@ -94,7 +94,8 @@ pub struct Problem {
 }
 
 impl Summary {
-    /// With a `namespace`, only its disks, and the nodes and controllers that they involve.
+    /// Sums the cluster up. With a `namespace`, that is only its disks, and the nodes and controllers that they
+    /// involve.
     pub fn new(diagnosis: &Diagnosis, namespace: Option<&str>, notes: Vec<String>) -> Self {
         let facts = diagnosis.facts;
         let in_scope = |object: &Object| namespace.is_none() || object.namespace.as_deref() == namespace;
@@ -205,11 +206,11 @@ impl Controller {
         let (last, current) = (leader.and_then(|it| it.report.as_ref()), leader.and_then(|it| it.current_report()));
         Self {
             driver: driver.into(),
-            state: match facts.steward(driver) {
-                Steward::Running(_) => Presence::Running,
-                Steward::Stopped(_) => Presence::Stopped,
-                Steward::Other => Presence::Replaced,
-                Steward::Unelected | Steward::Unknown => Presence::Unknown,
+            state: match facts.managed_by(driver) {
+                ManagedBy::Running(_) => ControllerState::Running,
+                ManagedBy::Stopped(_) => ControllerState::Stopped,
+                ManagedBy::Other => ControllerState::Replaced,
+                ManagedBy::Unelected | ManagedBy::Unknown => ControllerState::Unknown,
             },
             leader: leader.and_then(|leader| leader.holder.clone()),
             version: last.map(|report| report.version.clone()),
@@ -223,7 +224,7 @@ impl Controller {
 impl DiskRow {
     fn new(facts: &Facts, disk: &Disk, worst: Option<&Finding>) -> Self {
         let nodes = |role| disk.nodes_as(role).into_iter().map(String::from).collect();
-        let may_be_used = !disk.view.attachments.is_empty() || !facts.saw(Kind::VolumeAttachment);
+        let may_be_used = !disk.view.volume_attachments.is_empty() || !facts.saw(Kind::VolumeAttachment);
         let unseen = may_be_used && disk.view.records.is_empty() && !facts.saw(Kind::AzVolumeAttachment);
         Self {
             object: disk.object(),
@@ -239,15 +240,15 @@ impl DiskRow {
 }
 
 impl NodeRow {
-    /// `None` if the node has nothing to do with the driver.
+    /// The node's row, or `None` if the node has nothing to do with the driver.
     fn new(facts: &Facts, name: &str, driver: &str, disks: &[&Disk]) -> Option<Self> {
         let node = facts.nodes.get(name);
         let slots = node.and_then(|node| node.drivers.as_ref()?.get(driver));
         let disks = || disks.iter().filter(|disk| disk.driver == driver);
         let holding = |role| disks().filter(|disk| disk.nodes_as(role).contains(&name)).count();
         let has_slot = |disk: &&&Disk| match disk.view.record_on(name) {
-            Some(record) => record.acting().is_some(),
-            None => disk.view.attachments_on(name).any(|attachment| attachment.attached),
+            Some(record) => record.effective_role().is_some(),
+            None => disk.view.volume_attachments_on(name).any(|attachment| attachment.attached),
         };
         (slots.is_some() || disks().next().is_some()).then(|| Self {
             name: name.into(),

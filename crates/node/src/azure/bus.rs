@@ -7,11 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use diskmoor_core::ids::Lun;
+use diskmoor_types::Lun;
 
 use crate::{
     error::{Error, Result},
-    platform::Host,
+    platform::HostPaths,
     sysfs::{attribute, entries, file_name},
 };
 
@@ -24,15 +24,15 @@ const REMOTE_NVME_MODEL: &str = "MSFT NVMe Accelerator v1.0";
 const FIRST_DATA_NAMESPACE: u32 = 2;
 
 /// A disk that the kernel shows.
-struct Seen {
+struct KernelDisk {
     name: String,
     /// None for one that is not a data disk.
     lun: Option<Lun>,
     works: bool,
 }
 
-pub fn find(host: &Host, lun: Lun) -> Result<PathBuf> {
-    let seen: Vec<Seen> = scsi_disks(&host.sys).chain(nvme_disks(&host.sys)).collect();
+pub fn find(host: &HostPaths, lun: Lun) -> Result<PathBuf> {
+    let seen: Vec<KernelDisk> = scsi_disks(&host.sys).chain(nvme_disks(&host.sys)).collect();
     let names: Vec<&str> =
         seen.iter().filter(|disk| disk.works && disk.lun == Some(lun)).map(|disk| &*disk.name).collect();
     let device = match names[..] {
@@ -48,12 +48,12 @@ pub fn find(host: &Host, lun: Lun) -> Result<PathBuf> {
 }
 
 /// The SCSI data disks at the LUN, working or not.
-pub fn scsi_at(host: &Host, lun: Lun) -> Vec<PathBuf> {
+pub fn scsi_at(host: &HostPaths, lun: Lun) -> Vec<PathBuf> {
     let there = scsi_disks(&host.sys).filter(|disk| disk.lun == Some(lun));
     there.filter_map(|disk| fs::canonicalize(host.dev.join(disk.name)).ok()).collect()
 }
 
-fn scsi_disks(sys: &Path) -> impl Iterator<Item = Seen> {
+fn scsi_disks(sys: &Path) -> impl Iterator<Item = KernelDisk> {
     entries(sys.join("bus/scsi/devices")).filter_map(|entry| {
         let name = file_name(&entries(entry.join("block")).next()?)?;
         let real = fs::canonicalize(&entry).ok()?;
@@ -64,11 +64,11 @@ fn scsi_disks(sys: &Path) -> impl Iterator<Item = Seen> {
         let works = attribute(&real, "state").is_none_or(|state| state == "running");
         // The entry is named host:channel:target:lun.
         let lun = file_name(&entry)?.rsplit(':').next()?.parse().ok().map(Lun::new);
-        Some(Seen { name, lun: lun.filter(|_| is_data), works })
+        Some(KernelDisk { name, lun: lun.filter(|_| is_data), works })
     })
 }
 
-fn nvme_disks(sys: &Path) -> impl Iterator<Item = Seen> {
+fn nvme_disks(sys: &Path) -> impl Iterator<Item = KernelDisk> {
     // With multipath on, each namespace also has a hidden entry for its path, with no device node.
     let visible = entries(sys.join("block")).filter(|entry| attribute(entry, "hidden").as_deref() != Some("1"));
     visible.filter_map(|entry| {
@@ -80,6 +80,6 @@ fn nvme_disks(sys: &Path) -> impl Iterator<Item = Seen> {
             return None;
         }
         let lun = namespace.checked_sub(FIRST_DATA_NAMESPACE).and_then(|lun| lun.try_into().ok()).map(Lun::new);
-        Some(Seen { name: file_name(&entry)?, lun: lun.filter(|_| is_remote), works: true })
+        Some(KernelDisk { name: file_name(&entry)?, lun: lun.filter(|_| is_remote), works: true })
     })
 }

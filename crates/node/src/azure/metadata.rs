@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use diskmoor_core::ids::Lun;
+use diskmoor_types::Lun;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::{
@@ -13,7 +13,7 @@ use url::Url;
 
 use crate::{
     error::{Error, Result},
-    metadata,
+    metadata::{self, MetadataError},
 };
 
 const SPACING: Duration = Duration::from_millis(250);
@@ -27,7 +27,7 @@ struct Instance {
 #[serde(rename_all = "camelCase")]
 pub struct Compute {
     pub location: String,
-    /// Empty for a VM outside any zone.
+    /// The VM's zone, which is empty if it is in none.
     #[serde(default)]
     pub zone: String,
     #[serde(default)]
@@ -48,7 +48,7 @@ impl Compute {
 
 struct Reading {
     started: Instant,
-    outcome: Result<Arc<Compute>, String>,
+    outcome: Result<Arc<Compute>, MetadataError>,
 }
 
 pub struct Metadata {
@@ -70,19 +70,19 @@ impl Metadata {
         let mut latest = self.latest.lock().await;
         if let Some(reading) = &*latest {
             if reading.started > asked {
-                return reading.outcome.clone().map_err(Error::Metadata);
+                return reading.outcome.clone().map_err(|cause| Error::Metadata(cause.to_string()));
             }
             sleep_until(reading.started + SPACING).await;
         }
         let started = Instant::now();
         let outcome = self.fetch().await.map(Arc::new);
-        latest.insert(Reading { started, outcome }).outcome.clone().map_err(Error::Metadata)
+        latest.insert(Reading { started, outcome }).outcome.clone().map_err(|cause| Error::Metadata(cause.to_string()))
     }
 
-    async fn fetch(&self) -> Result<Compute, String> {
+    async fn fetch(&self) -> Result<Compute, MetadataError> {
         let body = metadata::fetch(self.client.get(&self.url).header("Metadata", "true")).await?;
         // The parser's message is left out: it can quote the document, which holds the VM's user data.
         let instance = serde_json::from_slice::<Instance>(&body);
-        instance.map(|instance| instance.compute).map_err(|_| "its answer does not describe a VM".into())
+        instance.map(|instance| instance.compute).map_err(|_| MetadataError::NotAVm)
     }
 }

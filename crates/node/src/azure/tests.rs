@@ -24,16 +24,16 @@ const DATA_CONTROLLER: &str = "f8b3781b";
 const REMOTE: &str = "MSFT NVMe Accelerator v1.0";
 
 struct Tree {
-    host: Host,
+    host: HostPaths,
     _dir: TempDir,
 }
 
 impl Tree {
-    /// With an OS disk and a temporary disk at LUNs 0 and 1 of their own SCSI controller.
+    /// A VM with an OS disk and a temporary disk at LUNs 0 and 1 of their own SCSI controller.
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let root = dir.path().canonicalize().unwrap();
-        let tree = Self { host: Host { dev: root.join("dev"), sys: root.join("sys") }, _dir: dir };
+        let tree = Self { host: HostPaths { dev: root.join("dev"), sys: root.join("sys") }, _dir: dir };
         tree.scsi(OS_CONTROLLER, "0:0:0:0", "sda");
         tree.scsi(OS_CONTROLLER, "0:0:0:1", "sdb");
         tree
@@ -91,7 +91,7 @@ struct Vm {
 }
 
 impl Vm {
-    async fn new(patience: Duration) -> Self {
+    async fn new(wait_timeout: Duration) -> Self {
         #[expect(deprecated, reason = "the binary uses ring too")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let compute = watch::Sender::new(json!({"location": "WestEurope", "zone": "", "vmSize": "Standard_D4s_v5"}));
@@ -107,7 +107,7 @@ impl Vm {
         let endpoint = format!("http://{}/vm", listener.local_addr().unwrap()).parse().unwrap();
         tokio::spawn(axum::serve(listener, Router::new().route("/vm/metadata/instance", get(answer))).into_future());
         let tree = Tree::new();
-        let azure = Azure { patience, ..Azure::new(tree.host.clone(), &endpoint).unwrap() };
+        let azure = Azure { wait_timeout, ..Azure::new(tree.host.clone(), &endpoint).unwrap() };
         Self { tree, azure, compute, requests }
     }
 
@@ -127,7 +127,7 @@ impl Vm {
 }
 
 async fn until(holds: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting");
         sleep(Duration::from_millis(10)).await;
@@ -188,7 +188,7 @@ fn of_two_devices_at_one_lun_neither_is_chosen() {
 
 #[tokio::test]
 async fn both_buses_are_rescanned_until_the_device_appears() {
-    let vm = Vm::new(PATIENCE).await;
+    let vm = Vm::new(WAIT_TIMEOUT).await;
     vm.list(2, OURS);
     let [scsi, nvme] =
         ["class/scsi_host/host1/scan", "class/nvme/nvme0/rescan_controller"].map(|file| vm.tree.host.sys.join(file));
@@ -205,7 +205,7 @@ async fn both_buses_are_rescanned_until_the_device_appears() {
 
 #[tokio::test]
 async fn metadata_that_lags_behind_the_attach_is_waited_for() {
-    let vm = Vm::new(PATIENCE * 8).await;
+    let vm = Vm::new(WAIT_TIMEOUT * 8).await;
     vm.tree.scsi(DATA_CONTROLLER, "1:0:0:2", "sdc");
     vm.list(2, THEIRS);
     let azure = async {
@@ -227,24 +227,24 @@ async fn a_device_is_never_returned_without_the_metadata_naming_this_disk_at_its
     assert!(matches!(vm.device("2").await, Err(Error::OtherDisk { .. })));
     vm.compute.send_replace(json!("no VM"));
     assert!(matches!(vm.device("2").await, Err(Error::Metadata(_))));
-    assert!(matches!(vm.azure.machine().await, Err(Error::Metadata(_))));
+    assert!(matches!(vm.azure.node_info().await, Err(Error::Metadata(_))));
 }
 
 #[tokio::test]
 async fn sixteen_calls_at_once_share_their_reads_of_the_metadata() {
-    let vm = Vm::new(PATIENCE).await;
-    futures::future::try_join_all((0..16).map(|_| vm.azure.machine())).await.unwrap();
+    let vm = Vm::new(WAIT_TIMEOUT).await;
+    futures::future::try_join_all((0..16).map(|_| vm.azure.node_info())).await.unwrap();
     assert!(vm.requests() <= 2, "{}", vm.requests());
 }
 
 #[tokio::test]
 async fn the_topology_has_an_empty_zone_outside_zones_and_both_keys_in_one() {
-    let vm = Vm::new(PATIENCE).await;
+    let vm = Vm::new(WAIT_TIMEOUT).await;
     let topology = [(DRIVER_ZONE_KEY.into(), String::new())].into();
-    assert_eq!(vm.azure.machine().await.unwrap(), Machine { id: None, topology, slots: 8 });
+    assert_eq!(vm.azure.node_info().await.unwrap(), NodeInfo { id: None, topology, slots: 8 });
     vm.compute.send_modify(|compute| compute["zone"] = json!("2"));
     assert_eq!(
-        json!(vm.azure.machine().await.unwrap().topology),
+        json!(vm.azure.node_info().await.unwrap().topology),
         json!({"topology.disk.csi.azure.com/zone": "westeurope-2", "topology.kubernetes.io/zone": "westeurope-2"})
     );
 }

@@ -2,10 +2,14 @@
 //!
 //! It is not mounted: the node's kernel may lack the filesystem, and a crash would leave the mount behind.
 
-use std::{fs, fs::File, os::unix::fs::FileExt};
+use std::{
+    fs::{self, File},
+    os::unix::fs::FileExt,
+    path::PathBuf,
+};
 
 use super::serial;
-use crate::{metadata::MAX_BYTES, platform::Host};
+use crate::{metadata::MAX_BYTES, platform::HostPaths};
 
 const SECTOR: usize = 2048;
 /// The volume descriptors follow a system area. There are a handful.
@@ -16,16 +20,31 @@ const ESCAPES_AT: usize = 88;
 const ROOT_RECORD_AT: usize = 156;
 const NAME_AT: usize = 33;
 
-/// The error is a clause on why not.
-pub fn read(host: &Host, path: &str) -> Result<Vec<u8>, String> {
+/// Why the config drive cannot be used, as a clause.
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigDriveError {
+    #[error("there is none")]
+    Missing,
+    #[error("{}, which has its label, is a Cinder volume", .0.display())]
+    IsVolume(PathBuf),
+    #[error("{} cannot be opened: {}", .0.display(), .1)]
+    Unopenable(PathBuf, std::io::Error),
+    #[error("{} is no ISO 9660 image with {}", .0.display(), .1)]
+    LacksFile(PathBuf, String),
+    #[error("it does not describe a server")]
+    NotAServer,
+}
+
+/// The contents of the file at `path` on the config drive.
+pub fn read(host: &HostPaths, path: &str) -> Result<Vec<u8>, ConfigDriveError> {
     let labels = ["config-2", "CONFIG-2"].map(|label| host.dev.join("disk/by-label").join(label));
-    let device = labels.iter().find_map(|link| fs::canonicalize(link).ok()).ok_or("there is none")?;
+    let device = labels.iter().find_map(|link| fs::canonicalize(link).ok()).ok_or(ConfigDriveError::Missing)?;
     // A pod can give its own volume that label, and must not choose who the node is.
     if serial::is_volume(host, &device) {
-        return Err(format!("{}, which has its label, is a Cinder volume", device.display()));
+        return Err(ConfigDriveError::IsVolume(device));
     }
-    let image = File::open(&device).map_err(|error| format!("{} cannot be opened: {error}", device.display()))?;
-    extract(&image, path).ok_or_else(|| format!("{} is no ISO 9660 image with {path}", device.display()))
+    let image = File::open(&device).map_err(|error| ConfigDriveError::Unopenable(device.clone(), error))?;
+    extract(&image, path).ok_or_else(|| ConfigDriveError::LacksFile(device, path.into()))
 }
 
 fn extract(image: &File, path: &str) -> Option<Vec<u8>> {
@@ -49,7 +68,7 @@ fn records(folder: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// In UCS-2, and perhaps with a version after a semicolon.
+/// The name in a directory record, which is in UCS-2, perhaps with a version after a semicolon.
 fn name(record: &[u8]) -> Option<String> {
     let (units, _) = record.get(NAME_AT..NAME_AT + usize::from(record[NAME_AT - 1]))?.as_chunks();
     let name = String::from_utf16(&Vec::from_iter(units.iter().copied().map(u16::from_be_bytes))).ok()?;

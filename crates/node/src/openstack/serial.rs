@@ -8,12 +8,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 
 use crate::{
-    device::poke,
+    device::write_sysfs,
     error::{Error, Result},
-    platform::Host,
+    platform::HostPaths,
     sysfs::{attribute, entries, file_name},
 };
 
@@ -25,7 +25,7 @@ pub fn is_id(text: &str) -> bool {
 }
 
 /// `volume` has to be an id.
-pub fn find(host: &Host, volume: &DiskId) -> Result<PathBuf> {
+pub fn find(host: &HostPaths, volume: &DiskId) -> Result<PathBuf> {
     let (id, blocks) = (volume.as_str(), host.sys.join("block"));
     // ESXi puts the id in the world wide name.
     let wwn = id.replace('-', "");
@@ -37,7 +37,7 @@ pub fn find(host: &Host, volume: &DiskId) -> Result<PathBuf> {
         |block: &Path| attribute(block, "device/state").is_none_or(|state| state == "running" || state == "live");
     // A SCSI disk's serial is cached, and another volume may have taken its place on the bus unnoticed.
     let still_is = |block: &Path| {
-        poke(&block.join("device/rescan"), "1");
+        write_sysfs(&block.join("device/rescan"), "1");
         is_it(block)
     };
     let shown = entries(blocks.clone()).filter(|block| works(block) && is_it(block) && still_is(block));
@@ -60,7 +60,7 @@ pub fn find(host: &Host, volume: &DiskId) -> Result<PathBuf> {
 }
 
 /// Whether the device is a Cinder volume, whose content is its user's.
-pub fn is_volume(host: &Host, device: &Path) -> bool {
+pub fn is_volume(host: &HostPaths, device: &Path) -> bool {
     let Some(name) = file_name(device) else { return false };
     let partition_of = |block: &PathBuf| block.join(&name).join("partition").exists();
     let block = entries(host.sys.join("block")).find(partition_of).unwrap_or(host.sys.join("block").join(&name));
@@ -75,7 +75,7 @@ fn is_nameless(block: &Path) -> bool {
         && attribute(block, "device/wwid").is_none_or(|wwid| !wwid.starts_with("naa."))
 }
 
-/// Of a virtio, an NVMe or a SCSI disk.
+/// The serial number of a virtio, an NVMe or a SCSI disk.
 fn serial(block: &Path) -> Option<String> {
     // The page begins with four bytes of header.
     let page = || Some(String::from_utf8_lossy(fs::read(block.join("device/vpd_pg80")).ok()?.get(4..)?).into_owned());

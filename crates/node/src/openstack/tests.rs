@@ -42,8 +42,11 @@ impl Guest {
         tokio::spawn(axum::serve(listener, routes).into_future());
         let dir = tempfile::tempdir().unwrap();
         let root = dir.path().canonicalize().unwrap();
-        let host = Host { dev: root.join("dev"), sys: root.join("sys") };
-        Self { _dir: dir, platform: OpenStack { patience: Duration::ZERO, ..OpenStack::new(host, &endpoint).unwrap() } }
+        let host = HostPaths { dev: root.join("dev"), sys: root.join("sys") };
+        Self {
+            _dir: dir,
+            platform: OpenStack { wait_timeout: Duration::ZERO, ..OpenStack::new(host, &endpoint).unwrap() },
+        }
     }
 
     /// A device, and one of its files in sysfs.
@@ -60,14 +63,14 @@ impl Guest {
         self
     }
 
-    /// With the name that Nova reported, as the upstream driver leaves it in the publish context.
+    /// Finds the device, given the name that Nova reported, as the upstream driver leaves it in the publish context.
     async fn find(&self) -> Result<String> {
         let (disk, context) = (self.platform.disk_id(&OURS.to_uppercase()), [("DevicePath".into(), "/dev/vdd".into())]);
         Ok(sysfs::file_name(&self.platform.device(&disk, &context.into()).await?).unwrap())
     }
 
     async fn id(&self) -> String {
-        self.platform.machine().await.unwrap().id.unwrap()
+        self.platform.node_info().await.unwrap().id.unwrap()
     }
 }
 
@@ -117,7 +120,7 @@ async fn a_stale_link_a_dead_device_and_twins_are_not_used() {
 #[tokio::test]
 async fn a_device_that_appears_after_a_rescan_is_found() {
     let mut guest = Guest::new().await;
-    guest.platform.patience = PATIENCE;
+    guest.platform.wait_timeout = WAIT_TIMEOUT;
     let scan = guest.platform.host.sys.join("class/scsi_host/host0/scan");
     write(&scan, "");
     let plug = async {
@@ -130,7 +133,7 @@ async fn a_device_that_appears_after_a_rescan_is_found() {
     assert_eq!(tokio::select! { found = guest.find() => found.unwrap(), never = plug => never }, "sdc");
 }
 
-/// Only what a reader of the Joliet tree needs: a descriptor in sector 17, three folders and the file.
+/// An image with only what a reader of the Joliet tree needs: a descriptor in sector 17, three folders and the file.
 fn image(document: &str) -> Vec<u8> {
     let record = |name: &str, sector: u32, length: usize| {
         let name: Vec<u8> = name.encode_utf16().flat_map(u16::to_be_bytes).collect();
@@ -158,8 +161,8 @@ async fn the_identity_is_from_the_config_drive_and_otherwise_from_the_metadata_s
     let guest = Guest::new().await;
     let topology = [("topology.cinder.csi.openstack.org/zone".into(), "az-1".into())].into();
     assert_eq!(
-        guest.platform.machine().await.unwrap(),
-        Machine { id: Some(FROM_SERVICE.into()), topology, slots: 256 }
+        guest.platform.node_info().await.unwrap(),
+        NodeInfo { id: Some(FROM_SERVICE.into()), topology, slots: 256 }
     );
 
     let (drive, image) = (guest.platform.host.dev.join("vdb"), image(&document(ON_DRIVE)));
@@ -177,6 +180,6 @@ async fn the_identity_is_from_the_config_drive_and_otherwise_from_the_metadata_s
 
 #[tokio::test]
 async fn a_document_that_is_no_servers_is_refused_and_not_quoted() {
-    let error = Guest::served(document("hunter2")).await.platform.machine().await.unwrap_err().to_string();
+    let error = Guest::served(document("hunter2")).await.platform.node_info().await.unwrap_err().to_string();
     assert!(error.contains("does not describe a server") && !error.contains("hunter2"), "{error}");
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tracing::warn;
 
 use super::{Volumes, stage::part};
@@ -10,7 +10,7 @@ use crate::{
     device::Device,
     error::{Error, Result},
     mounts::{self, Table},
-    request::{Access, Terms},
+    request::{Access, PublishMode},
 };
 
 impl Volumes {
@@ -20,9 +20,9 @@ impl Volumes {
         access: Access,
         staging: &Path,
         target: &Path,
-        terms: Terms,
+        publish_mode: PublishMode,
     ) -> Result<()> {
-        let publish = self.in_new_epoch(disk, || self.try_publish(disk, &access, staging, target, terms));
+        let publish = self.in_new_epoch(disk, || self.try_publish(disk, &access, staging, target, publish_mode));
         let is_clear = || mounts::is_clear(target) && mounts::is_clear(&mounts::step_to(target));
         publish.await.map_err(|error| match matches!(error, Error::Conflict { .. }) || is_clear() {
             true => error,
@@ -36,12 +36,12 @@ impl Volumes {
         access: &Access,
         staging: &Path,
         target: &Path,
-        Terms { read_only, alone }: Terms,
+        PublishMode { read_only, alone }: PublishMode,
     ) -> Result<()> {
         // The kubelet does not stage again what the plugin has unmounted at the controller's request.
         if let Access::Files(files) = access
             && mounts::is_clear(staging)
-            && (self.ledger.get(disk)?.is_some() || self.released.get(disk)?.is_some())
+            && (self.staged_volumes.get(disk)?.is_some() || self.released.get(disk)?.is_some())
         {
             self.stage_files(disk, files, staging).await?;
         }
@@ -51,22 +51,22 @@ impl Volumes {
         match access {
             Access::Files(files) => {
                 let device = part(&whole, files)?;
-                let holding = grant.holding(disk, &device, Some(staging));
+                let staged_volume = grant.staged_volume(disk, &device, Some(staging));
                 let is_staged = Table::read()?.at(staging).is_some_and(|it| it.device.number == device.number);
-                if !is_staged || self.is_stale(disk, &holding)? {
+                if !is_staged || self.is_stale(disk, &staged_volume)? {
                     return Err(Error::NotStaged(staging.into()));
                 }
                 if alone {
                     self.check_alone(&device, staging, target)?;
                 }
-                self.hold(&grant, &holding).await?;
+                self.hold(&grant, &staged_volume).await?;
                 publish_files(&device, staging, target, read_only || files.options.read_only()).await
             }
             Access::Block { read_only: by_mode } => {
                 if alone {
                     self.check_alone(&whole, staging, target)?;
                 }
-                self.hold(&grant, &grant.holding(disk, &whole, None)).await?;
+                self.hold(&grant, &grant.staged_volume(disk, &whole, None)).await?;
                 whole.refresh_size(&self.host).await;
                 publish_block(&whole, target, read_only || *by_mode).await
             }

@@ -6,41 +6,43 @@ use std::{
 };
 
 use diskmoor_api::ReleaseRequest;
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tracing::warn;
 
 use super::Volumes;
 use crate::{
     device::{Device, Number},
     error::{Error, Result},
-    holding::Holding,
     loop_devices,
     mounts::{self, Table, is_apart},
     processes::{self, Use},
+    staged_volume::StagedVolume,
     tool::blocking,
 };
 
 /// Short, because the controller waits only a few seconds for the reply.
-const PATIENCE: Duration = Duration::from_millis(500);
+const WAIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Volumes {
-    /// Stores the request's epoch as released, or fails with what has the disk. The caller has the disk's turn.
+    /// Stores the request's epoch as released, or fails with what has the disk. The caller has the disk's lock.
     pub async fn release(&self, disk: &DiskId, request: &ReleaseRequest) -> Result<()> {
-        let holding = self.ledger.get(disk)?;
-        let device = match &holding {
-            Some(holding) if holding.epoch() > request.epoch => return Err(Error::LaterEpoch(holding.epoch())),
-            Some(holding) => {
-                if let Some(path) = self.published_at(holding)?.pop() {
+        let staged_volume = self.staged_volumes.get(disk)?;
+        let device = match &staged_volume {
+            Some(staged_volume) if staged_volume.epoch() > request.epoch => {
+                return Err(Error::LaterEpoch(staged_volume.epoch()));
+            }
+            Some(staged_volume) => {
+                if let Some(path) = self.published_at(staged_volume)?.pop() {
                     return Err(Error::Published(path));
                 }
                 let unmounted = async {
-                    self.remove_leftovers(holding).await?;
-                    holding.wait_until_released(PATIENCE).await
+                    self.remove_leftovers(staged_volume).await?;
+                    staged_volume.wait_until_released(WAIT_TIMEOUT).await
                 };
                 if let Err(error) = unmounted.await {
-                    return Err(name_user(holding, error).await);
+                    return Err(name_user(staged_volume, error).await);
                 }
-                holding.is_present().then(|| holding.device.clone())
+                staged_volume.is_present().then(|| staged_volume.device.clone())
             }
             None => None,
         };
@@ -51,38 +53,38 @@ impl Volumes {
         };
         if let Some(device) = device {
             check_unused(&device).await?;
-            if holding.as_ref().is_none_or(|holding| holding.staging.is_none()) {
+            if staged_volume.as_ref().is_none_or(|staged_volume| staged_volume.staging.is_none()) {
                 device.flush().await?;
             }
         }
         self.store_released(disk, request.epoch).await?;
-        if let Some(holding) = holding {
-            self.forget(&holding).await?;
+        if let Some(staged_volume) = staged_volume {
+            self.forget(&staged_volume).await?;
         }
         self.unstaged.send_replace(());
         Ok(())
     }
 
     /// The mounts through which pods have the volume.
-    pub fn published_at(&self, holding: &Holding) -> Result<Vec<PathBuf>> {
+    pub fn published_at(&self, staged_volume: &StagedVolume) -> Result<Vec<PathBuf>> {
         let (kubelet, table) = (self.real_kubelet_dir()?, Table::read()?);
-        let is_a_pods = |path: &PathBuf| match &holding.staging {
+        let is_a_pods = |path: &PathBuf| match &staged_volume.staging {
             Some(staging) => is_apart(path, staging),
             None => !is_of_departed_pod(path, &kubelet),
         };
-        let paths = holding.mounts(&table).into_iter().map(|mount| mount.path.clone());
+        let paths = staged_volume.mounts(&table).into_iter().map(|mount| mount.path.clone());
         Ok(paths.filter(|path| path.starts_with(&kubelet)).filter(is_a_pods).collect())
     }
 
     /// Undoes what the kubelet has left of a volume that no pod has.
-    async fn remove_leftovers(&self, holding: &Holding) -> Result<()> {
-        if holding.staging.is_none() && holding.is_present() {
-            check_not_open(&holding.device, Use::Device).await?;
+    async fn remove_leftovers(&self, staged_volume: &StagedVolume) -> Result<()> {
+        if staged_volume.staging.is_none() && staged_volume.is_present() {
+            check_not_open(&staged_volume.device, Use::Device).await?;
         }
         let (kubelet, table) = (self.real_kubelet_dir()?, Table::read()?);
-        for mount in holding.mounts(&table).into_iter().rev().filter(|mount| mount.path.starts_with(&kubelet)) {
+        for mount in staged_volume.mounts(&table).into_iter().rev().filter(|mount| mount.path.starts_with(&kubelet)) {
             warn!("unmounting {}, which no pod has and the kubelet has left", mount.path.display());
-            if holding.staging.is_none() {
+            if staged_volume.staging.is_none() {
                 loop_devices::detach_all_on(&mount.path).await?;
             }
             mounts::clear(&mount.path).await?;
@@ -123,8 +125,8 @@ async fn check_not_open(device: &Device, way: fn(Number) -> Use) -> Result<()> {
 }
 
 /// The kernel says only that a filesystem is busy.
-async fn name_user(holding: &Holding, error: Error) -> Error {
-    let Device { path, number } = holding.device.clone();
+async fn name_user(staged_volume: &StagedVolume, error: Error) -> Error {
+    let Device { path, number } = staged_volume.device.clone();
     let user = blocking(move || processes::find(Use::Filesystem(number))).await;
     user.map_or(error, |user| Error::InUse { device: path, user: user.to_string() })
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use diskmoor_core::ids::DiskId;
 use diskmoor_csi::v1::{VolumeUsage, volume_usage::Unit};
+use diskmoor_types::DiskId;
 
 use super::Volumes;
 use crate::{
     error::{Error, Result},
-    holding::Holding,
     mounts::Table,
+    staged_volume::StagedVolume,
     tool::blocking,
 };
 
@@ -31,8 +31,9 @@ impl Volumes {
         }
         if let Some(filesystem) = filesystem {
             let grant = self.records.grant(disk).await?;
-            let is_stale = |it: Holding| !it.goes_on_as(&grant.holding(disk, &it.device, it.staging.as_deref()));
-            if self.ledger.get(disk)?.is_some_and(is_stale) {
+            let is_stale =
+                |it: StagedVolume| !it.goes_on_as(&grant.staged_volume(disk, &it.device, it.staging.as_deref()));
+            if self.staged_volumes.get(disk)?.is_some_and(is_stale) {
                 return Err(Error::NotStaged(path.into()));
             }
             // The pod's own mount may be read-only.

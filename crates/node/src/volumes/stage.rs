@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use diskmoor_api::Content;
-use diskmoor_core::ids::DiskId;
+use diskmoor_types::DiskId;
 use tracing::{info, warn};
 
 use super::Volumes;
@@ -28,10 +28,10 @@ impl Volumes {
         };
         let Err(error) = result else { return Ok(()) };
         // The epoch is not released, since the kubelet tries again.
-        let is_released = async || match self.ledger.get(disk)? {
-            Some(holding) if holding.staging.as_ref().is_none_or(|path| path == staging) => {
-                holding.check_released().await?;
-                self.forget(&holding).await
+        let is_released = async || match self.staged_volumes.get(disk)? {
+            Some(staged_volume) if staged_volume.staging.as_ref().is_none_or(|path| path == staging) => {
+                staged_volume.check_released().await?;
+                self.forget(&staged_volume).await
             }
             _ => Ok(()),
         };
@@ -44,7 +44,7 @@ impl Volumes {
     /// A raw device has nothing to mount, but the pod should hear now if it is not there.
     async fn stage_block(&self, disk: &DiskId) -> Result<()> {
         let (grant, device) = self.locate(disk).await?;
-        self.hold(&grant, &grant.holding(disk, &device, None)).await
+        self.hold(&grant, &grant.staged_volume(disk, &device, None)).await
     }
 
     pub(super) async fn stage_files(&self, disk: &DiskId, files: &Files, staging: &Path) -> Result<()> {
@@ -55,8 +55,8 @@ impl Volumes {
 
         if let Some(mount) = Table::read()?.at(staging) {
             if let Ok(device) = part(&whole, files)
-                && let holding = grant.holding(disk, &device, Some(staging))
-                && !self.is_stale(disk, &holding)?
+                && let staged_volume = grant.staged_volume(disk, &device, Some(staging))
+                && !self.is_stale(disk, &staged_volume)?
                 && mount.serves(&device).await
             {
                 let kind =
@@ -67,7 +67,7 @@ impl Volumes {
                     let difference = "with another filesystem type or read-only setting";
                     return Err(Error::Conflict { path: staging.into(), difference });
                 };
-                self.hold(&grant, &holding).await?;
+                self.hold(&grant, &staged_volume).await?;
                 self.open(&grant).await?;
                 fill(kind, &device, staging, read_only).await;
                 return Ok(());
@@ -83,7 +83,7 @@ impl Volumes {
         let device = part(&whole, files)?;
         // A second mount would share the first one's idea of the disk, however old that is.
         device.check_free().await?;
-        self.hold(&grant, &grant.holding(disk, &device, Some(staging))).await?;
+        self.hold(&grant, &grant.staged_volume(disk, &device, Some(staging))).await?;
         // The device may have been a Replica's. A read-only mount of a writable one would replay the journal.
         if whole != device && whole.is_read_only() {
             whole.set_read_only(false).await?;

@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(super) struct Wanted {
-    /// For the progress line.
+    /// What the progress line calls the download.
     pub(super) title: String,
     pub(super) packages: Vec<String>,
     pub(super) programs: Vec<&'static str>,

@@ -42,7 +42,7 @@ pub struct Binaries {
     pub api_server: PathBuf,
     pub controller_manager: PathBuf,
     pub scheduler: PathBuf,
-    /// For the user's convenience; the sandbox itself does not need it.
+    /// kubectl, for the user's convenience. The sandbox itself does not need it.
     pub kubectl: Option<PathBuf>,
     pub etcd_version: Version,
     pub kubernetes_version: Version,
@@ -157,7 +157,7 @@ impl Search {
     }
 }
 
-/// Held while installing. The kernel releases it if its holder dies.
+/// Takes the lock that is held while installing. The kernel releases it if its holder dies.
 async fn lock(cache: &Path, progress: Progress<'_>) -> Result<File> {
     let file =
         fs::create_dir_all(cache).and_then(|()| File::create(cache.join("install.lock"))).with_context(|| {

@@ -136,7 +136,7 @@ fn releases() -> Files {
     files.into_iter().map(|(path, body)| (path, (body.clone(), body.len()))).collect()
 }
 
-/// By hand, because a proper server will not send less than it announced.
+/// Serves the files without a library, because a proper server will not send less than it announced.
 async fn serve(listener: TcpListener, files: Arc<Mutex<Files>>, requests: Arc<Mutex<Vec<String>>>) {
     loop {
         let mut stream = BufReader::new(listener.accept().await.unwrap().0);

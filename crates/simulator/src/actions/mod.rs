@@ -1,9 +1,9 @@
-//! What happens during the storm. Each action gives `None` if there is nothing that it could be done to.
+//! What happens while faults are injected. Each action gives `None` if there is nothing that it could be done to.
 
 mod faults;
-mod mending;
 mod nodes;
 mod operator;
+mod repairs;
 mod restore;
 mod workload;
 
@@ -14,10 +14,10 @@ use crate::world::{Shared, World, trace};
 
 pub(crate) const FAULT: &str = "fault";
 
-/// Its name, its weight, and itself.
+/// An action's name, its weight, and what it does.
 type Action = (&'static str, u8, fn(&mut World, &Shared) -> Option<()>);
 
-/// Each with the chance that a seed has one of its actions.
+/// The groups of actions, each with the chance that a seed has one of its actions.
 const GROUPS: [(&str, f32, &[Action]); 5] = [
     ("workload", 0.7, workload::ACTIONS),
     ("operator", 0.25, operator::ACTIONS),
@@ -30,14 +30,15 @@ pub(crate) fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
     GROUPS.into_iter().flat_map(|(group, _, actions)| actions.iter().map(move |(name, ..)| (group, *name)))
 }
 
-pub(crate) struct Repertoire {
+pub(crate) struct ActionSet {
     /// One seed's actions, each as often as its weight says.
     actions: Vec<Action>,
-    /// Those that had nothing to act on. They get more chances, or the ones that need a rare state would hardly happen.
+    /// The actions that had nothing to act on. They get more chances, or the ones that need a rare state would hardly
+    /// happen.
     put_off: Vec<Action>,
 }
 
-impl Repertoire {
+impl ActionSet {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
         let all =
             GROUPS.into_iter().flat_map(|(_, chance, actions)| actions.iter().map(move |action| (chance, action)));
@@ -46,7 +47,7 @@ impl Repertoire {
         Self { actions, put_off: Vec::new() }
     }
 
-    /// Only the actions with these names.
+    /// The set that has only the actions with these names.
     pub(crate) fn of(names: &[&str]) -> Self {
         let all = GROUPS.into_iter().flat_map(|(.., actions)| actions);
         Self { actions: all.filter(|(name, ..)| names.contains(name)).copied().collect(), put_off: Vec::new() }
@@ -67,8 +68,8 @@ fn attempt(&(name, _, action): &Action, world: &mut World, shared: &Shared) -> b
     trace!(world, "== {name}");
     let done = action(world, shared).is_some();
     if done {
-        *world.tally.events.entry(name).or_default() += 1;
-        world.stirred.notify_one();
+        *world.coverage.events.entry(name).or_default() += 1;
+        world.changed.notify_one();
     } else if let Some(trace) = &mut world.trace {
         trace.truncate(length);
     }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 const STALE_SUFFIX: &str = "-stale";
-/// No request or answer about an earlier attachment is still acted on after this long.
+/// How long after an attachment a request or an answer about it may still be acted on.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(120);
 
 pub(super) const ACTIONS: &[Action] = &[
@@ -73,7 +73,7 @@ impl World {
             if std::mem::take(&mut kubelet.plugin.is_old)
                 | !std::mem::take(&mut kubelet.plugin.opened_by_hand).is_empty()
             {
-                self.stirred.notify_one();
+                self.changed.notify_one();
             }
         }
     }

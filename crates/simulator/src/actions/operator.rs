@@ -1,7 +1,8 @@
 //! Operators' edits, wise or not.
 
 use diskmoor_api::keys;
-use diskmoor_core::{ids::DiskId, names};
+use diskmoor_core::names;
+use diskmoor_types::DiskId;
 use serde_json::json;
 
 use super::Action;
@@ -39,8 +40,8 @@ pub(super) const ACTIONS: &[Action] = &[
     ("remove a record with its finalizer", 1, |world, _| world.erase_any(Kind::Record)),
     ("delete an AzVolume", 1, |world, _| world.delete_any(Kind::Volume)),
     ("remove an AzVolume with its finalizer", 1, |world, _| {
-        // An open order is the only trace of a disk that is being made.
-        let open = world.api.iter(Kind::Volume).any(|volume| volume.has_finalizer(names::ORDER_FINALIZER));
+        // The AzVolume of an open provisioning is the only trace of a disk that is being made.
+        let open = world.api.iter(Kind::Volume).any(|volume| volume.has_finalizer(names::PROVISIONING_FINALIZER));
         (!open).then(|| world.erase_any(Kind::Volume))?
     }),
     ("delete an AzDriverNode", 1, |world, _| world.delete_any(Kind::Report)),

@@ -19,7 +19,7 @@ pub(super) const ACTIONS: &[Action] = &[("etcd is restored to before a move", 1,
 const KEPT_KINDS: [Kind; 4] = [Kind::Pv, Kind::Claim, Kind::Snapshot, Kind::Content];
 
 impl World {
-    /// As the manual says: with every node up, and each kubelet reporting before a controller acts.
+    /// Restores etcd as the manual says: with every node up, and each kubelet reporting before a controller acts.
     fn restore(&mut self, backup: Backup) {
         let nodes = Vec::from_iter(self.kubelets.keys().cloned());
         if !self.loses_only_moves(&backup) || !nodes.iter().all(|node| self.is_responsive(node)) || self.on_the_way > 0
@@ -35,7 +35,7 @@ impl World {
         let stopped_at = self.now() + self.millis(0..30_000);
         for mount in self.kubelets.values_mut().flat_map(|kubelet| kubelet.mounts.values_mut()) {
             // The restored records may ask for a detach that was right at their time.
-            (mount.is_forfeit, mount.listed_by) = (true, None);
+            (mount.may_be_detached, mount.listed_by) = (true, None);
             mount.pod_ends_at = if pods.contains(&mount.pod) { mount.pod_ends_at } else { stopped_at };
         }
         nodes.iter().for_each(|node| self.run_kubelet(node));

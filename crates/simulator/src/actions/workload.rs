@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use diskmoor_api::keys;
-use diskmoor_core::{names, quantity};
+use diskmoor_core::names;
+use diskmoor_types::quantity;
 use serde_json::json;
 
 use super::Action;
@@ -77,10 +78,11 @@ impl World {
         Some(())
     }
 
-    /// As the cluster's snapshot-controller leaves it for the driver. The two objects have the same name.
+    /// Creates a VolumeSnapshot and its content, as the cluster's snapshot-controller leaves them for the driver. The
+    /// two objects have the same name.
     fn take_snapshot(&mut self) -> Option<()> {
         let claim = self.any(Kind::Claim).filter(|claim| !claim.is_deleting())?;
-        let (pv, name) = (self.pv_of(claim.name())?, format!("snap{}", self.tally.steps));
+        let (pv, name) = (self.pv_of(claim.name())?, format!("snap{}", self.coverage.steps));
         let request =
             json!({"metadata": {"name": name}, "spec": {}, "status": {"boundVolumeSnapshotContentName": name}});
         let request = self.create(Operator, Kind::Snapshot, request).ok()?;

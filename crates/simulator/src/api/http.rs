@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::{CONFLICT, Kind, NOT_FOUND, Namespace, Object, Refusal, object::ELECTIONS};
 use crate::{
-    weather::Fault,
+    fault_rates::Fault,
     world::{Actor, NAMESPACE, Shared, World, land_later},
 };
 

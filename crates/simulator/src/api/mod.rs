@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(Default)]
 pub(crate) struct Store {
-    /// No kind has objects in two namespaces.
+    /// The objects of each kind, by name. No kind has objects in two namespaces.
     objects: [BTreeMap<String, Arc<Object>>; Kind::ALL.len()],
     version: u64,
     /// How many objects have ever been created.
@@ -30,13 +30,14 @@ pub(crate) struct Store {
     compacted: u64,
     watches: Vec<Watch>,
     pub(crate) down_until: Duration,
-    /// While it is down, requests get no answer rather than a refusal, and old connections stay dead afterwards.
+    /// While the API server is down, requests get no answer rather than a refusal, and old connections stay dead
+    /// afterwards.
     pub(crate) hangs: bool,
     /// By kind, how far every watch is behind.
     pub(crate) lags: [Duration; Kind::ALL.len()],
-    /// As if the controller sent none.
+    /// The API server ignores resource versions, as if the controller sent none.
     pub(crate) ignores_versions: bool,
-    /// That of diskmoor's own objects.
+    /// The namespace of diskmoor's own objects.
     pub(crate) namespace: Namespace,
 }
 
@@ -73,7 +74,7 @@ impl Store {
         Backup { objects: self.objects.clone(), version: self.version }
     }
 
-    /// Without `bump_revision`, resource versions go backwards. The API server restarts.
+    /// Restores etcd. Without `bump_revision`, resource versions go backwards. The API server restarts.
     pub(crate) fn restore(&mut self, backup: Backup, bump_revision: bool) {
         self.objects = backup.objects;
         self.version = if bump_revision { self.version + 1_000_000 } else { backup.version };
@@ -162,7 +163,7 @@ impl World {
         self.delete_within(actor, kind, name, if kind == Kind::Pod { 30 } else { 0 })
     }
 
-    /// With time to go, the object stays until it is deleted again with none.
+    /// Deletes an object. With a grace period, it stays until it is deleted again with none.
     pub(crate) fn delete_within(&mut self, actor: Actor, kind: Kind, name: &str, seconds: u64) -> Option<Arc<Object>> {
         let stamp = self.stamp();
         let mark = |value: &mut Value| {

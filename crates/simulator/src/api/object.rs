@@ -90,7 +90,7 @@ impl Object {
         self.json.get_or_init(|| serde_json::to_vec(&self.value).unwrap_or_default().into())
     }
 
-    /// By a path with dots. Null if there is none.
+    /// The value at a path with dots, which is null if there is none.
     pub(crate) fn at(&self, path: &str) -> &Value {
         path.split('.').fold(&self.value, |value, key| &value[key])
     }
@@ -143,7 +143,7 @@ impl Object {
         self.condition("Ready").is_some_and(|ready| ready["status"] == "True")
     }
 
-    /// A record's.
+    /// The state, if the object is a record.
     pub(crate) fn state(&self) -> Option<State> {
         self.at("status.state").as_str().and_then(|_| State::deserialize(self.at("status.state")).ok())
     }
@@ -153,7 +153,7 @@ impl Object {
         self.at("spec.volume_id").as_str().unwrap_or_else(|| self.text("spec.csi.volumeHandle"))
     }
 
-    /// Whether a node plugin would stage the disk on this record's word.
+    /// Whether a node plugin would stage the disk going by this record.
     pub(crate) fn allows_staging(&self) -> bool {
         let sticky = self.has("status.detach") || self.has("status.fence") || self.has("status.contendedBy");
         self.text("status.state") == "Attached" && self.text("status.detail.role") == "Primary" && !sticky

@@ -34,10 +34,10 @@ impl Event {
 pub(super) struct Watch {
     process: usize,
     kind: Kind,
-    /// Each line with the time before which it does not arrive.
+    /// The watch's lines, each with the time before which it does not arrive.
     lines: mpsc::UnboundedSender<(Instant, Bytes)>,
     stalled_until: Instant,
-    /// It has been told that it has expired, or its connection is dead, and gets no more events.
+    /// The watch has been told that it has expired, or its connection is dead, and gets no more events.
     expired: bool,
 }
 
@@ -83,12 +83,13 @@ impl Store {
         self.watches.retain(|watch| watch.process != process);
     }
 
-    /// As when the API server's machine is lost: no client is told, and no event arrives any more.
+    /// Silences every watch, as when the API server's machine is lost: no client is told, and no event arrives any
+    /// more.
     pub(crate) fn silence_watches(&mut self) {
         self.watches.iter_mut().for_each(|watch| watch.expired = true);
     }
 
-    /// As when the API server restarts.
+    /// Ends every watch, as when the API server restarts.
     pub(crate) fn break_watches(&mut self) {
         self.watches.clear();
         self.events.clear();

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use diskmoor_api::keys;
-use diskmoor_core::{cloud::Update, names};
+use diskmoor_core::names;
+use diskmoor_types::Update;
 
 use super::Promise;
 use crate::{
@@ -28,9 +29,9 @@ impl World {
             let disk = detach.disk.as_str();
             let mount = self.kubelets.get(node).and_then(|kubelet| kubelet.mounts.get(disk));
             let key = (node.to_owned(), disk.to_owned());
-            let flaw = if disk == FOREIGN_DISK || node == OUTSIDER {
+            let defect = if disk == FOREIGN_DISK || node == OUTSIDER {
                 "which is none of our business"
-            } else if mount.is_some_and(|mount| mount.is_live && !mount.is_forfeit) {
+            } else if mount.is_some_and(|mount| mount.is_live && !mount.may_be_detached) {
                 "which has it mounted"
             } else if self.kubelets.get(node).is_some_and(|it| it.plugin.opened_by_hand.get(disk) == Some(&false)) {
                 "whose plugin finds it open"
@@ -39,18 +40,20 @@ impl World {
             } else {
                 continue;
             };
-            self.violate(Promise::NothingDestructiveOnACache, format!("{disk} is detached from {node}, {flaw}"));
+            self.violate(Promise::NothingDestructiveOnACache, format!("{disk} is detached from {node}, {defect}"));
         }
     }
 
     /// An update that `process` sent at `sent_at` has reached the VM. Only a controller that leads alone can keep a disk
     /// off a VM until then.
     pub(crate) fn check_landing(&mut self, node: &str, update: &Update, process: usize, sent_at: Duration) {
-        let Some(vm) = self.cloud.vms.get(node).filter(|_| self.processes.len() == 1 && self.leads(process)) else { return };
+        let Some(vm) = self.cloud.vms.get(node).filter(|_| self.processes.len() == 1 && self.leads(process)) else {
+            return;
+        };
         let is_pulled = |disk: &&str| {
             let mount = self.kubelets.get(node).and_then(|kubelet| kubelet.mounts.get(*disk));
             let has_returned = self.history.changed.get(&(vm.unique_id.clone(), (*disk).into())) > Some(&sent_at);
-            has_returned && mount.is_some_and(|mount| mount.is_live && !mount.is_forfeit)
+            has_returned && mount.is_some_and(|mount| mount.is_live && !mount.may_be_detached)
         };
         if let Some(disk) = update.detach.iter().map(|detach| detach.disk.as_str()).find(is_pulled) {
             let detail = format!("a late request detaches {disk} from {node}, which has it mounted again");
@@ -67,7 +70,7 @@ impl World {
         }
     }
 
-    /// Only one leader can keep a disk's operations apart.
+    /// Checks that a resize races no attach or detach. Only a single leader can keep a disk's operations apart.
     pub(crate) fn check_resize(&mut self, disk: &str) {
         let filling = self.api.iter(Kind::Content).any(|content| {
             let snapshot =
@@ -83,10 +86,10 @@ impl World {
         }
     }
 
-    /// Of a disk or a snapshot.
+    /// Checks the deletion of a disk or a snapshot.
     pub(crate) fn check_deletion(&mut self, handle: &str) {
         let history = &self.history;
-        if handle == FOREIGN_DISK || (history.owned.contains(handle) && !history.condemned.contains(handle)) {
+        if handle == FOREIGN_DISK || (history.owned.contains(handle) && !history.pending_deletion.contains(handle)) {
             self.violate(
                 Promise::NothingDestructiveOnACache,
                 format!("{handle} is deleted, and nobody asked for that"),
@@ -100,16 +103,17 @@ impl World {
         let mut kubelets = std::mem::take(&mut self.kubelets);
         for (node, kubelet) in &mut kubelets {
             // A disk that was opened by hand is safe only as a dangling one, and only where a plugin can be asked.
-            for (disk, is_forfeit) in &mut kubelet.plugin.opened_by_hand {
+            for (disk, may_be_detached) in &mut kubelet.plugin.opened_by_hand {
                 let can_ask = self.api.get(Kind::Node, node).is_some_and(|it| it.is_ready())
                     && self.api.get(Kind::CsiNode, node).is_some()
                     && self.api.get(Kind::Report, node).is_some_and(|it| it.has("status.reportsDisksSince"));
                 let is_cleanup = |it: &Object| it.note(keys::DETACH_REQUEST) == Some(names::CLEANUP_REQUESTER);
                 let mut records =
                     self.api.iter(Kind::Record).filter(|it| (vm_of(it.node()), it.disk()) == (node, disk));
-                *is_forfeit |= !can_ask || records.any(|it| !is_cleanup(it));
+                *may_be_detached |= !can_ask || records.any(|it| !is_cleanup(it));
             }
-            for (disk, mount) in kubelet.mounts.iter_mut().filter(|(_, mount)| mount.is_live && !mount.is_forfeit) {
+            for (disk, mount) in kubelet.mounts.iter_mut().filter(|(_, mount)| mount.is_live && !mount.may_be_detached)
+            {
                 let forced = self
                     .record_on(node, disk)
                     .is_some_and(|it| it.has("status.fence") || it.note(keys::FORCE_DETACH).is_some());
@@ -117,7 +121,7 @@ impl World {
                     let attachment = self.api.get(Kind::Attachment, &names::volume_attachment(DRIVER, disk, node));
                     attachment.is_none_or(|attachment| attachment.is_deleting())
                 };
-                mount.is_forfeit =
+                mount.may_be_detached =
                     forced || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && released());
             }
         }

@@ -57,7 +57,7 @@ pub(crate) struct History {
     listed: BTreeSet<String>,
     /// The disks and snapshots that an object has stood for, and those whose deletion has since been asked for.
     owned: BTreeSet<String>,
-    condemned: BTreeSet<String>,
+    pending_deletion: BTreeSet<String>,
     /// The snapshots whose objects have gone with the policy Retain.
     retained: BTreeSet<String>,
     /// The uids of the AzVolumes that someone else has deleted, and once they are gone, their PersistentVolumes' names.
@@ -78,11 +78,11 @@ pub(crate) struct History {
     pub(crate) erased_primaries: BTreeSet<(String, String)>,
     /// Alive while a controller waits for an update that names this disk, forced detaches aside.
     pub(crate) updating: BTreeMap<String, Weak<()>>,
-    /// By a record's version, since when it has waited without a word.
+    /// By a record's version, since when it has waited without saying why.
     silent_since: BTreeMap<String, Duration>,
     /// By record uid and controller, when it has lately changed nothing of the record but its Blocked condition.
     rewordings: BTreeMap<(String, usize), Vec<Duration>>,
-    /// By a controller, to Kubernetes or the cloud.
+    /// When a controller last wrote to Kubernetes or the cloud.
     pub(crate) last_write: Duration,
     /// This run also waits for what takes ten minutes.
     pub(crate) patient: bool,

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use diskmoor_api::{State, keys};
-use diskmoor_core::{names, quantity};
+use diskmoor_core::names;
+use diskmoor_types::quantity;
 
 use super::Promise;
 use crate::{
@@ -17,7 +18,7 @@ use crate::{
 const SILENCE: Duration = CLOUD_TIMEOUT.saturating_mul(3);
 
 impl World {
-    pub(crate) fn check_explanations(&mut self, calm_since: Duration) {
+    pub(crate) fn check_explanations(&mut self, faults_stopped_at: Duration) {
         let (now, mut silent) = (self.now(), std::collections::BTreeMap::new());
         for record in self.api.all(Kind::Record) {
             let served =
@@ -26,7 +27,7 @@ impl World {
                 continue;
             }
             let version = record.text("metadata.resourceVersion").to_owned();
-            let since = self.history.silent_since.get(&version).copied().unwrap_or(now.max(calm_since));
+            let since = self.history.silent_since.get(&version).copied().unwrap_or(now.max(faults_stopped_at));
             if now > since + SILENCE {
                 self.violate(
                     Promise::WaitsExplainThemselves,
@@ -39,19 +40,19 @@ impl World {
     }
 
     /// The first thing that is not as it should be in the end.
-    pub(crate) fn unrest(&self) -> Option<String> {
+    pub(crate) fn unfinished(&self) -> Option<String> {
         let busy = self.on_the_way > 0 || self.leaders().len() != 1 || self.cloud.vms.values().any(|vm| vm.is_busy());
         (busy.then(|| "something is still under way".into()))
             .or_else(|| {
                 let mut claims = self.apps.iter().flat_map(|app| app.claims.iter().map(move |claim| (app, claim)));
-                claims.find_map(|(app, claim)| Some(format!("database {claim} {}", self.flaw_of_claim(app, claim)?)))
+                claims.find_map(|(app, claim)| Some(format!("database {claim} {}", self.defect_of_claim(app, claim)?)))
             })
             .or_else(|| (!self.history.silent_since.is_empty()).then(|| "a record is not served".into()))
             .or_else(|| self.leftover_object())
             .or_else(|| self.leftover_in_cloud())
     }
 
-    fn flaw_of_claim(&self, app: &App, name: &str) -> Option<&'static str> {
+    fn defect_of_claim(&self, app: &App, name: &str) -> Option<&'static str> {
         let claim = self.api.get(Kind::Claim, name)?;
         if app.wanted != Wanted::Running {
             return Some("is being stopped or deleted");
@@ -81,7 +82,7 @@ impl World {
             (records.len() > wanted, "has too many replicas"),
             (roomy && records.len() < wanted, "lacks a replica"),
         ];
-        flaws.into_iter().find(|(holds, _)| *holds).map(|(_, flaw)| flaw)
+        flaws.into_iter().find(|(holds, _)| *holds).map(|(_, defect)| defect)
     }
 
     fn leftover_object(&self) -> Option<String> {
@@ -111,7 +112,7 @@ impl World {
                 let unused = (self.history.patient && !has_pv(disk)) || (object.is_deleting() && !is_used(disk));
                 // After an unanswered request to create its disk, it stays for a day.
                 let is_tombstone = object.text("status.state") == "Deleted" && object.has("status.unansweredAt");
-                (orphaned || unused || object.has_finalizer(names::ORDER_FINALIZER))
+                (orphaned || unused || object.has_finalizer(names::PROVISIONING_FINALIZER))
                     && (!is_tombstone || object.is_deleting())
             }
             Kind::Attachment => object.is_deleting() || *object.at("status.attached") != true,

@@ -6,7 +6,7 @@ use super::Promise;
 use crate::{actions::vm_of, api::Object, world::World};
 
 impl World {
-    /// From now on the node's silence may be its own.
+    /// Notes that from now on the node's silence may be its own.
     pub(crate) fn note_trouble(&mut self, node: &str) {
         self.history.troubled.insert(node.into());
         self.history.all_cut_off = false;

@@ -61,7 +61,7 @@ impl World {
         }
     }
 
-    /// After a restore of etcd, what each record says was true at some time since the start.
+    /// Forgets the records' history. After a restore of etcd, what each says was true at some time since the start.
     pub(crate) fn forget_records(&mut self) {
         let history = &mut self.history;
         history
@@ -74,9 +74,9 @@ impl World {
             .for_each(|time| *time = Duration::ZERO);
     }
 
-    fn note_owner(&mut self, handle: &str, condemned: bool) {
+    fn note_owner(&mut self, handle: &str, pending_deletion: bool) {
         self.history.owned.insert(handle.into());
-        self.history.condemned.extend(condemned.then(|| handle.into()));
+        self.history.pending_deletion.extend(pending_deletion.then(|| handle.into()));
     }
 
     fn check_record(&mut self, actor: Actor, old: &Object, new: &Object) {
@@ -99,7 +99,7 @@ impl World {
             }
         }
         let Some(state) = new.state().filter(|state| old.state() != Some(*state)) else { return };
-        *self.tally.edges.entry((old.state(), state)).or_default() += 1;
+        *self.coverage.edges.entry((old.state(), state)).or_default() += 1;
         let (node, disk) = &key;
         match state {
             State::Attaching if new.has_finalizer(keys::ATTACHMENT_FINALIZER) && new.has("status.vm") => {

@@ -4,19 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use diskmoor_cloud::{Cloud, Secrets};
-use diskmoor_core::{
-    capabilities::{Capabilities, Growth},
-    cloud::{CloudError, Code, Disk, Entry, ErrorKind, Health, Power, Priority, Update, Vm},
-    ids::{DiskId, Lun, VmId},
-    order::{Blueprint, Order, Resize, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
-    view::Attributes,
+use diskmoor_types::{
+    Attributes, Capabilities, CloudError, Code, DataDisk, Disk, DiskId, ErrorKind, Expansion, Lun, Power, Priority,
+    ProvisioningState, Resize, Resized, Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
 };
 use tokio::time::sleep;
 
-use super::{Fabric, disks, error, limits::UpdateBudget};
+use super::{CloudState, disks, error, limits::UpdateBudget};
 use crate::{
-    weather::Fault,
+    fault_rates::Fault,
     world::{CLOUD_TIMEOUT, Shared, World, land_later, trace},
 };
 
@@ -37,8 +33,8 @@ fn unanswered() -> CloudError {
 }
 
 impl Client {
-    pub(crate) fn new(shared: &Shared, process: usize, cloud: &Fabric) -> Self {
-        let Fabric { force_detach, names_disks, slots, limits_updates, .. } = *cloud;
+    pub(crate) fn new(shared: &Shared, process: usize, cloud: &CloudState) -> Self {
+        let CloudState { force_detach, names_disks, slots, limits_updates, .. } = *cloud;
         let budget = limits_updates.then(UpdateBudget::default);
         Self { shared: shared.clone(), process, force_detach, names_disks, slots, budget }
     }
@@ -111,18 +107,25 @@ fn show_disk(world: &World, id: &DiskId) -> Option<Disk> {
     let max_shares = world.cloud.disks.get(id.as_str())?.max_shares;
     let holders = world.cloud.holders(id.as_str()).map(|name| vm_id(name)).collect();
     let (publish_context, traits) = Default::default();
-    Some(Disk { id: id.clone(), holders, max_shares, publish_context, traits, copying: false })
+    Some(Disk {
+        id: id.clone(),
+        attached_to: holders,
+        max_shares,
+        publish_context,
+        backend_properties: traits,
+        copying: false,
+    })
 }
 
 fn show_vm(world: &World, id: &VmId) -> Option<Vm> {
     let vm = world.shown_vm(id.name())?;
     let health = match (vm.deleting, vm.is_busy(), vm.failed) {
-        (true, ..) => Health::Deleting,
-        (_, true, _) => Health::Busy,
-        (_, _, true) => Health::Failed,
-        _ => Health::Settled,
+        (true, ..) => ProvisioningState::Deleting,
+        (_, true, _) => ProvisioningState::Updating,
+        (_, _, true) => ProvisioningState::Failed,
+        _ => ProvisioningState::Succeeded,
     };
-    let entry = |(disk, &(lun, leaving)): (&String, &(u8, bool))| Entry {
+    let entry = |(disk, &(lun, leaving)): (&String, &(u8, bool))| DataDisk {
         disk: Some(DiskId::new(disk)),
         lun: Some(Lun::new(lun)),
         leaving,
@@ -131,8 +134,8 @@ fn show_vm(world: &World, id: &VmId) -> Option<Vm> {
     Some(Vm {
         id: id.clone(),
         unique_id: vm.unique_id.clone(),
-        health,
-        entries,
+        provisioning_state: health,
+        data_disks: entries,
         size: None,
         deletion_unconfirmed: false,
     })
@@ -147,8 +150,15 @@ fn describe(update: &Update) -> String {
 #[async_trait]
 impl Cloud for Client {
     fn capabilities(&self) -> Capabilities {
-        let (force_detach, growth) = (self.force_detach, Growth::Online);
-        Capabilities { batch_size: 4, force_detach, clone: true, snapshot: true, growth, ..Capabilities::BASIC }
+        let (force_detach, growth) = (self.force_detach, Expansion::Online);
+        Capabilities {
+            batch_size: 4,
+            force_detach,
+            clone: true,
+            snapshot: true,
+            expansion: growth,
+            ..Capabilities::BASIC
+        }
     }
 
     fn disk_id(&self, handle: &str) -> Result<DiskId, CloudError> {
@@ -175,7 +185,7 @@ impl Cloud for Client {
         self.read(|world| show_vm(world, id)).await
     }
 
-    async fn survey(&self, ids: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
+    async fn list_vms(&self, ids: &[VmId]) -> Vec<(VmId, Result<Option<Vm>, CloudError>)> {
         let all = self.read(|world| ids.iter().map(|id| (id.clone(), Ok(show_vm(world, id)))).collect()).await;
         all.unwrap_or_else(|error| ids.iter().map(|id| (id.clone(), Err(error.clone()))).collect())
     }
@@ -241,22 +251,22 @@ impl Cloud for Client {
         None
     }
 
-    fn design(&self, order: &Order) -> Result<Blueprint, CloudError> {
-        Ok(disks::blueprint(order, if self.names_disks { String::new() } else { format!("/disks/{}", order.pv) }))
+    fn resolve_volume(&self, wanted: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
+        Ok(disks::volume_spec(wanted, if self.names_disks { String::new() } else { format!("/disks/{}", wanted.pv) }))
     }
 
     async fn create_disk(
         &self,
-        order: &Order,
+        wanted: &VolumeRequest,
         handle: &str,
         _: &Secrets,
         _: Priority,
-    ) -> Result<Blueprint, CloudError> {
-        let (order, handle) = (order.clone(), handle.to_owned());
+    ) -> Result<VolumeSpec, CloudError> {
+        let (wanted, handle) = (wanted.clone(), handle.to_owned());
         let in_time_until = self.shared.lock().now() + IN_TIME;
-        let create = move |world: &mut World| match world.history.unwatched.contains(&order.pv) {
+        let create = move |world: &mut World| match world.history.unwatched.contains(&wanted.pv) {
             true if world.now() > in_time_until => Err(unanswered()),
-            _ => world.create_disk(&order, &handle),
+            _ => world.create_disk(&wanted, &handle),
         };
         self.write(CLOUD_TIMEOUT * 4, |_| {}, create).await
     }
@@ -290,15 +300,20 @@ impl Cloud for Client {
         .await
     }
 
-    async fn create_snapshot(&self, order: &SnapshotOrder, _: &Secrets, _: Priority) -> Result<Snapshot, CloudError> {
-        if let Some(snapshot) = self.read(|world| world.snapshot(&disks::handle_of(order))).await? {
+    async fn create_snapshot(
+        &self,
+        wanted: &SnapshotRequest,
+        _: &Secrets,
+        _: Priority,
+    ) -> Result<Snapshot, CloudError> {
+        if let Some(snapshot) = self.read(|world| world.snapshot(&disks::handle_of(wanted))).await? {
             return Ok(snapshot);
         }
-        if order.known.is_some() {
+        if wanted.known.is_some() {
             return Err(error(ErrorKind::Final, Code::NotFound, "the snapshot is gone"));
         }
-        let order = order.clone();
-        self.write(IN_TIME, |_| {}, move |world| world.create_snapshot(&order)).await
+        let wanted = wanted.clone();
+        self.write(IN_TIME, |_| {}, move |world| world.create_snapshot(&wanted)).await
     }
 
     async fn snapshot(&self, handle: &str, _: &Secrets, _: Priority) -> Result<Option<Snapshot>, CloudError> {

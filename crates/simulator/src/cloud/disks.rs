@@ -1,9 +1,7 @@
 //! What the cloud does with disks and snapshots.
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    order::{Blueprint, Order, Original, Resized},
-    snapshot::{Snapshot, SnapshotOrder},
+use diskmoor_types::{
+    CloudError, Code, ContentSource, ErrorKind, Resized, Snapshot, SnapshotRequest, VolumeRequest, VolumeSpec,
 };
 
 use super::{Disk, error};
@@ -13,27 +11,34 @@ fn missing() -> CloudError {
     error(ErrorKind::Final, Code::NotFound, "it does not exist")
 }
 
-pub(super) fn blueprint(order: &Order, handle: String) -> Blueprint {
-    Blueprint { handle, bytes: order.required_bytes, attributes: order.parameters.clone(), ..Blueprint::default() }
+pub(super) fn volume_spec(request: &VolumeRequest, handle: String) -> VolumeSpec {
+    VolumeSpec {
+        handle,
+        bytes: request.required_bytes,
+        attributes: request.parameters.clone(),
+        ..VolumeSpec::default()
+    }
 }
 
 impl World {
-    pub(super) fn create_disk(&mut self, order: &Order, handle: &str) -> Result<Blueprint, CloudError> {
-        let made_for = Some(order.pv.clone());
+    pub(super) fn create_disk(&mut self, request: &VolumeRequest, handle: &str) -> Result<VolumeSpec, CloudError> {
+        let made_for = Some(request.pv.clone());
         if let Some((handle, _)) = self.cloud.disks.iter().find(|(_, disk)| disk.made_for == made_for) {
-            return Ok(blueprint(order, handle.clone()));
+            return Ok(volume_spec(request, handle.clone()));
         }
-        let has_data = match &order.source {
-            Some(Original::Disk(source)) => self.cloud.disks.get(source).ok_or_else(missing)?.has_data,
-            Some(Original::Snapshot(source)) => self.cloud.snapshots.get(source).ok_or_else(missing)?.copy.has_data,
+        let has_data = match &request.source {
+            Some(ContentSource::Disk(source)) => self.cloud.disks.get(source).ok_or_else(missing)?.has_data,
+            Some(ContentSource::Snapshot(source)) => {
+                self.cloud.snapshots.get(source).ok_or_else(missing)?.copy.has_data
+            }
             None => false,
         };
         let handle = if handle.is_empty() { format!("/disks/d{}", self.cloud.next_serial()) } else { handle.into() };
-        let max_shares = order.parameters.get("maxShares").and_then(|text| text.parse().ok()).unwrap_or(1);
-        self.cloud.disks.insert(handle.clone(), Disk { bytes: order.required_bytes, max_shares, made_for, has_data });
+        let max_shares = request.parameters.get("maxShares").and_then(|text| text.parse().ok()).unwrap_or(1);
+        self.cloud.disks.insert(handle.clone(), Disk { bytes: request.required_bytes, max_shares, made_for, has_data });
         trace!(self, "cloud: {handle} is created");
         self.step(&handle);
-        Ok(blueprint(order, handle))
+        Ok(volume_spec(request, handle))
     }
 
     pub(super) fn delete_disk(&mut self, handle: &str, made_for: Option<&str>) -> Result<(), CloudError> {
@@ -64,10 +69,10 @@ impl World {
         Ok(Resized { bytes, node_expansion: true })
     }
 
-    pub(super) fn create_snapshot(&mut self, order: &SnapshotOrder) -> Result<Snapshot, CloudError> {
-        let handle = handle_of(order);
+    pub(super) fn create_snapshot(&mut self, request: &SnapshotRequest) -> Result<Snapshot, CloudError> {
+        let handle = handle_of(request);
         if !self.cloud.snapshots.contains_key(&handle) {
-            let copy = self.cloud.disks.get(&order.source).ok_or_else(missing)?.clone();
+            let copy = self.cloud.disks.get(&request.source).ok_or_else(missing)?.clone();
             let (taken, ready_at) = (self.timestamp(), self.now() + self.millis(0..15_000));
             self.cloud.snapshots.insert(handle.clone(), super::Snapshot { copy, taken, ready_at });
             trace!(self, "cloud: {handle} is taken");
@@ -91,6 +96,6 @@ impl World {
     }
 }
 
-pub(super) fn handle_of(order: &SnapshotOrder) -> String {
-    format!("/snapshots/{}", order.name)
+pub(super) fn handle_of(request: &SnapshotRequest) -> String {
+    format!("/snapshots/{}", request.name)
 }

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use diskmoor_core::{
-    budget::{Answer, Budget, Charge, Limit, Metered},
-    cloud::{CloudError, Code, ErrorKind, Priority},
-    ids::VmId,
-};
+use diskmoor_cloud::budget::{Answer, BucketKey, Budget, Charge, Limit};
+use diskmoor_types::{CloudError, Code, ErrorKind, Priority, VmId};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -48,7 +45,7 @@ impl World {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct UpdatesOf(VmId);
 
-impl Metered for UpdatesOf {
+impl BucketKey for UpdatesOf {
     fn limit(&self) -> Limit {
         Limit::new(CAPACITY, REFILL, PERIOD).keeping_for_fences(1)
     }

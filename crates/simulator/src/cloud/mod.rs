@@ -7,15 +7,14 @@ mod updates;
 
 use std::{collections::BTreeMap, time::Duration};
 
-use diskmoor_core::{
-    cloud::{CloudError, Code, ErrorKind},
-    vigil::FenceMethod,
-};
+use diskmoor_core::config::FenceMethod;
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use fastrand::Rng;
 
-pub(crate) use self::client::Client;
 use self::{limits::Spent, updates::Operation};
 use crate::world::{World, trace};
+
+pub(crate) use self::client::Client;
 
 pub(crate) const GIB: i64 = 1 << 30;
 /// A VM that is no node of the cluster.
@@ -23,20 +22,20 @@ pub(crate) const OUTSIDER: &str = "outsider";
 /// A disk that nothing in the cluster names.
 pub(crate) const FOREIGN_DISK: &str = "/disks/foreign";
 
-pub(crate) struct Fabric {
-    /// By name, which is also their node's.
+pub(crate) struct CloudState {
+    /// The VMs, by name, which is also their node's.
     pub(crate) vms: BTreeMap<String, Vm>,
-    /// By handle.
+    /// The disks, by handle.
     pub(crate) disks: BTreeMap<String, Disk>,
     pub(crate) snapshots: BTreeMap<String, Snapshot>,
     pub(crate) slots: u8,
     pub(crate) fence_method: FenceMethod,
     force_detach: bool,
-    /// It chooses a disk's handle itself, and answers for every earlier request with the same name.
+    /// The cloud chooses a disk's handle itself, and answers for every earlier request with the same name.
     names_disks: bool,
     /// A disk names a VM as soon as that VM's model lists it.
     holders_shown_early: bool,
-    /// It allows each VM only a few updates a minute.
+    /// The cloud allows each VM only a few updates a minute.
     limits_updates: bool,
     longest_update: u64,
     serial: u64,
@@ -47,13 +46,13 @@ pub(crate) struct Vm {
     pub(crate) unique_id: String,
     pub(crate) off: bool,
     pub(crate) deleting: bool,
-    /// Its last update failed.
+    /// The VM's last update failed.
     pub(crate) failed: bool,
     /// Each disk's LUN, and whether it is to be detached.
     pub(crate) model: BTreeMap<String, (u8, bool)>,
     /// The disks that it can really write to, with their LUNs.
     pub(crate) attached: BTreeMap<String, u8>,
-    /// Until then the cloud says that it does not exist, while it runs and its disks name it.
+    /// Until when the cloud says that the VM does not exist, while it runs and its disks name it.
     pub(crate) not_found_until: Duration,
     operation: Option<Operation>,
     spent: Spent,
@@ -79,7 +78,7 @@ impl Vm {
     }
 }
 
-impl Fabric {
+impl CloudState {
     pub(crate) fn draw(rng: &mut Rng) -> Self {
         Self {
             vms: BTreeMap::new(),
@@ -144,8 +143,14 @@ impl World {
     pub(crate) fn set_attached(&mut self, name: &str, disk: &str, lun: Option<u8>) {
         let Some(vm) = self.cloud.vms.get_mut(name).filter(|vm| vm.attached.get(disk).copied() != lun) else { return };
         match lun {
-            Some(lun) => drop((vm.attached.insert(disk.into(), lun), vm.model.insert(disk.into(), (lun, false)))),
-            None => drop((vm.attached.remove(disk), vm.model.remove(disk))),
+            Some(lun) => {
+                vm.attached.insert(disk.into(), lun);
+                vm.model.insert(disk.into(), (lun, false));
+            }
+            None => {
+                vm.attached.remove(disk);
+                vm.model.remove(disk);
+            }
         }
         let key = (vm.unique_id.clone(), disk.to_owned());
         self.history.changed.insert(key, self.now());

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use diskmoor_core::cloud::{Blame, CloudError, Code, ErrorKind, Update};
+use diskmoor_types::{CloudError, Code, ErrorKind, FailedDisk, Update};
 use tokio::sync::oneshot;
 
 use super::{Vm, error};
 use crate::{
-    weather::Fault,
+    fault_rates::Fault,
     world::{Shared, World, trace},
 };
 
@@ -15,7 +15,7 @@ pub(super) type Ending = oneshot::Receiver<Result<(), CloudError>>;
 
 pub(super) struct Operation {
     id: u64,
-    /// Only a forced detach or the end of the storm ends it.
+    /// The update hangs. Only a forced detach or the end of the faults ends it.
     hangs: bool,
     fails: bool,
     ended: oneshot::Sender<Result<(), CloudError>>,
@@ -58,7 +58,9 @@ impl World {
             return Err(error(ErrorKind::Retryable, Code::Aborted, "another update is running"));
         }
         for attach in update.attach.iter().filter(|attach| !vm.model.contains_key(attach.disk.id.as_str())) {
-            let refuse = |kind, code, why| Err(error(kind, code, why).blaming(Blame::Disk(attach.disk.id.clone())));
+            let refuse = |kind, code, why| {
+                Err(error(kind, code, why).with_failed_disk(FailedDisk::Named(attach.disk.id.clone())))
+            };
             if !self.cloud.disks.contains_key(attach.disk.id.as_str()) {
                 return refuse(ErrorKind::Final, Code::NotFound, "the disk does not exist");
             } else if !self.has_share_for(name, attach.disk.id.as_str()) {
@@ -93,7 +95,8 @@ impl World {
         }
         trace!(self, "cloud: the update of {name} {}", if fails { "fails" } else { "ends well" });
         self.cloud.vms.get_mut(name).into_iter().for_each(|vm| vm.failed = fails);
-        let failure = error(ErrorKind::Uncertain, Code::Internal, "the update failed").blaming(Blame::SomeDisk);
+        let failure =
+            error(ErrorKind::Uncertain, Code::Internal, "the update failed").with_failed_disk(FailedDisk::Unnamed);
         let _ = operation.ended.send(if fails { Err(failure) } else { Ok(()) });
     }
 }
@@ -107,12 +110,12 @@ async fn follow(shared: Shared, name: String, id: u64, time: Duration) {
     loop {
         tokio::time::sleep(time).await;
         let mut world = shared.lock();
-        let calm = world.calm;
+        let faults_stopped = world.faults_stopped;
         let Some(vm) = world.cloud.vms.get_mut(&name).filter(|vm| vm.operation.as_ref().is_some_and(|it| it.id == id))
         else {
             return;
         };
-        if let Some(operation) = vm.operation.take_if(|operation| calm || !operation.hangs) {
+        if let Some(operation) = vm.operation.take_if(|operation| faults_stopped || !operation.hangs) {
             return world.end_update(&name, operation);
         }
     }

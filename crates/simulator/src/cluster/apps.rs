@@ -15,7 +15,7 @@ use crate::{
 const MULTI_NODE_PREFIX: &str = "cluster";
 
 pub(crate) struct App {
-    /// Also its pod's and its first claim's.
+    /// The database's name, which is also its pod's and its first claim's.
     pub(crate) name: String,
     pub(crate) claims: Vec<String>,
     pub(crate) wanted: Wanted,
@@ -38,7 +38,7 @@ impl World {
         self.apps.push(App { name, claims, wanted: Wanted::Running });
     }
 
-    /// Two databases, each of which writes to the same raw block volume from its own node.
+    /// Adds two databases, each of which writes to the same raw block volume from its own node.
     pub(crate) fn add_sharing_apps(&mut self) {
         let name = format!("{MULTI_NODE_PREFIX}{}", self.apps.len());
         let claim = json!({
@@ -112,7 +112,9 @@ impl World {
             let (name, wanted) = (self.apps[index].name.clone(), self.apps[index].wanted);
             match self.api.get(Kind::Pod, &name) {
                 None if wanted == Wanted::Running => self.schedule(index),
-                Some(_) if wanted != Wanted::Running => drop(self.delete(Actor::Kubernetes, Kind::Pod, &name)),
+                Some(_) if wanted != Wanted::Running => {
+                    self.delete(Actor::Kubernetes, Kind::Pod, &name);
+                }
                 _ => {}
             }
             if wanted == Wanted::Deleted {

@@ -12,7 +12,7 @@ use crate::{
 #[derive(Debug)]
 pub(super) enum Decision {
     Attach(Value),
-    /// By name and uid.
+    /// Deletes the VolumeAttachment with this name and uid.
     Detach(String, String),
 }
 
@@ -31,7 +31,9 @@ impl World {
         }
         for decision in std::mem::take(&mut self.controllers.decided) {
             match decision {
-                Decision::Attach(object) => drop(self.create(Actor::Kubernetes, Kind::Attachment, object)),
+                Decision::Attach(object) => {
+                    let _ = self.create(Actor::Kubernetes, Kind::Attachment, object);
+                }
                 Decision::Detach(name, uid)
                     if self.api.get(Kind::Attachment, &name).is_some_and(|it| it.uid() == uid) =>
                 {
@@ -61,7 +63,7 @@ impl World {
             }
         }
         if !decided.is_empty() {
-            self.stirred.notify_one();
+            self.changed.notify_one();
         }
         self.controllers.decided = decided;
     }

@@ -23,7 +23,7 @@ pub(crate) struct Controllers {
 }
 
 impl Controllers {
-    /// As when they restart.
+    /// Forgets what Kubernetes' controllers have in memory, as when they restart.
     pub(crate) fn forget(&mut self) {
         self.decided.clear();
     }
@@ -54,7 +54,7 @@ impl World {
         }
     }
 
-    /// Its CSINode and its Lease belong to it.
+    /// Deletes a Node, with its CSINode and its Lease.
     pub(crate) fn delete_node(&mut self, name: &str) {
         self.note_trouble(name);
         for kind in [Kind::Node, Kind::CsiNode, Kind::Lease] {

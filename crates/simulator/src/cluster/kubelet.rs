@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{Kind, Object},
-    weather::Fault,
+    fault_rates::Fault,
     world::{Actor::Kubernetes, DRIVER, World, trace},
 };
 
@@ -21,20 +21,20 @@ const LOST_HEARTBEAT: Duration = Duration::from_secs(12);
 
 #[derive(Default)]
 pub(crate) struct Kubelet {
-    /// By disk.
+    /// The node's mounts, by disk.
     pub(crate) mounts: BTreeMap<String, Mount>,
     pub(super) staging: BTreeMap<String, Staging>,
     pub(crate) plugin: Plugin,
-    /// It restarts before its next unstage. It then knows nothing of that mount, which no pod has.
+    /// The kubelet restarts before its next unstage. It then knows nothing of that mount, which no pod has.
     pub(crate) will_forget: bool,
     pub(crate) cut_off: bool,
     /// A kubelet registers when it starts, and not again if its Node is deleted.
     pub(crate) registered: bool,
     pub(super) last_heartbeat: Option<Duration>,
-    /// Its next request to renew its Lease hangs until it gives that up.
+    /// The kubelet's next request to renew its Lease hangs until it gives that up.
     pub(crate) loses_heartbeat: bool,
     pub(crate) clock_skew: SignedDuration,
-    /// It sends heartbeats, and does nothing else until then.
+    /// Until when the kubelet sends heartbeats and does nothing else.
     idle_until: Duration,
     boots: u32,
 }
@@ -44,7 +44,7 @@ pub(super) fn unique_name(disk: &str) -> Value {
 }
 
 impl World {
-    /// After its VM has stopped or started.
+    /// Resets the kubelet after its VM has stopped or started.
     pub(crate) fn boot(&mut self, name: &str) {
         let idle_until = self.now() + self.millis(0..if self.processes.is_empty() { 1 } else { 20_000 });
         if let Some(old) = self.kubelets.get_mut(name) {
@@ -81,7 +81,9 @@ impl World {
     fn apply(&mut self, kind: Kind, name: &str, object: Value) {
         match self.api.get(kind, name) {
             Some(_) => self.patch(Kubernetes, kind, name, &object),
-            None => drop(self.create(Kubernetes, kind, object)),
+            None => {
+                let _ = self.create(Kubernetes, kind, object);
+            }
         }
     }
 
@@ -103,7 +105,7 @@ impl World {
         let live = pods.iter().filter(|pod| !pod.is_deleting());
         let wanted =
             BTreeMap::from_iter(live.flat_map(|pod| self.pvs_of(pod).map(|pv| (pv.disk().to_owned(), pod.clone()))));
-        let steps = self.tally.steps;
+        let steps = self.coverage.steps;
         self.report_status(name, wanted.keys());
         self.report_as_plugin(name);
 
@@ -126,7 +128,7 @@ impl World {
                 self.delete_within(Kubernetes, Kind::Pod, pod.name(), 0);
             }
         }
-        if self.tally.steps > steps && self.strikes(Fault::SlowKubelet) {
+        if self.coverage.steps > steps && self.strikes(Fault::SlowKubelet) {
             self.kubelet(name).idle_until = self.now() + self.millis(500..30_000);
         }
     }
@@ -186,7 +188,7 @@ impl World {
         }
         let held_until = self.now() + if self.rng.bool() { self.millis(0..60_000) } else { Duration::ZERO };
         if let Some(mount) = self.kubelet(name).mounts.get_mut(disk) {
-            (mount.is_forgotten, mount.is_forfeit, mount.held_until) = (true, true, held_until);
+            (mount.is_forgotten, mount.may_be_detached, mount.held_until) = (true, true, held_until);
             (mount.pod, mount.listed_by) = Default::default();
         }
         trace!(self, "node {name} forgets its mount of {disk}, which is held until {:.1} s", held_until.as_secs_f64());

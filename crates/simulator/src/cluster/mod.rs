@@ -72,7 +72,7 @@ impl World {
     fn gets_round_to_it(&mut self) -> bool {
         let now = self.chance(0.7);
         if !now {
-            self.stirred.notify_one();
+            self.changed.notify_one();
         }
         now
     }

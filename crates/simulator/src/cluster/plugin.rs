@@ -17,13 +17,13 @@ const STARTED: &str = "2027-01-01T00:00:00Z";
 
 #[derive(Default)]
 pub(crate) struct Plugin {
-    /// By disk. It outlives a reboot.
+    /// The highest released epoch, by disk. It outlives a reboot.
     pub(super) released: BTreeMap<String, i64>,
     pub(super) needs_epoch: BTreeSet<String>,
     replies: BTreeMap<String, Value>,
     /// The disks that someone has opened by hand, and whether the controller has since been unable to ask about each.
     pub(crate) opened_by_hand: BTreeMap<String, bool>,
-    /// It is of the release that knows no epochs.
+    /// The plugin is of the release that knows no epochs.
     pub(crate) is_old: bool,
     pub(crate) hangs_until: Duration,
 }

@@ -18,14 +18,14 @@ pub(crate) struct Mount {
     pub(crate) pod: String,
     /// Writes reach the disk. Once its device has gone, they never do again.
     pub(crate) is_live: bool,
-    /// One of the exceptions under which a claimed disk may be detached has applied to it.
-    pub(crate) is_forfeit: bool,
+    /// One of the exceptions under which a disk that is in use may be detached has applied to the mount.
+    pub(crate) may_be_detached: bool,
     pub(crate) epoch: i64,
     /// The kubelet does not know of it.
     pub(crate) is_forgotten: bool,
-    /// Until then a process that is no pod's keeps it from being unmounted.
+    /// Until when a process that is no pod's keeps the disk from being unmounted.
     pub(crate) held_until: Duration,
-    /// Until then its pod is still stopping, although the API server no longer has it.
+    /// Until when the mount's pod is still stopping, although the API server no longer has it.
     pub(crate) pod_ends_at: Duration,
     /// The uid of the Node that has listed it as in use all along.
     pub(crate) listed_by: Option<String>,
@@ -64,7 +64,7 @@ impl World {
             Some(next) => {
                 let progress = !matches!(next, Staging::Called);
                 staging.insert(disk.into(), next);
-                if progress { self.stirred.notify_one() } else { self.look_again_in(0) }
+                if progress { self.changed.notify_one() } else { self.look_again_in(0) }
             }
             None if staging.remove(disk).is_some() => self.look_again_in(2),
             None => {}
@@ -109,7 +109,7 @@ impl World {
                 }
                 return;
             }
-            (mount.is_forfeit, mount.listed_by) = (true, None);
+            (mount.may_be_detached, mount.listed_by) = (true, None);
         }
         trace!(self, "node {name} mounts {disk} in epoch {}", mount.epoch);
         self.kubelet(name).mounts.insert(disk.into(), mount);

@@ -16,8 +16,8 @@ const OUTAGE: &str = "the API server is down for long";
 
 /// How long after an outage of 40 s a controller writes again. Meanwhile a database is added, and nothing is restarted.
 async fn time_to_resume(shared: &Shared, hangs: bool) -> Duration {
-    let lull = shared.lock().millis(60_000..70_000);
-    sleep(lull).await;
+    let outage_length = shared.lock().millis(60_000..70_000);
+    sleep(outage_length).await;
     let back = {
         let mut world = shared.lock();
         world.stop_api_server(Duration::from_secs(40), hangs);

@@ -5,12 +5,12 @@ mod volumes;
 
 use serde_json::{Value, json};
 
-use crate::{client::password_login, stage::Stage, transcript::Transcript};
+use crate::{client::password_login, stage::TargetCloud, transcript::Transcript};
 
-/// The id of nothing.
+/// An id that nothing has.
 const NOTHING: &str = "00000000-0000-4000-8000-000000000000";
 
-pub async fn make(stage: Stage) -> String {
+pub async fn make(stage: TargetCloud) -> String {
     let mut t = Transcript::of(stage).await;
     t.name("nothing", NOTHING.into());
     logins(&mut t).await;

@@ -86,7 +86,8 @@ async fn state(t: &mut Transcript, server: &str) {
     t.glance(&format!("nova /servers/{server}"), &pointers).await;
 }
 
-/// Without the power state, which the fake hypervisor does not change for a pause or a suspend.
+/// Records the server's status, without the power state, which the fake hypervisor does not change for a pause or a
+/// suspend.
 async fn status(t: &mut Transcript, server: &str) {
     let pointers = ["/server/status", "/server/OS-EXT-STS:vm_state", "/server/locked"];
     t.glance(&format!("nova /servers/{server}"), &pointers).await;

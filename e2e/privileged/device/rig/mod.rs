@@ -36,9 +36,9 @@ pub use self::{
 
 pub const NODE: &str = "node-a";
 pub const DRIVER: &str = diskmoor_api::keys::AZURE_DRIVER;
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Rig {
+pub struct PluginRig {
     /// A tmpfs, so that all that is mounted in it can be unmounted at once.
     dir: TempDir,
     namespace: String,
@@ -49,7 +49,7 @@ pub struct Rig {
     plugin: Mutex<Option<Child>>,
 }
 
-impl Rig {
+impl PluginRig {
     pub async fn start() -> Self {
         assert!(rustix::process::geteuid().is_root(), "these tests need root; run them with e2e/privileged/run");
         static NEXT: AtomicU32 = AtomicU32::new(0);
@@ -149,7 +149,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for PluginRig {
     fn drop(&mut self) {
         self.kill();
         if std::thread::panicking() {
@@ -180,7 +180,7 @@ pub async fn connect(socket: &Path) -> Channel {
 
 /// Repeats `probe` until it gives `Ok`.
 pub async fn until<T, E: Debug>(what: &str, mut probe: impl AsyncFnMut() -> Result<T, E>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         match probe().await {
             Ok(value) => return value,

@@ -3,13 +3,14 @@
 use std::{fs, os::unix::fs::symlink, path::PathBuf};
 
 use diskmoor_api::{AzDriverNodeStatus, AzVolumeAttachment, Content, DiskReport, ReleaseOutcome, ReleaseReply, Role};
-use diskmoor_core::{ids::DiskId, names};
+use diskmoor_core::names;
+use diskmoor_types::DiskId;
 use kube::{ResourceExt, api::Patch};
 use serde_json::{Value, json};
 
-use super::{DRIVER, Disk, MIB, NODE, Rig, Volume, eventually, until};
+use super::{DRIVER, Disk, MIB, NODE, PluginRig, Volume, eventually, until};
 
-impl Rig {
+impl PluginRig {
     /// A disk of zeros, attached with this node as its Primary.
     pub async fn volume(&self, lun: u8, content: Option<Content>) -> Volume<'_> {
         self.volume_of(lun, content, 32 * MIB).await

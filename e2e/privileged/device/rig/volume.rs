@@ -8,10 +8,10 @@ use diskmoor_csi::v1::{
 };
 use tonic::Status;
 
-use super::{Disk, Rig, mounts_at};
+use super::{Disk, PluginRig, mounts_at};
 
 pub struct Volume<'a> {
-    pub rig: &'a Rig,
+    pub rig: &'a PluginRig,
     pub lun: u8,
     pub handle: String,
     pub uid: String,
@@ -23,7 +23,7 @@ pub struct Volume<'a> {
 }
 
 impl<'a> Volume<'a> {
-    pub(super) fn new(rig: &'a Rig, lun: u8, handle: String, uid: String, disk: Disk) -> Self {
+    pub(super) fn new(rig: &'a PluginRig, lun: u8, handle: String, uid: String, disk: Disk) -> Self {
         let staging = rig.path(&format!("kubelet/plugins/kubernetes.io/csi/{lun}/globalmount"));
         let access = AccessType::Mount(MountVolume::default());
         Self {

@@ -193,7 +193,7 @@ impl Controller for Plugin {
         self.serve(("DeleteSnapshot", Rpc::CreateDeleteSnapshot), request, work).await
     }
 
-    /// Ignores the filters.
+    /// Lists every snapshot, whatever the filters say.
     async fn list_snapshots(&self, request: Request<ListSnapshotsRequest>) -> Reply<ListSnapshotsResponse> {
         let work = |state: &mut State, _| {
             let entries =

@@ -27,7 +27,8 @@ pub(super) struct Model {
     pub volumes: Vec<VolumeRow>,
     pub snapshots: Vec<SnapshotRow>,
     pub servers: Vec<ServerRow>,
-    /// Only their actions can still be read. One whose host was down runs on, with its volumes.
+    /// The deleted servers, of which only the actions can still be read. One whose host was down runs on, with its
+    /// volumes.
     pub deleted_servers: Vec<ServerRow>,
     pub tasks: Vec<Task>,
     pub guests: Option<Guests>,
@@ -54,12 +55,12 @@ pub(super) struct VolumeRow {
     pub source_volid: Option<String>,
     pub bootable: bool,
     pub created: Timestamp,
-    /// `None` until a back end has it.
+    /// When the volume last changed, or `None` until a back end has it.
     pub updated: Option<Timestamp>,
     pub records: Vec<Record>,
 }
 
-/// Cinder's attachment.
+/// Cinder's record of an attachment.
 pub(super) struct Record {
     pub id: String,
     pub server: String,
@@ -99,9 +100,9 @@ pub(super) struct Mapping {
     pub id: String,
     pub volume: String,
     pub record: String,
-    /// 0 is the root disk.
+    /// The volume's place among the server's disks. 0 is the root disk.
     pub slot: usize,
-    /// Only a host can name a device.
+    /// The device has a name, which only a host can give it.
     pub named: bool,
     /// Whether the hypervisor really has it.
     pub plugged: bool,
@@ -188,7 +189,7 @@ impl VolumeRow {
         self.records.iter().any(|record| record.status == "attached")
     }
 
-    /// After a record has gone, the most advanced of the others decides.
+    /// Sets the volume's status after a record has gone. The most advanced of the others decides.
     fn follow_records(&mut self) {
         let any = |status| self.records.iter().any(|record| record.status == status);
         let pending = ["attaching", "reserved"].into_iter().find(|status| any(*status));

@@ -149,7 +149,7 @@ impl Model {
         }
     }
 
-    /// With no `request`, it is someone else's and is done at once.
+    /// Attaches a volume. With no `request`, that is someone else's doing and is done at once.
     pub fn attach(&mut self, server: &str, volume: &str, knows_shared: bool, request: Option<&str>) -> Answer<()> {
         let (row, disk) = (self.check_attach(server, volume)?, self.volume(volume)?);
         let (limit, shelved) = (self.options.disks_per_server, row.status == ShelvedOffloaded);
@@ -182,7 +182,7 @@ impl Model {
         Ok(Work::Attach { server: server.into(), volume: volume.into() })
     }
 
-    /// With no `request`, it is someone else's and is done at once.
+    /// Detaches a volume. With no `request`, that is someone else's doing and is done at once.
     pub fn detach(&mut self, server: &str, volume: &str, request: Option<&str>) -> Answer<()> {
         let (row, disk) = (self.server(server)?, self.volume(volume)?);
         if row.mapping(volume)?.slot == 0 {
@@ -203,7 +203,7 @@ impl Model {
         self.hand_over(server, work, "detach_volume", request.filter(|_| !shelved))
     }
 
-    /// It is accepted even if the host is down.
+    /// Starts or stops a server. The request is accepted even if the host is down.
     pub fn switch(&mut self, server: &str, on: bool, request: &str) -> Answer<()> {
         let row = self.server_mut(server)?;
         if row.status == ShelvedOffloaded && !row.locked {

@@ -7,17 +7,17 @@ use jiff::Timestamp;
 use super::Model;
 use crate::{
     armed::FaultId,
-    openstack::{ApiError, ServerStatus, error::Answer, fault::Twist},
+    openstack::{ApiError, ServerStatus, error::Answer, fault::Deviation},
 };
 
 pub struct Task {
     work: Work,
-    /// That of the server's action.
+    /// The request id of the server's action.
     request: Option<String>,
     step: u8,
     due: Instant,
     pub held_by: Option<FaultId>,
-    pub twist: Option<(FaultId, Twist)>,
+    pub deviation: Option<(FaultId, Deviation)>,
 }
 
 pub(super) enum Work {
@@ -46,14 +46,14 @@ impl Task {
         }
     }
 
-    fn is(&self, twist: Twist) -> bool {
-        self.twist.is_some_and(|(_, given)| given == twist)
+    fn is(&self, deviation: Deviation) -> bool {
+        self.deviation.is_some_and(|(_, given)| given == deviation)
     }
 }
 
 impl Model {
     fn task(&self, work: Work, request: Option<String>) -> Task {
-        Task { work, request, step: 0, due: self.now + self.options.latency, held_by: None, twist: None }
+        Task { work, request, step: 0, due: self.now + self.options.latency, held_by: None, deviation: None }
     }
 
     pub(super) fn begin(&mut self, work: Work, request: Option<String>) {
@@ -81,18 +81,18 @@ impl Model {
     pub fn release(&mut self, fault: FaultId) {
         for task in &mut self.tasks {
             task.held_by.take_if(|holder| *holder == fault);
-            task.twist.take_if(|twist| *twist == (fault, Twist::NovaLags));
+            task.deviation.take_if(|deviation| *deviation == (fault, Deviation::NovaLags));
         }
     }
 
     fn can_run(&self, index: usize) -> bool {
         let task = &self.tasks[index];
-        let has_its_turn = |server| {
+        let is_next = |server| {
             self.tasks[..index].iter().all(|earlier| earlier.server() != Some(server))
                 && self.server(server).is_ok_and(|row| !row.host_down)
         };
-        let lags = task.step == 2 && task.is(Twist::NovaLags);
-        task.due <= self.now && task.held_by.is_none() && !lags && task.server().is_none_or(has_its_turn)
+        let lags = task.step == 2 && task.is(Deviation::NovaLags);
+        task.due <= self.now && task.held_by.is_none() && !lags && task.server().is_none_or(is_next)
     }
 
     fn step(&mut self, task: &mut Task) -> Progress {
@@ -109,7 +109,7 @@ impl Model {
     }
 
     fn work(&mut self, task: &Task) -> Answer<Progress> {
-        let fails = task.is(Twist::Fail);
+        let fails = task.is(Deviation::Fail);
         match &task.work {
             Work::Attach { server, volume } => {
                 return self.attach_step(server, volume, task).or_else(|_| self.undo_attach(server, volume));
@@ -168,7 +168,7 @@ impl Model {
                 (record.status, record.connected) = ("attaching", device.map(|device| (device, Timestamp::now())));
                 disk.set_status("attaching");
             }
-            1 if task.is(Twist::Fail) => return Err(ApiError::internal()),
+            1 if task.is(Deviation::Fail) => return Err(ApiError::internal()),
             1 => self.plug(server, volume, has_host)?,
             _ => {
                 record.status = "attached";
@@ -190,14 +190,14 @@ impl Model {
     fn detach_step(&mut self, server: &str, volume: &str, task: &Task) -> Answer<Progress> {
         let id = self.server(server)?.mapping(volume)?.record.clone();
         match task.step {
-            0 if task.is(Twist::Fail) => {
+            0 if task.is(Deviation::Fail) => {
                 self.volume_mut(volume)?.set_status("in-use");
                 return Ok(Progress::Failed);
             }
             0 => self.plug(server, volume, false)?,
             1 => {
                 self.volume_mut(volume)?.remove_record(&id);
-                if task.is(Twist::LeaveReserved) {
+                if task.is(Deviation::LeaveReserved) {
                     // Refused only where another server is under way, and then there is nothing to leave.
                     drop(self.reserve(server, volume));
                 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Asked, Request, ok, view};
+use super::{CheckedRequest, Request, ok, view};
 use crate::{
     openstack::{
         ApiError,
@@ -17,7 +17,7 @@ const REFUSES_FILTERS: u32 = 31;
 const EXTENDS_IN_USE: u32 = 42;
 const SNAPSHOTS_IN_USE: u32 = 66;
 
-pub(super) fn serve(model: &mut Model, asked: &Asked) -> Answer<Reply> {
+pub(super) fn serve(model: &mut Model, asked: &CheckedRequest) -> Answer<Reply> {
     let request = asked.request;
     let accepted = |()| Reply::empty(202);
     match (request.method.as_str(), &request.rest()[..]) {
@@ -137,7 +137,7 @@ fn new_volume(request: &Request) -> Answer<NewVolume> {
     Ok(new)
 }
 
-fn new_snapshot(asked: &Asked) -> Answer<NewSnapshot> {
+fn new_snapshot(asked: &CheckedRequest) -> Answer<NewSnapshot> {
     let (request, implied) = (asked.request, asked.version >= SNAPSHOTS_IN_USE);
     let force = request.field("/snapshot/force");
     let force = force.as_bool().or_else(|| force.as_str().map(|text| text.eq_ignore_ascii_case("true")));
@@ -156,7 +156,7 @@ fn new_snapshot(asked: &Asked) -> Answer<NewSnapshot> {
     })
 }
 
-impl Asked<'_> {
+impl CheckedRequest<'_> {
     /// Filters are exact. Early microversions ignore one that they do not know.
     fn check_filters(&self, known: &[&str]) -> Answer<()> {
         let general = ["limit", "marker", "offset", "all_tenants"];
@@ -181,7 +181,7 @@ impl Asked<'_> {
     }
 }
 
-fn list_volumes(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
+fn list_volumes(model: &Model, asked: &CheckedRequest, detail: bool) -> Answer<Reply> {
     asked.check_filters(&["name", "status", "availability_zone", "metadata"])?;
     let wanted = |row: &&VolumeRow| {
         asked.lets_through("name", row.name.as_deref())
@@ -194,7 +194,7 @@ fn list_volumes(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
     ok(page.map_err(|marker| ApiError::missing("Volume", marker))?.render("volumes", |row| asked.volume(row, detail)))
 }
 
-fn list_snapshots(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
+fn list_snapshots(model: &Model, asked: &CheckedRequest, detail: bool) -> Answer<Reply> {
     asked.check_filters(&["name", "status", "volume_id", "metadata"])?;
     let wanted = |row: &&SnapshotRow| {
         asked.lets_through("name", row.name.as_deref())
@@ -208,8 +208,8 @@ fn list_snapshots(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
     ok(page.render("snapshots", |row| asked.snapshot(row, detail)))
 }
 
-/// This list has pages, but no links between them.
-fn list_records(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
+/// Lists Cinder's attachments. That list has pages, but no links between them.
+fn list_records(model: &Model, asked: &CheckedRequest, detail: bool) -> Answer<Reply> {
     asked.check_filters(&["volume_id", "instance_id", "status", "attach_status"])?;
     let wanted = |(volume, record): &(&VolumeRow, &Record)| {
         asked.lets_through("volume_id", Some(&volume.id))

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 use super::{ApiError, Call, Fault, Op, Options, drive, error::Answer, fault::Effect, guests::Guests, model::Model};
 use crate::{
-    armed::{Armed, FaultId},
+    armed::{ArmedFaults, FaultId},
     journal::Recent,
     rest::Reply,
 };
@@ -24,20 +24,20 @@ use crate::{
 pub(super) struct Service {
     pub model: Model,
     pub keystone: keystone::Keystone,
-    pub faults: Armed<Fault>,
+    pub faults: ArmedFaults<Fault>,
     pub journal: Recent<Call>,
     /// Whether policy refuses the member everything.
     pub forbidden: bool,
     other_region: Model,
     url: String,
-    /// Held by a fault, or else by a host that is busy or down.
+    /// The requests that are held by a fault, or else by a host that is busy or down.
     waiting: Vec<(Option<FaultId>, Request, oneshot::Sender<Reply>)>,
 }
 
 /// A request that has passed the checks, with what a handler needs to answer it.
-struct Asked<'a> {
+struct CheckedRequest<'a> {
     request: &'a Request,
-    /// The emulator's.
+    /// The emulator's URL.
     url: &'a str,
     /// The minor microversion.
     version: u32,
@@ -49,7 +49,7 @@ impl Service {
             other_region: Model::new(options.clone(), None),
             model: Model::new(options, guests),
             keystone: keystone::Keystone::new(),
-            faults: Armed::default(),
+            faults: ArmedFaults::default(),
             journal: Recent::default(),
             forbidden: false,
             url,
@@ -106,9 +106,10 @@ impl Service {
         };
         if let Some(task) = self.model.tasks.get_mut(running) {
             task.held_by = self.faults.strike_at(&call, |effect| *effect == Effect::HoldOperation).map(|(id, _)| id);
-            if let Some((id, Effect::Twist(twist))) = self.faults.strike_at(&call, |it| matches!(it, Effect::Twist(_)))
+            if let Some((id, Effect::Deviation(deviation))) =
+                self.faults.strike_at(&call, |it| matches!(it, Effect::Deviation(_)))
             {
-                task.twist = Some((id, twist));
+                task.deviation = Some((id, deviation));
             }
         }
         if (200..300).contains(&reply.status)
@@ -132,7 +133,7 @@ impl Service {
             _ => return Err(ApiError::no_route()),
         };
         self.keystone.check(request, now)?;
-        let asked = Asked { request, url: &self.url, version: request.microversion(service, major, range)? };
+        let asked = CheckedRequest { request, url: &self.url, version: request.microversion(service, major, range)? };
         if self.forbidden {
             return Err(match request.rest()[..] {
                 ["volumes", id, ..] if id != "detail" => ApiError::missing("Volume", id),
@@ -186,7 +187,7 @@ fn ok(body: Value) -> Answer<Reply> {
     Ok(Reply::json(200, body))
 }
 
-/// With microseconds and no zone, though it is UTC.
+/// The time with microseconds and no zone, though it is UTC.
 fn precise(time: Timestamp) -> String {
     time.strftime("%Y-%m-%dT%H:%M:%S%.6f").to_string()
 }

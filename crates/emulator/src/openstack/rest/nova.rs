@@ -3,7 +3,7 @@
 use regex::Regex;
 use serde_json::json;
 
-use super::{Asked, ok};
+use super::{CheckedRequest, ok};
 use crate::{
     openstack::{
         ApiError,
@@ -16,7 +16,7 @@ use crate::{
 const ATTACHMENTS: &str = "os-volume_attachments";
 const ACTIONS: &str = "os-instance-actions";
 
-pub(super) fn serve(model: &mut Model, asked: &Asked) -> Answer<Reply> {
+pub(super) fn serve(model: &mut Model, asked: &CheckedRequest) -> Answer<Reply> {
     let request = asked.request;
     match (request.method.as_str(), &request.rest()[..]) {
         ("GET", ["servers"]) => list(model, asked, false),
@@ -56,12 +56,12 @@ pub(super) fn serve(model: &mut Model, asked: &Asked) -> Answer<Reply> {
     }
 }
 
-fn with_actions<'a>(model: &'a Model, asked: &Asked, id: &str) -> Answer<&'a ServerRow> {
+fn with_actions<'a>(model: &'a Model, asked: &CheckedRequest, id: &str) -> Answer<&'a ServerRow> {
     if asked.version >= 21 { model.server_even_if_deleted(id) } else { model.server(id) }
 }
 
 /// The name is a pattern that can match anywhere. Other filters than it and the status are ignored.
-fn list(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
+fn list(model: &Model, asked: &CheckedRequest, detail: bool) -> Answer<Reply> {
     let request = asked.request;
     let pattern = request.query("name").unwrap_or_default();
     let why = || format!("Invalid input for query parameters name. Value: {pattern}. '{pattern}' is not a 'regex'");
@@ -75,7 +75,7 @@ fn list(model: &Model, asked: &Asked, detail: bool) -> Answer<Reply> {
     ok(page.render("servers", |row| asked.server(row, detail)))
 }
 
-fn attach(model: &mut Model, asked: &Asked, id: &str) -> Answer<Reply> {
+fn attach(model: &mut Model, asked: &CheckedRequest, id: &str) -> Answer<Reply> {
     let given = asked.request.field("/volumeAttachment/volumeId");
     let volume = given.as_str().filter(|id| id.parse::<uuid::Uuid>().is_ok());
     let volume = volume.ok_or_else(|| ApiError::invalid_field("volumeId", given, "is not a 'uuid'"))?;
@@ -84,7 +84,7 @@ fn attach(model: &mut Model, asked: &Asked, id: &str) -> Answer<Reply> {
         return Ok(Reply::empty(202));
     }
     // This answer kept its form when 2.89 changed that of the reads.
-    let (server, asked) = (model.server(id)?, Asked { version: asked.version.min(88), ..*asked });
+    let (server, asked) = (model.server(id)?, CheckedRequest { version: asked.version.min(88), ..*asked });
     let mapping = server.mapping(volume)?;
     let mut view = asked.mapping(server, mapping);
     view["device"] = json!(server.device(mapping));

@@ -21,7 +21,7 @@ pub struct Request {
     pub(super) method: Method,
     pub(super) path: String,
     pub(super) query: Vec<(String, String)>,
-    /// `None` if it is not JSON.
+    /// The request's body, or `None` if it is not JSON.
     pub(super) body: Option<Value>,
     pub(super) api: Api,
     pub(super) elsewhere: bool,

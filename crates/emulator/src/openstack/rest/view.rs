@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Asked, Request, precise, request::Api};
+use super::{CheckedRequest, Request, precise, request::Api};
 use crate::{
     openstack::{
         DEFAULT_TYPE, Options, PROJECT_ID, ServerStatus, USER_ID,
@@ -13,7 +13,7 @@ use crate::{
 
 const IMAGE: &str = "b1a4c000-0000-4000-8000-00000000d15c";
 
-impl Asked<'_> {
+impl CheckedRequest<'_> {
     /// Adds the fields that came with this microversion, if it was asked for.
     fn since(&self, version: u32, view: &mut Value, fields: Value) {
         if let (Value::Object(view), Value::Object(fields), true) = (view, fields, self.version >= version) {

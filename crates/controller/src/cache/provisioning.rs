@@ -1,0 +1,120 @@
+//! The classes in the cache, and the objects of one provisioning.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use diskmoor_core::{
+    names,
+    objects::{self, AzVolume, PendingPvc, snapshot_api::VolumeAttributesClass},
+    view::{Key, ProvisioningInput, ProvisioningObjects, VolumeObjects},
+};
+use diskmoor_types::{Attributes, PvName, Topology};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::{Api, Client};
+
+use super::{
+    Cache,
+    kinds::{Affected, Cached},
+    store::{Change, Store},
+};
+
+impl Cache {
+    /// The objects of one PersistentVolume's provisioning, with those that name the disk which it makes.
+    pub(crate) fn provisioning(&self, pv: &PvName) -> ProvisioningObjects {
+        let names = names::provisioning(&self.driver, pv);
+        let volumes = [names.plain, names.spare].into_iter().filter_map(|name| self.volumes.store.open(&name));
+        let volumes: Vec<_> = volumes.filter(|volume| volume.made_for.as_ref() == Some(pv)).collect();
+        let stored = volumes.iter().find_map(|volume| volume.provisioning.as_ref()).filter(|it| !it.handle.is_empty());
+        let of_disk = stored.map(|stored| self.volume_objects(&self.key_of_handle(&stored.handle)));
+        let mut volume = VolumeObjects { volumes, ..of_disk.unwrap_or_default() };
+        if volume.pvs.iter().all(|known| known.meta.name != *pv) {
+            volume.pvs.extend(self.pvs.store.open(pv));
+        }
+        let claim = self.claims.of(&Key::Provisioning(pv.clone())).pop().and_then(|claim| claim.waiting.clone());
+        ProvisioningObjects { pv: pv.clone(), volume, input: claim.map(|claim| self.provisioning_input(claim)) }
+    }
+
+    fn provisioning_input(&self, claim: Arc<PendingPvc>) -> ProvisioningInput {
+        let class = self.classes.get(&claim.class).cloned();
+        let everywhere = || self.registrations.iter().filter_map(|(node, _)| self.topology_of(node)).collect();
+        let widened = claim.selected_node.is_some() && self.capabilities.other_topologies;
+        let other_topologies = if widened { everywhere() } else { BTreeSet::new() };
+        let topologies = match &claim.selected_node {
+            Some(node) => self.topology_of(node).into_iter().collect(),
+            None if class.as_ref().is_none_or(|class| class.waits_for_pod) => BTreeSet::new(),
+            None => everywhere(),
+        };
+        let selected_node_exists = claim.selected_node.as_ref().is_some_and(|node| self.nodes.get(node).is_some());
+        let attributes = claim.attributes_class.as_ref().and_then(|name| self.attribute_classes.get(name)).cloned();
+        let source = claim.source.as_ref().and_then(|source| self.resolve(source));
+        ProvisioningInput { claim, class, attributes, source, topologies, other_topologies, selected_node_exists }
+    }
+
+    /// The node's topology. `None` until the Node has every label that its plugin registered as a topology key.
+    fn topology_of(&self, node: &str) -> Option<Topology> {
+        let (labels, keys) = (&self.nodes.get(node)?.scheduling.labels, &self.registrations.get(node)?.topology_keys);
+        keys.iter().map(|key| Some((key.clone(), labels.get(key)?.clone()))).collect()
+    }
+
+    pub(super) fn open_provisionings(&self) -> impl Iterator<Item = Key> {
+        let key =
+            |volume: Arc<AzVolume>| Some(Key::Provisioning(volume.provisioning.as_ref()?.request.pv.as_str().into()));
+        self.volumes.store.open_all().filter_map(key)
+    }
+
+    /// The AzVolumes for which a request to create the disk got no answer.
+    pub(crate) fn unanswered_volumes(&self) -> Vec<Arc<AzVolume>> {
+        self.unanswered.iter().filter_map(|name| self.volumes.store.open(name)).collect()
+    }
+
+    /// The key of this PersistentVolume's provisioning, if that has anything to do.
+    pub(super) fn provisioning_of(&self, pv: &PvName) -> Option<Key> {
+        let ProvisioningObjects { input, volume, .. } = self.provisioning(pv);
+        (input.is_some() || volume.volumes.iter().any(|it| it.provisioning.is_some()))
+            .then(|| Key::Provisioning(pv.clone()))
+    }
+}
+
+impl Cached for StorageClass {
+    type Trimmed = objects::StorageClass;
+
+    fn api(client: Client, _: &str) -> Api<Self> {
+        Api::all(client)
+    }
+
+    fn trim(self, cache: &Cache) -> Option<objects::StorageClass> {
+        objects::StorageClass::trim(self, &cache.driver, &cache.capabilities)
+    }
+
+    fn store(cache: &mut Cache) -> &mut Store<objects::StorageClass> {
+        &mut cache.classes
+    }
+
+    fn reindex(cache: &mut Cache, _: &str, _: Change<objects::StorageClass>) -> Affected {
+        Vec::from_iter(cache.claims.keys().cloned()).into()
+    }
+}
+
+impl Cached for VolumeAttributesClass {
+    type Trimmed = Attributes;
+    const OPTIONAL: bool = true;
+
+    fn api(client: Client, _: &str) -> Api<Self> {
+        Api::all(client)
+    }
+
+    fn trim(self, cache: &Cache) -> Option<Attributes> {
+        (self.driver_name == cache.driver).then_some(self.parameters)
+    }
+
+    fn store(cache: &mut Cache) -> &mut Store<Attributes> {
+        &mut cache.attribute_classes
+    }
+
+    fn reindex(cache: &mut Cache, _: &str, _: Change<Attributes>) -> Affected {
+        let claims = cache.claims.store.iter();
+        let changing =
+            claims.filter(|(_, claim)| claim.bound.as_ref().is_some_and(|it| it.open().status.modification.is_some()));
+        let disks = changing.filter_map(|(key, _)| cache.key_of_claim(key));
+        Vec::from_iter(cache.claims.keys().chain(disks).cloned()).into()
+    }
+}

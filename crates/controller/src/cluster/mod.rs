@@ -1,0 +1,88 @@
+//! The cluster's objects: watching, reading and writing them. Every reply goes into the cache. Nothing here calls the cloud.
+
+pub(crate) mod drift;
+mod events;
+mod patches;
+pub(crate) mod peers;
+mod pods;
+mod read;
+pub(crate) mod resync;
+pub(crate) mod watch;
+mod write;
+
+use std::sync::Arc;
+
+use diskmoor_core::{objects, plan::Event, state::Input};
+use kube::{Api, Client};
+
+use crate::{
+    api_server::{ApiError, Events},
+    cache::{self, Cached, ObjectVersion, Origin, SharedCache},
+    leadership::Leadership,
+    relist::Relist,
+    states::States,
+    telemetry::Telemetry,
+};
+
+pub(crate) use self::{read::DetachRefusal, write::Applied};
+
+/// The API server together with the cache of its objects.
+pub(crate) struct Cluster {
+    pub(crate) client: Client,
+    /// Where the AzVolumes and AzVolumeAttachments are.
+    pub(crate) namespace: String,
+    pub(crate) cache: SharedCache,
+    /// The states of the keys that a change to the cache affects.
+    pub(crate) states: Arc<States>,
+    pub(crate) leadership: Arc<Leadership>,
+    pub(crate) relist: Arc<Relist>,
+    pub(crate) events: Events,
+    pub(crate) telemetry: Arc<Telemetry>,
+}
+
+impl Cluster {
+    pub(crate) fn api<K: Cached>(&self) -> Api<K> {
+        K::api(self.client.clone(), &self.namespace)
+    }
+
+    /// The API and the name of an object. Names come from fields that users write, so one that no object can have gives
+    /// `None`, and stays out of URLs.
+    fn locate<'a, K: Cached>(&self, full_name: &'a str) -> Option<(Api<K>, &'a str)> {
+        K::locate(self.client.clone(), &self.namespace, full_name)
+    }
+
+    /// Takes in an object from a list or a watch. One that cannot be parsed gets an event, and counts as absent.
+    fn ingest<K: Cached>(&self, origin: Origin, object: K) {
+        if let Some(cause) =
+            object.parse_error().filter(|_| objects::belongs_to(object.meta(), self.cache.read().driver()))
+        {
+            let message = format!("This object cannot be read and is ignored: {cause}. Correct or delete it.");
+            self.events.publish(object.object_ref(&()), Event::warning("Unreadable", message));
+        }
+        self.merge(origin, cache::version_of(&object), Some(object));
+    }
+
+    /// Takes in the reply to a read or write of our own. An object that cannot be parsed is an error here, not an absence.
+    fn ingest_reply<K: Cached>(&self, object: K) -> Result<(), ApiError> {
+        if let Some(cause) = object.parse_error() {
+            let name = format!("{} {}", K::kind(&()), object.meta().name.as_deref().unwrap_or_default());
+            return Err(ApiError::Unreadable { name, cause: cause.into() });
+        }
+        self.merge(Origin::Reply, cache::version_of(&object), Some(object));
+        Ok(())
+    }
+
+    /// Puts one version of an object in the cache, and asks for a reconcile of each key that this affects.
+    fn merge<K: Cached>(&self, origin: Origin, version: ObjectVersion, object: Option<K>) {
+        let mut cache = self.cache.write();
+        let affected = cache.merge(origin, version, object);
+        // The cache is still locked, so that no reconcile sees a new Node without suspecting its VM.
+        if let Some(node) = affected.new_node.filter(|_| self.leadership.is_leading()) {
+            for key in cache.keys_on(&node) {
+                self.states.note(&key, Input::SuspectDrift(node.clone()));
+            }
+        }
+        drop(cache);
+        affected.keys.into_iter().for_each(|key| self.states.enqueue(key));
+    }
+}

@@ -1,0 +1,109 @@
+//! Reads objects from the API server rather than from the cache, before anything is let go.
+
+use std::{collections::BTreeSet, fmt::Debug, ops::Deref};
+
+use diskmoor_api::keys;
+use diskmoor_core::{
+    names,
+    ops::AttachmentOp,
+    view::{FreshRead, ReadSet, VolumeReadSet},
+};
+use diskmoor_types::{CloudError, Code, ErrorKind, NodeName};
+use futures::future::try_join_all;
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
+    storage::v1::{CSINode, VolumeAttachment},
+};
+use kube::api::ListParams;
+
+use super::{Cluster, pods};
+use crate::{
+    api_server::{ApiError, call},
+    cache::{self, Cached, DriverNodeObject, Origin, RecordObject, VolumeObject},
+};
+
+impl Cluster {
+    /// Reads all of `set` into the cache, and gives what is then known to be current.
+    pub(crate) async fn read(&self, set: &ReadSet) -> Result<FreshRead, ApiError> {
+        match set {
+            ReadSet::Volume(volume) => Ok(FreshRead { awaited_on: self.read_volume(volume).await?, ..set.covers() }),
+            ReadSet::Node(node) => {
+                let ((controllers, claims), ..) = tokio::try_join!(
+                    pods::read_with_claims(self, node),
+                    self.refresh::<Node>(&node.node),
+                    self.refresh::<Lease>(&node.node),
+                    self.refresh_all::<RecordObject>(&node.records),
+                )?;
+                Ok(FreshRead { controllers, claims, ..set.covers() })
+            }
+        }
+    }
+
+    /// Reads a volume's objects. Gives the nodes on which a pod that has not started needs the disk.
+    async fn read_volume(&self, set: &VolumeReadSet) -> Result<BTreeSet<NodeName>, ApiError> {
+        self.refresh_all::<PersistentVolumeClaim>(&set.pvcs).await?;
+        let (awaited_on, ..) = tokio::try_join!(
+            pods::awaited_on(self, set.pending_pods.as_ref()),
+            self.refresh_all::<VolumeObject>(&set.volumes),
+            self.refresh_all::<RecordObject>(&set.records),
+            self.refresh_all::<VolumeAttachment>(&set.volume_attachments),
+            self.refresh_all::<PersistentVolume>(&set.pvs),
+            self.refresh_all::<Node>(&set.nodes),
+            self.refresh_all::<CSINode>(&set.csi_nodes),
+            self.refresh_all::<DriverNodeObject>(&set.driver_nodes),
+        )?;
+        if let Some(disk) = &set.list_records_of {
+            let selector = format!("{}={}", keys::DISK_LABEL, names::disk_digest(self.cache.read().driver(), disk));
+            for record in call(self.api::<RecordObject>().list(&ListParams::default().labels(&selector))).await? {
+                self.ingest_reply(record)?;
+            }
+        }
+        Ok(awaited_on)
+    }
+
+    /// Passes if the record with this uid, as it is now, lets its operation detach the disk.
+    pub(crate) async fn confirm_detach(&self, uid: &str, op: &AttachmentOp) -> Result<(), DetachRefusal> {
+        let cached = || {
+            let mut records = self.cache.read().disk(&op.disk).volume.records.into_iter();
+            records.find(|record| record.meta.uid == uid && op.may_detach(record)).ok_or(DetachRefusal::Changed)
+        };
+        self.refresh::<RecordObject>(&cached()?.meta.name).await.map_err(DetachRefusal::Unread)?;
+        cached().map(drop)
+    }
+
+    /// Brings the cache up to date on one object.
+    pub(crate) async fn refresh<K: Cached>(&self, full_name: &str) -> Result<(), ApiError> {
+        let Some((api, name)) = self.locate::<K>(full_name) else { return Ok(()) };
+        let known = K::store(&mut self.cache.write()).version_of(full_name);
+        match (call(api.get_opt(name)).await?, known) {
+            (Some(object), Some(known)) if cache::version_of(&object).version < known.version => {
+                self.relist.note_restore();
+                return Err(ApiError::Restored);
+            }
+            (Some(object), _) => self.ingest_reply(object)?,
+            (None, Some(known)) => self.merge::<K>(Origin::NotFound, known, None),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    async fn refresh_all<K: Cached>(&self, names: &BTreeSet<impl Deref<Target = str>>) -> Result<(), ApiError> {
+        try_join_all(names.iter().map(|name| self.refresh::<K>(name))).await.map(drop)
+    }
+}
+
+/// Why a detach is not sent.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DetachRefusal {
+    #[error("the record changed while its detach waited; no action is needed")]
+    Changed,
+    #[error("the record could not be read before its detach: {0}; check the API server")]
+    Unread(ApiError),
+}
+
+impl From<DetachRefusal> for CloudError {
+    fn from(refusal: DetachRefusal) -> Self {
+        Self::new(ErrorKind::Retryable, Code::Aborted, refusal.to_string())
+    }
+}

@@ -1,0 +1,242 @@
+//! Leadership, by holding a Lease of our own and those of the upstream components whose jobs we do.
+//!
+//! Every write is a compare-and-swap, and expiry is judged by our own monotonic clock from the moment that we saw
+//! a Lease change, so clocks need not agree. The leader's authority ends a third of the duration before anyone
+//! else may take over. It begins again if every Lease is still ours when the API server next answers, since nobody
+//! else can then have led.
+
+mod error;
+mod handback;
+mod lease_lock;
+mod pause;
+mod sidecars;
+
+pub use self::error::LeadershipError;
+pub(crate) use self::{handback::lead, lease_lock::LatestStatus};
+
+use std::{sync::Arc, time::Duration};
+
+use diskmoor_cloud::Authority;
+use diskmoor_core::{names, objects::HandbackStage};
+use diskmoor_types::Sidecars;
+use futures::future::join_all;
+use kube::Api;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::{info, warn};
+
+use self::{
+    lease_lock::{ElectionConfig, LeaseLock},
+    sidecars::SidecarLeases,
+};
+use crate::{
+    relist::Relist,
+    settings::{Dependencies, Settings},
+};
+
+/// How often a standby reads the Leases. It bounds the gap after a leader has resigned.
+const STANDBY_POLL: Duration = Duration::from_millis(400);
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) fn identity() -> String {
+    let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "diskmoor".into());
+    format!("{}_{}", &host[..host.floor_char_boundary(63)], uuid::Uuid::new_v4())
+}
+
+pub(crate) struct Election {
+    config: ElectionConfig,
+    /// The Leases to hold. They are always taken in this order, so that two candidates cannot each hold some and wait
+    /// for the rest.
+    locks: Vec<LeaseLock>,
+    sidecars: SidecarLeases,
+}
+
+impl Election {
+    /// A candidate, or `None` if the settings ask for no election. Our own Lease carries `status`.
+    pub(crate) fn new(
+        dependencies: &Dependencies,
+        settings: &Settings,
+        jobs: Sidecars,
+        relist: Arc<Relist>,
+        status: Option<LatestStatus>,
+    ) -> Option<Self> {
+        let (client, election) = (&dependencies.client, settings.election.as_ref()?);
+        let lock = |name| LeaseLock::new(Api::namespaced(client.clone(), &election.namespace), name);
+        let mut locks = Vec::from_iter(names::leases(&settings.driver, jobs).into_iter().map(lock));
+        locks.first_mut()?.status = status;
+        let of_records = names::records_lease(&settings.driver, &settings.namespace);
+        let of_records = LeaseLock::new(Api::namespaced(client.clone(), names::RECORDS_LEASE_NAMESPACE), of_records);
+        locks.insert(1, LeaseLock { optional: true, ..of_records });
+        let watched = settings.csi_endpoint.iter().flat_map(|_| sidecars::leases(&settings.driver));
+        let config = ElectionConfig {
+            clock: dependencies.clock,
+            relist,
+            identity: dependencies.identity.clone(),
+            duration: election.lease_duration,
+            idle: true,
+        };
+        Some(Self { config, locks, sidecars: SidecarLeases::new(watched.map(lock).collect()) })
+    }
+
+    /// The handback's stage, as our own Lease last showed it.
+    pub(crate) fn stage(&self) -> Option<HandbackStage> {
+        HandbackStage::of(&self.locks.first()?.seen.as_ref()?.0)
+    }
+
+    /// Says whether this process reconciles nothing. While that is so, a renewal confirms a pause that has been asked
+    /// for.
+    pub(crate) fn set_idle(&mut self, idle: bool) {
+        self.config.idle = idle;
+    }
+
+    /// Returns once every Lease is ours and `authority` has begun. `seen` is told of the handback meanwhile.
+    pub(crate) async fn win(&mut self, authority: &Authority, seen: impl Fn(Option<HandbackStage>)) {
+        let mut reported = String::new();
+        loop {
+            let obstacle = self.campaign().await.err();
+            seen(self.stage());
+            if let Some(end) = self.term_end().filter(|end| obstacle.is_none() && *end > Instant::now()) {
+                return authority.extend(end);
+            }
+            if let Some(obstacle) =
+                obstacle.map(|obstacle| obstacle.to_string()).filter(|obstacle| *obstacle != reported)
+            {
+                info!("standing by: {obstacle}");
+                reported = obstacle;
+            }
+            let ends = self.locks.iter().filter_map(|lock| Some(lock.rival(&self.config)?.1));
+            sleep(ends.fold(STANDBY_POLL, Duration::min)).await;
+        }
+    }
+
+    async fn campaign(&mut self) -> Result<(), LeadershipError> {
+        // All are read each time, so that they run out together when their holder dies.
+        let reads = join_all(self.locks.iter_mut().map(|lock| lock.read(&self.config)));
+        let (reads, sidecars) = tokio::join!(biased; reads, self.sidecars.read(&self.config));
+        if self.stage() == Some(HandbackStage::Released) {
+            if self.locks.iter().any(|lock| lock.holder() == Some(&self.config.identity)) {
+                self.resign().await;
+            }
+            return Err(LeadershipError::HandedBack);
+        }
+        sidecars?;
+        let (config, mut forbidden) = (&self.config, None);
+        self.sidecars.check(config)?;
+        for (index, (lock, read)) in self.locks.iter_mut().zip(reads).enumerate() {
+            if let Some((rival, _)) = lock.rival(config).filter(|_| read.is_ok()) {
+                return Err(LeadershipError::Held { lease: lock.name.clone(), holder: rival.into() });
+            }
+            let due = lock.renewed.is_none_or(|renewed| renewed.elapsed() >= config.renew_period());
+            let (verb, result) = if read.is_ok() && due { ("taken", lock.write(config).await) } else { ("read", read) };
+            match result {
+                Err(error) if lock.optional && error.has_code(403) => forbidden = Some((index, error)),
+                result => result.map_err(|cause| lock.error(verb, cause))?,
+            }
+        }
+        if let Some((index, error)) = forbidden {
+            let lease = self.locks.remove(index).name;
+            warn!(lease, %error, "leading without this Lease, so a controller with another --leader-election-namespace could lead too; grant it in RBAC");
+        }
+        Ok(())
+    }
+
+    /// Keeps the Leases and `authority` alive until the handback's stage changes, or `authority` runs out. The error
+    /// says why they are lost for good.
+    pub(crate) async fn hold(&mut self, authority: &Authority) -> Result<(), LeadershipError> {
+        let stage = self.stage();
+        while self.stage() == stage {
+            let end = self.term_end().unwrap_or_else(Instant::now);
+            let config = &self.config;
+            let renewal = async {
+                sleep(config.renew_period()).await;
+                let renewals = join_all(self.locks.iter_mut().map(|lock| lock.renew(config)));
+                tokio::join!(biased; renewals, self.sidecars.read(config)).0
+            };
+            let Ok(results) = timeout_at(end, renewal).await else { break };
+            results.into_iter().collect::<Result<(), _>>()?;
+            self.sidecars.check(config)?;
+            if let Some(end) = self.term_end() {
+                authority.extend(end);
+            }
+            if !authority.is_held() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the API server after `authority` has run out, and begins it again. To exit instead would leave the
+    /// work to a restart that the kubelet may put off for minutes.
+    pub(crate) async fn regain(&mut self, authority: &Authority) -> Result<(), LeadershipError> {
+        warn!("the Leases could not be renewed in time, so nothing is sent until they are; check the API server");
+        loop {
+            if let Some(end) = self.renew_in_order().await?.filter(|end| *end > Instant::now()) {
+                info!("the Leases are still ours, so work goes on");
+                authority.resume(end);
+                return authority.check().map_err(|_| LeadershipError::Stopped);
+            }
+            sleep(STANDBY_POLL).await;
+        }
+    }
+
+    /// Renews every Lease. Gives the new term's end, or `None` if that has to be tried again.
+    async fn renew_in_order(&mut self) -> Result<Option<Instant>, LeadershipError> {
+        let config = &self.config;
+        let reads = join_all(self.locks.iter_mut().map(|lock| lock.read(config)));
+        let (reads, sidecars) = tokio::join!(biased; reads, self.sidecars.read(config));
+        self.locks.iter().try_for_each(|lock| lock.check_holder(config))?;
+        // An API server that is starting refuses even what RBAC allows.
+        if sidecars.is_err() || reads.iter().any(Result::is_err) {
+            return Ok(None);
+        }
+        self.sidecars.check(config)?;
+        for lock in &mut self.locks {
+            match lock.write(config).await {
+                Ok(()) => {}
+                Err(error) if error.is_outage() || error.has_code(409) || error.has_code(404) => return Ok(None),
+                Err(error) => return Err(lock.error("renewed", error)),
+            }
+        }
+        Ok(self.term_end())
+    }
+
+    /// Frees the Leases that are ours. The caller has stopped acting.
+    pub(crate) async fn resign(&mut self) {
+        let config = &self.config;
+        let release = async {
+            for lock in self.locks.iter_mut().rev() {
+                if let Err(error) = lock.release(config).await {
+                    warn!(lease = lock.name, %error, "cannot release the Lease, so it has to run out");
+                }
+            }
+        };
+        let _ = timeout(RESIGN_TIMEOUT, release).await;
+    }
+
+    fn term_end(&self) -> Option<Instant> {
+        let oldest = self.locks.iter().map(|lock| lock.renewed).min()??;
+        Some(oldest + self.config.duration * 2 / 3)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use diskmoor_api::keys;
+
+    use super::*;
+
+    #[test]
+    fn the_leases_are_our_own_and_those_of_the_jobs_that_we_do() {
+        let all = Sidecars { attacher: true, provisioner: true, resizer: true, snapshotter: true };
+        let upstream = [
+            "external-attacher-leader-disk-csi-azure-com",
+            "disk-csi-azure-com",
+            "external-resizer-disk-csi-azure-com",
+            "external-snapshotter-leader-disk-csi-azure-com",
+            "csi-azuredisk-controller",
+        ];
+        assert_eq!(names::leases(keys::AZURE_DRIVER, all)[1..], upstream);
+        let resizer = Sidecars { resizer: true, ..Sidecars::default() };
+        assert_eq!(names::leases("a.b", resizer), ["diskmoor-a-b", "external-resizer-a-b"]);
+        assert_eq!(names::leases("a.b", Sidecars::default()), ["diskmoor-a-b"]);
+    }
+}

@@ -1,0 +1,42 @@
+//! What a controller is started with.
+
+use std::{fmt::Debug, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use diskmoor_cloud::{Authority, Cloud};
+use diskmoor_core::config::FailoverConfig;
+
+use crate::clock::Clock;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub driver: String,
+    /// Where the AzVolumes and AzVolumeAttachments are.
+    pub namespace: String,
+    /// How to elect a leader. `None` runs without an election.
+    pub election: Option<ElectionSettings>,
+    /// Where to serve the webhook that steers pods, if anywhere.
+    pub webhook: Option<SocketAddr>,
+    /// Where to serve the CSI Controller service. With an endpoint, the sidecars' jobs are left to them.
+    pub csi_endpoint: Option<PathBuf>,
+    pub cloud_timeout: Duration,
+    pub audit_interval: Duration,
+    pub failover: FailoverConfig,
+    pub allow_inline_volumes: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct ElectionSettings {
+    pub namespace: String,
+    pub lease_duration: Duration,
+}
+
+/// All that the controller takes from its surroundings.
+pub struct Dependencies {
+    pub client: kube::Client,
+    pub cloud: Arc<dyn Cloud>,
+    /// The authority that `cloud` checks before each request.
+    pub authority: Authority,
+    /// This process's name in Leases and events.
+    pub identity: String,
+    pub clock: Clock,
+}

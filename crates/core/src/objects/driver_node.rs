@@ -1,0 +1,71 @@
+//! The AzDriverNode: what a node's plugin reports, and what the controller asks of it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+};
+
+use diskmoor_api::{AzDriverNode, DiskReport, FencedDisk, ReleaseRequest};
+use diskmoor_types::{DiskId, Uid};
+
+use super::Meta;
+
+/// An AzDriverNode.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DriverNode {
+    pub meta: Meta,
+    /// A plugin has written the object. Otherwise we made it, to list fenced disks.
+    pub by_plugin: bool,
+    pub fenced: Vec<FencedDisk>,
+    pub cleaned: BTreeSet<String>,
+    /// The plugin's reports that it cannot read a disk, by record.
+    pub faults: BTreeMap<Uid, String>,
+    /// The uids of the records whose disks the node is about to use, or has.
+    pub opened: BTreeSet<Uid>,
+    /// The plugin keeps `disks` and answers `requests`.
+    pub reports_disks: bool,
+    /// The plugin's report on each disk, with its `volume_id` left empty.
+    pub disks: BTreeMap<DiskId, DiskReport>,
+    pub requests: Vec<ReleaseRequest>,
+}
+
+impl DriverNode {
+    pub fn trim(object: AzDriverNode) -> Self {
+        let by_plugin = object.status.is_some();
+        let mut status = object.status.unwrap_or_default();
+        let reports_disks =
+            status.reports_disks_since.is_some() && status.reports_disks_since == status.last_heartbeat_time;
+        status.disks.retain(|_| reports_disks);
+        Self {
+            meta: Meta::of(&object.metadata),
+            by_plugin,
+            fenced: object.spec.fenced,
+            cleaned: status.cleaned.into_iter().collect(),
+            faults: status.faults.into_iter().map(|fault| (fault.uid.into(), fault.message)).collect(),
+            opened: status.opened.into_iter().map(Into::into).collect(),
+            reports_disks,
+            disks: status
+                .disks
+                .into_iter()
+                .map(|mut it| (DiskId::new(&std::mem::take(&mut it.volume_id)), it))
+                .collect(),
+            requests: object.spec.release_requests,
+        }
+    }
+
+    /// Whether the node has nothing left of a fenced disk: its plugin says so, or the Node has another `boot_id`. An entry
+    /// that was made while the Node did not exist has no boot id to compare.
+    pub fn is_clean(&self, entry: &FencedDisk, boot_id: Option<&str>) -> bool {
+        let has_booted =
+            boot_id.is_some_and(|now| !now.is_empty() && !entry.boot_id.is_empty() && now != entry.boot_id);
+        has_booted || self.cleaned.contains(&entry.uid)
+    }
+
+    /// Whether two versions of the object are the same but for `disks`, `requests` and their resourceVersions.
+    pub fn differs_only_by_disks(&self, other: &Self) -> bool {
+        let Self { meta, by_plugin, fenced, cleaned, faults, opened, reports_disks, disks: _, requests: _ } = self;
+        (&meta.uid, meta.deleting, by_plugin, reports_disks)
+            == (&other.meta.uid, other.meta.deleting, &other.by_plugin, &other.reports_disks)
+            && (fenced, cleaned, faults, opened) == (&other.fenced, &other.cleaned, &other.faults, &other.opened)
+    }
+}

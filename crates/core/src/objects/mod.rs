@@ -1,0 +1,27 @@
+//! Kubernetes objects, each reduced by its `trim` to the fields that decisions use.
+//!
+//! A `trim` gives `None` for another driver's object. The objects are serialised only to be packed in the cache. That form
+//! may hold secrets, and is never stored or shown.
+
+mod as_json;
+mod az_attachment;
+mod az_volume;
+mod driver_node;
+mod in_tree;
+mod lease;
+mod meta;
+mod node;
+mod pod;
+mod publication;
+mod pv;
+mod pvc;
+pub mod reserved;
+mod snapshot;
+pub mod snapshot_api;
+mod storage_class;
+mod volume_attachment;
+
+pub use self::{
+    az_attachment::*, az_volume::*, driver_node::*, lease::*, meta::*, node::*, pod::*, publication::*, pv::*, pvc::*,
+    snapshot::*, storage_class::*, volume_attachment::*,
+};

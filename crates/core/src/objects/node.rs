@@ -1,0 +1,89 @@
+//! The Node and its CSINode.
+
+use std::fmt::Debug;
+
+use diskmoor_api::keys;
+use diskmoor_types::Attributes;
+use k8s_openapi::api::{
+    core::v1::{self as core, Taint},
+    storage::v1::CSINode,
+};
+
+use super::{in_tree, meta::lookup};
+
+/// A Node, with handles and ids still as text: only the back end can read them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeFields {
+    pub ready: bool,
+    pub provider_id: Option<String>,
+    /// The node's CSI id, from the annotation that the kubelet writes beside the CSINode.
+    pub csi_id: Option<String>,
+    pub boot_id: String,
+    /// `status.volumesInUse`, each with its handle if it is a volume of our driver.
+    pub in_use: Vec<(String, Option<String>)>,
+}
+
+impl NodeFields {
+    pub fn of(object: &core::Node, driver: &str) -> Self {
+        let status = object.status.as_ref();
+        let mut conditions = status.and_then(|status| status.conditions.as_ref()).into_iter().flatten();
+        let csi_prefix = format!("kubernetes.io/csi/{driver}^");
+        let in_use = status.and_then(|status| status.volumes_in_use.as_ref()).into_iter().flatten();
+        let in_use = in_use.map(|name| {
+            let in_tree = in_tree::plugin(driver).and_then(|plugin| name.strip_prefix(plugin.name)?.strip_prefix('/'));
+            (name.clone(), name.strip_prefix(&csi_prefix).or(in_tree).map(Into::into))
+        });
+        let ids = lookup(&object.metadata.annotations, "csi.volume.kubernetes.io/nodeid");
+        Self {
+            ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            provider_id: object.spec.as_ref().and_then(|spec| spec.provider_id.clone()),
+            csi_id: ids.and_then(|ids| k8s_openapi::serde_json::from_str::<Attributes>(ids).ok()?.remove(driver)),
+            boot_id: status
+                .and_then(|status| status.node_info.as_ref())
+                .map(|it| it.boot_id.clone())
+                .unwrap_or_default(),
+            in_use: in_use.collect(),
+        }
+    }
+}
+
+/// What the scheduler would see of a Node.
+#[derive(Debug, Default, PartialEq)]
+pub struct NodeScheduling {
+    pub labels: Attributes,
+    pub taints: Vec<Taint>,
+    pub cordoned: bool,
+    pub ready: bool,
+}
+
+impl NodeScheduling {
+    pub fn of(node: core::Node, ready: bool) -> Self {
+        let spec = node.spec.unwrap_or_default();
+        Self {
+            labels: node.metadata.labels.unwrap_or_default(),
+            taints: spec.taints.unwrap_or_default(),
+            cordoned: spec.unschedulable == Some(true),
+            ready,
+        }
+    }
+
+    pub fn is_fenced(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == keys::FENCED_TAINT)
+    }
+}
+
+/// How the driver's node plugin registered with its kubelet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Registration {
+    pub node_id: String,
+    pub topology_keys: Vec<String>,
+    pub slots: Option<usize>,
+}
+
+impl Registration {
+    pub fn trim(object: CSINode, driver: &str) -> Option<Self> {
+        let entry = object.spec.drivers.into_iter().find(|entry| entry.name == driver)?;
+        let slots = entry.allocatable.and_then(|room| room.count?.try_into().ok());
+        Some(Self { slots, node_id: entry.node_id, topology_keys: entry.topology_keys.unwrap_or_default() })
+    }
+}

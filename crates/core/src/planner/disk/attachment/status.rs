@@ -1,0 +1,94 @@
+//! Completes a record's next status with what every status has, and writes it.
+
+use diskmoor_api::{Role, State, keys};
+
+use super::draft::AttachmentDraft;
+use crate::{
+    backoff, names,
+    objects::Kind,
+    ops::Operation,
+    plan::{Edit, Event, Write},
+    planner::{
+        conditions,
+        disk::{
+            disk_plan::DiskPlan,
+            rules::{DesiredState, DiskFacts},
+        },
+    },
+    reason::Blocked,
+};
+
+/// Writes the draft if it differs from the stored status. `blocked` is what its Blocked condition should say.
+pub(super) fn store(
+    disk: &DiskFacts<'_>,
+    out: &mut DiskPlan<'_>,
+    mut draft: AttachmentDraft<'_>,
+    blocked: Option<Blocked>,
+) {
+    let (record, now) = (draft.record, disk.now);
+    if draft.status.state().is_none() && draft.desired.role().is_some() && draft.enter(State::Pending).is_err() {
+        return;
+    }
+    note_volume_attachment(disk, &mut draft);
+    draft.status.content = disk.content_for(record);
+    note_io_fault(disk, out, &mut draft);
+    let usable = draft.status.usable_as().filter(|_| disk.former_vm(record).is_none());
+    let reason = match (usable, draft.status.state()) {
+        (Some(role), _) => role.to_string(),
+        (None, Some(State::Attached)) => "Unusable".into(),
+        (None, state) => state.unwrap_or(State::Pending).to_string(),
+    };
+    conditions::set(&mut draft.status.conditions, keys::READY_CONDITION, usable.is_some(), &reason, "", now);
+    let polled = blocked.as_ref().is_some_and(|blocked| blocked.reason.needs_polling());
+    let news = conditions::set_blocked(&mut draft.status.conditions, blocked, now);
+    if let Some(condition) = draft.status.condition(keys::BLOCKED_CONDITION).filter(|_| polled) {
+        out.requeue_after(backoff::after_waiting(now.since(condition.last_transition_time.0)));
+    }
+    if draft.status != record.status {
+        let write = Write::edit(&record.meta, Edit::RecordStatus(draft.status.into())).with_event(draft.event.or(news));
+        out.write(write.then(draft.op.map(|op| Operation::Attachment(op.into()))));
+    }
+}
+
+/// Passes on the node's report that it cannot read the disk. That is no evidence that the node has stopped writing.
+fn note_io_fault(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDraft<'_>) {
+    let (record, type_) = (draft.record, keys::IO_FAULT_CONDITION);
+    let driver_node = disk.nodes.get(&record.node).and_then(|node| node.driver_node.as_ref());
+    let Some(fault) = driver_node.and_then(|driver_node| driver_node.faults.get(&record.meta.uid)) else {
+        return draft.status.conditions.retain(|condition| condition.type_ != type_);
+    };
+    let (node, fault) = (&record.node, &fault[..fault.floor_char_boundary(300)]);
+    let message =
+        format!("Node {node} cannot read disk {}: {fault}. Drain the node to move the pod.", record.volume_name);
+    conditions::set(&mut draft.status.conditions, type_, true, type_, &message, disk.now);
+    out.emit(Kind::AzAttachment, &record.meta, Event::warning(type_, &message));
+    for pod in disk.pods.iter().filter(|pod| pod.node == *node) {
+        out.emit(Kind::Pod, &pod.meta, Event::warning(type_, &message));
+    }
+}
+
+/// Keeps the note that a VolumeAttachment uses the record. The note outlives that VolumeAttachment.
+fn note_volume_attachment(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
+    let node = &draft.record.node;
+    let notes = &mut draft.status.annotation;
+    let user = match draft.desired {
+        DesiredState::Attached(Role::Replica) | DesiredState::Demoted(_) => {
+            if draft.status.detail.as_ref().is_some_and(|detail| detail.role == Role::Replica) {
+                notes.remove(keys::VOLUME_ATTACHMENT);
+                notes.remove(names::USERS_NOTE);
+            }
+            None
+        }
+        DesiredState::Idle => None,
+        _ => disk.served_attachment_on(node).or_else(|| disk.deleted_attachment_on(node)),
+    };
+    if let Some(user) = user {
+        notes.insert(keys::VOLUME_ATTACHMENT.into(), user.meta.name.clone());
+        let uids: Vec<&str> = disk.volume_attachments_on(node).map(|va| va.meta.uid.as_str()).collect();
+        notes.insert(names::USERS_NOTE.into(), uids.join(","));
+        // A volume that is attached may be mounted, and keeps the setting that it was mounted with.
+        if let Some(source) = disk.source_of(user).filter(|_| !user.attached && !user.meta.deleting) {
+            draft.status.read_only = source.capability.read_only;
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Asks a node's plugin to release the disk, and reads its answer.
+
+use std::{fmt::Debug, time::Duration};
+
+use diskmoor_api::{ReleaseOutcome, ReleaseReply, ReleaseRequest, Role};
+use diskmoor_types::{Attributes, NodeName};
+
+use super::{
+    disk_plan::DiskPlan,
+    rules::{DiskFacts, REPLY_TIMEOUT},
+};
+use crate::{
+    objects::AzAttachment,
+    plan::Edit,
+    planner::builder::{Flow, Scope},
+    reason::Blocked,
+    safeguard::Safeguard,
+};
+
+/// How long an answer describes the device. After that the plugin is asked again.
+const REPLY_LIFE: Duration = Duration::from_secs(30);
+/// Requests this old are dropped whenever the node gets a new one.
+const REQUEST_LIFE: Duration = Duration::from_secs(300);
+
+/// How a request to a node's plugin stands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum PluginReply<'a> {
+    /// The plugin still has time to answer.
+    Awaited,
+    /// The plugin has not answered in time.
+    Overdue,
+    Given(&'a ReleaseReply),
+}
+
+/// Asks the node's plugin to release the disk up to `epoch`, unless such a request stands.
+pub(super) fn ask<'a>(
+    disk: &DiskFacts<'a>,
+    out: &mut DiskPlan<'_>,
+    node: &NodeName,
+    epoch: i64,
+    publish_context: Attributes,
+) -> PluginReply<'a> {
+    let Some(driver_node) = disk.reporting_plugin(node) else { return PluginReply::Overdue };
+    let epoch = epoch.max(disk.disk_report(node).and_then(|report| report.staged_epoch).unwrap_or(0));
+    // A refusal stands until the next answer replaces it, so that the wait does not change with each request.
+    let refusal = disk.refusal_of(node).map(PluginReply::Given);
+
+    let covers = |it: &&ReleaseRequest| it.epoch >= epoch && it.publish_context == publish_context;
+    if let Some(request) = disk.release_request(node).filter(covers) {
+        let age = disk.now.0.duration_since(request.time.0).unsigned_abs();
+        match disk.last_reply(node).filter(|reply| reply.request_time == request.time) {
+            Some(reply) if age < REPLY_LIFE => {
+                out.requeue_after(REPLY_LIFE - age);
+                return PluginReply::Given(reply);
+            }
+            Some(_) => {}
+            None if age < REPLY_TIMEOUT => {
+                out.requeue_after(REPLY_TIMEOUT - age);
+                return refusal.unwrap_or(PluginReply::Awaited);
+            }
+            None => return refusal.unwrap_or(PluginReply::Overdue),
+        }
+    }
+
+    // A request can end a mount, so it is not made on the cache alone.
+    if out.require_fresh(Scope::Node(node)).is_ok() {
+        let mut requests = driver_node.requests.clone();
+        requests.retain(|other| other.volume_id != disk.id.as_str() && disk.now.since(other.time.0) < REQUEST_LIFE);
+        let time = disk.now.micro_stamp_after(Duration::ZERO);
+        requests.push(ReleaseRequest { volume_id: disk.id.to_string(), epoch, publish_context, time });
+        out.edit(&driver_node.meta, Edit::ReleaseRequests(requests));
+        out.requeue_after(REPLY_TIMEOUT);
+    }
+    refusal.unwrap_or(PluginReply::Awaited)
+}
+
+/// Asks the plugin of the record's node about the disk, at the record's slot.
+pub(super) fn ask_about<'a>(
+    disk: &DiskFacts<'a>,
+    out: &mut DiskPlan<'_>,
+    record: &AzAttachment,
+    epoch: i64,
+) -> PluginReply<'a> {
+    let context = record.status.detail.as_ref().map(|detail| detail.publish_context.clone());
+    ask(disk, out, &record.node, epoch, context.unwrap_or_default())
+}
+
+/// Gives the plugin its chance to unmount in order before the record's detach begins. Its word may also turn that
+/// detach into a demotion. The rule passes without the word too, unless the plugin names a user that must not be cut off.
+pub(super) fn await_release(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) -> Flow {
+    let node = &record.node;
+    let may_be_mounted =
+        disk.is_staged(node) || (record.effective_role() == Some(Role::Primary) && disk.is_released(record));
+    let overridden = record.force_detach || record.status.fence.is_some() || disk.former_vm(record).is_some();
+    if !may_be_mounted || overridden || !disk.can_ask(node) || disk.has_released_record(record) {
+        return Ok(());
+    }
+    match ask_about(disk, out, record, record.epoch()) {
+        PluginReply::Awaited if !disk.has_waited_for_plugin(record) => Err(Blocked::awaiting_plugin(node).into()),
+        PluginReply::Given(_) if !Safeguard::OpenDevice.stands() || disk.refusal_of(node).is_none() => Ok(()),
+        // Something lingers on a staging mount that no pod has. It gets the same time as a silent plugin.
+        PluginReply::Given(reply) if disk.is_staged(node) && reply.outcome == ReleaseOutcome::Held => {
+            match REPLY_TIMEOUT.checked_sub(disk.now.since(reply.request_time.0)).filter(|left| !left.is_zero()) {
+                Some(left) if !disk.has_waited_for_plugin(record) => {
+                    out.requeue_after(left);
+                    Err(Blocked::awaiting_plugin(node).into())
+                }
+                _ => Ok(()),
+            }
+        }
+        PluginReply::Given(reply) => Err(Blocked::held_open(node, &reply.message).into()),
+        PluginReply::Awaited | PluginReply::Overdue => Ok(()),
+    }
+}

@@ -1,0 +1,98 @@
+//! Which VM is which node's.
+//!
+//! Two Nodes can name one VM, as after a machine has registered again under another name. A disk is attached to a VM and
+//! mounted on a VM, so what is done in one Node's name is done to the other too.
+
+use diskmoor_api::State;
+use diskmoor_types::{NodeName, VmId};
+
+use super::{DiskFacts, desired_state::DesiredState};
+use crate::{objects::AzAttachment, ops::VmLookup, planner::builder::Flow, reason::Blocked, safeguard::Safeguard};
+
+impl<'a> DiskFacts<'a> {
+    /// The node, present or past, whose VM this is.
+    pub fn node_of(&self, vm: &VmId) -> Option<&'a NodeName> {
+        let objects = self.objects;
+        let by_record =
+            || objects.records.iter().find(|record| record.vm().as_ref() == Some(vm)).map(|record| &record.node);
+        let by_node = || objects.nodes.iter().find(|(_, node)| node.vm.as_ref() == Some(vm)).map(|(name, _)| name);
+        let by_lookup = || {
+            let mut observed = self.pending.observation.as_ref()?.vms.iter();
+            observed
+                .find(|(_, found)| found.as_ref().is_ok_and(|found| found.id.as_ref() == Some(vm)))
+                .map(|(name, _)| name)
+        };
+        by_record().or_else(by_node).or_else(by_lookup)
+    }
+
+    /// The VM that the record names, if its Node has since moved to another address.
+    pub fn former_vm(&self, record: &AzAttachment) -> Option<VmId> {
+        let current = self.nodes.get(&record.node)?.vm.as_ref()?;
+        record.vm().filter(|stored| stored != current)
+    }
+
+    /// How to find the node's VM. The VM in its record comes first: the Node may be gone, or be another machine by now.
+    pub fn vm_lookup(&self, name: &NodeName) -> VmLookup {
+        let (record, node) = (self.record_on(name), self.nodes.get(name));
+        if let Some(vm) = record.and_then(AzAttachment::vm).or_else(|| node?.vm.clone()) {
+            return VmLookup::Known(vm);
+        }
+        let noted = self.volume_attachments_on(name).find_map(|attachment| attachment.node_id.clone());
+        let ours = node.is_some()
+            || self.deleted_attachment_on(name).is_some()
+            || record.is_some_and(|record| record.effective_role().is_some());
+        match node.and_then(|node| node.csi_id.clone()).or(noted) {
+            Some(node_id) => VmLookup::ByNodeId(node_id),
+            None if ours => VmLookup::ByNodeId(name.to_string()),
+            None => VmLookup::Nowhere,
+        }
+    }
+
+    /// The nodes, other than `node`, whose Node or record names `vm`.
+    fn others_on(&self, vm: &VmId, node: &NodeName) -> Vec<&'a NodeName> {
+        let by_node = self.objects.nodes.iter().filter(|(_, it)| it.vm.as_ref() == Some(vm)).map(|(name, _)| name);
+        let by_record = self.objects.records.iter().filter(|it| it.vm().as_ref() == Some(vm)).map(|it| &it.node);
+        by_node.chain(by_record).filter(|other| *other != node && Safeguard::SameVm.stands()).collect()
+    }
+
+    /// Another node that names the VM of Node `node`.
+    pub fn other_name_of(&self, node: &NodeName) -> Option<&'a NodeName> {
+        self.others_on(self.nodes.get(node)?.vm.as_ref()?, node).first().copied()
+    }
+
+    /// Another node's record that stands for the disk's attachment to `vm`.
+    pub fn other_record_on(&self, vm: &VmId, node: &NodeName) -> Option<&'a AzAttachment> {
+        let mut records = self.others_on(vm, node).into_iter().filter_map(|other| self.objects.record_on(other));
+        records.find(|record| record.vm().as_ref() == Some(vm))
+    }
+
+    /// Passes if no other node on `vm` may have the disk mounted.
+    pub fn check_no_other_user(&self, record: &AzAttachment, vm: &VmId) -> Flow {
+        let may_have_mount = |other: &&NodeName| {
+            let is_up = self.nodes.get(*other).is_some_and(|node| node.ready);
+            let is_attached = self.volume_attachments_on(other).any(|va| va.attached && !va.meta.deleting);
+            match self.record_on(other) {
+                _ if is_up && self.is_staged(other) => true,
+                Some(own) if self.is_writing(own) => self.desired_state(own) != DesiredState::Detached,
+                // A pod that waits for its record has mounted nothing.
+                Some(_) => false,
+                None => is_attached || (is_up && self.is_in_use(other)),
+            }
+        };
+        match self.others_on(vm, &record.node).into_iter().find(may_have_mount) {
+            Some(other) => Err(Blocked::same_vm(&record.node, other, vm).into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether another record's detach is taking, or has taken, the disk from this record's VM.
+    pub fn is_detached_by_other(&self, record: &AzAttachment) -> bool {
+        record.vm().and_then(|vm| self.other_record_on(&vm, &record.node)).is_some_and(AzAttachment::detach_has_begun)
+    }
+
+    /// Whether another record still says that the disk is attached to this record's VM.
+    pub fn is_attached_by_other(&self, record: &AzAttachment) -> bool {
+        let other = record.vm().and_then(|vm| self.other_record_on(&vm, &record.node));
+        other.is_some_and(|other| other.state() == Some(State::Attached) && other.status.usable_as().is_some())
+    }
+}

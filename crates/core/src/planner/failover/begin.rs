@@ -1,0 +1,204 @@
+//! Whether a failover starts and for which disks, and its first steps: the taint and the revocation.
+
+use std::collections::BTreeMap;
+
+use diskmoor_api::{Fence, FenceStep, FencedDisk, keys};
+use diskmoor_types::Uid;
+
+use super::{
+    blockers::{self, Blocker},
+    context::{AffectedDisk, FENCE_OVERDUE, FailoverContext, FailoverPlan, POLL, SLOW_POLL},
+    power::{self, PowerStep},
+};
+use crate::{
+    objects::Kind,
+    plan::{Edit, Event, Request},
+    planner::{
+        builder::{Flow, Fresh, Scope, Stop},
+        new_objects,
+    },
+};
+
+/// Why a disk's right to write may be revoked.
+enum Grounds {
+    /// A fresh read shows the node silent or gone.
+    Silence(Fresh),
+    /// Another disk of the same pod has been revoked already.
+    FailoverBegun,
+}
+
+/// Begins a failover if one is due. It passes if none is.
+pub(super) fn begin(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) -> Flow {
+    let (settings, exists) = (&failover.config.failover, failover.objects.node.is_some());
+    let silence = failover.objects.liveness.silence.filter(|_| exists).unwrap_or_default();
+    if (exists && silence < settings.suspect_after()) || !failover.disks.iter().any(is_unfenced) {
+        return Ok(());
+    }
+    let due = silence >= settings.fence_after;
+    out.requeue_after(settings.fence_after.checked_sub(silence).filter(|_| !due && exists).unwrap_or(SLOW_POLL));
+
+    let blocked_if_off = blockers::blocked_pods(failover, out, true)?;
+    let candidates = power::disks_on_vms(unblocked(failover, &blocked_if_off).iter().filter_map(|disk| disk.record));
+    let hint = failover.power.filter(|reading| failover.now.since(reading.at) < SLOW_POLL && !candidates.is_empty());
+    let off = hint.is_some_and(|reading| candidates.iter().all(|(vm, handle)| reading.shows_off(vm, handle)));
+
+    let blocked = if off { blocked_if_off } else { blockers::blocked_pods(failover, out, false)? };
+    if due {
+        explain_blocked_pods(failover, out, &blocked);
+    }
+    // A VM that is off is no guess, and its fence asks nothing of the cloud. So it waits neither for the time nor for
+    // other nodes, and needs no consent for a disk that no pod uses any more.
+    let mut chosen = unblocked(failover, &blocked);
+    chosen.retain(|disk| off || (disk.opted_in && due));
+    if chosen.is_empty() || (!off && waits_for_other_nodes(failover, out, &chosen)) {
+        power::poll(failover, out, &candidates, if exists { silence } else { settings.fence_after }, PowerStep::Read);
+        return Ok(());
+    }
+    // This reads the Lease too, so a watch that has stalled cannot start a failover.
+    let fresh = out.require_fresh(Scope::Node(failover.name))?;
+    if failover.is_own_node() {
+        out.request(Request::StepDown);
+        // The next leader fences this node.
+        return Err(Stop::AfterOtherRule);
+    }
+    // The webhook's Service would go on sending the pods' successors to a controller there, and they would not be steered.
+    for controller in &failover.round.fresh.controllers {
+        out.edit(controller, Edit::Delete(Kind::Pod));
+    }
+    revoke(failover, out, &chosen, Grounds::Silence(fresh));
+    Err(Stop::AfterWrite)
+}
+
+/// Passes if every disk of each pod that is failing over has been revoked. A crash or a lost write can leave some out.
+pub(super) fn finish_revoking(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) -> Flow {
+    let left = Vec::from_iter(failover.disks.iter().filter(|disk| {
+        let is_affected = failover.pods_using(&[disk]).iter().any(|pod| failover.is_failing_over(pod));
+        is_affected && disk.record.is_some() && disk.fence().is_none()
+    }));
+    if left.is_empty() {
+        return Ok(());
+    }
+    revoke(failover, out, &left, Grounds::FailoverBegun);
+    Err(Stop::AfterWrite)
+}
+
+/// Whether the node requires the disk, and no fence of it has begun.
+fn is_unfenced(disk: &AffectedDisk<'_>) -> bool {
+    disk.required && disk.fence().is_none()
+}
+
+/// The disks that have yet to be fenced, and that no blocked pod uses.
+fn unblocked<'f, 'a>(failover: &'f FailoverContext<'a>, blocked: &BTreeMap<Uid, Blocker>) -> Vec<&'f AffectedDisk<'a>> {
+    let is_free =
+        |disk: &AffectedDisk<'a>| failover.pods_using(&[disk]).iter().all(|pod| !blocked.contains_key(&pod.meta.uid));
+    failover
+        .disks
+        .iter()
+        .filter(|disk| is_unfenced(disk) && disk.record.is_some() && !disk.inline && is_free(disk))
+        .collect()
+}
+
+fn explain_blocked_pods(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>, blocked: &BTreeMap<Uid, Blocker>) {
+    for pod in &failover.objects.pods {
+        let Some(Blocker::Lasting(cause)) = blocked.get(&pod.meta.uid) else { continue };
+        let message = format!(
+            "Node {} has stopped sending heartbeats, and this pod is not failed over: {cause}. Otherwise its disks \
+             move once the node is back, or once you have stopped its VM and deleted the Node.",
+            failover.name
+        );
+        out.emit(Kind::Pod, &pod.meta, Event::warning("FailoverBlocked", message));
+    }
+}
+
+/// Whether the state of other nodes holds this one back. If that may last, the pods are told.
+fn waits_for_other_nodes<'a>(
+    failover: &FailoverContext<'a>,
+    out: &mut FailoverPlan<'_>,
+    chosen: &[&AffectedDisk<'a>],
+) -> bool {
+    if let Some((reason, message)) = suspension(failover) {
+        out.requeue_after(POLL);
+        failover.warn(out, &failover.pods_using(chosen), reason, &message);
+        return true;
+    }
+    let undecided = failover.objects.liveness.outage_stats.may_be_mass_outage();
+    if undecided {
+        out.requeue_after(POLL / 4);
+    }
+    undecided
+}
+
+/// The reason and the message of the event that says why no failover may begin now, if none may.
+fn suspension(failover: &FailoverContext<'_>) -> Option<(&'static str, String)> {
+    let (liveness, settings, node) = (&failover.objects.liveness, &failover.config.failover, failover.name);
+    // When a mass outage ends the kubelets come back one by one, and the last must not be taken for dead.
+    if liveness.outage_stats.is_mass_outage()
+        || liveness.since_mass_outage.is_some_and(|since| since < settings.fence_after)
+    {
+        let message = format!(
+            "Node {node} is silent, but so are half or more of the nodes. That points to the network or the control \
+             plane, so nothing is fenced. Restore them, or delete the Nodes that are gone for good."
+        );
+        return Some(("FailoverSuspended", message));
+    }
+    let under_way = failover.fenced().next().is_some();
+    let others =
+        failover.objects.other_fences.iter().filter(|began| failover.now.since(**began) < FENCE_OVERDUE).count();
+    (!under_way && others >= settings.at_once).then(|| {
+        (
+            "FailoverQueued",
+            format!("Node {node} is silent, and waits for other failovers to end. See their Nodes' events."),
+        )
+    })
+}
+
+/// Queues the next of three writes: the taint, the list of fenced disks, and then the fence in each disk's record.
+fn revoke<'a>(
+    failover: &FailoverContext<'a>,
+    out: &mut FailoverPlan<'_>,
+    disks: &[&AffectedDisk<'a>],
+    grounds: Grounds,
+) {
+    if let Grounds::Silence(fresh) = grounds {
+        out.begin_failover(fresh);
+    }
+    if failover.add_taint(out) || list_as_fenced(failover, out, disks) {
+        return;
+    }
+    for (disk, record) in disks.iter().filter_map(|disk| Some((disk, disk.record?))) {
+        let pods = failover.pods_using(&[disk]).iter().map(|pod| pod.meta.uid.to_string()).collect();
+        let mut status = record.status.clone();
+        status.fence = Some(Fence { since: failover.now.stamp(), step: FenceStep::Revoked, pods });
+        out.edit(&record.meta, Edit::RecordStatus(status.into()));
+    }
+    let message =
+        format!("Node {} is silent or gone. Its disks are being fenced, so that they can move.", failover.name);
+    failover.warn(out, &failover.pods_using(disks), "FailoverStarted", &message);
+}
+
+/// Adds the disks to the AzDriverNode of a Node that exists, and says whether any was missing there.
+fn list_as_fenced<'a>(failover: &FailoverContext<'a>, out: &mut FailoverPlan<'_>, disks: &[&AffectedDisk<'a>]) -> bool {
+    let (Some(node), driver_node) = (&failover.objects.node, &failover.objects.driver_node) else { return false };
+    let listed = driver_node.as_ref().map_or(&[][..], |driver_node| &driver_node.fenced);
+    let records = disks.iter().filter_map(|disk| disk.record);
+    let unlisted =
+        records.filter(|record| listed.iter().all(|entry| entry.uid != record.meta.uid)).map(|record| FencedDisk {
+            uid: record.meta.uid.to_string(),
+            volume_id: record.handle.clone(),
+            lun: record.status.detail.as_ref().and_then(|it| it.publish_context.get(keys::LUN)?.parse().ok()),
+            boot_id: node.boot_id.clone(),
+            vm: record.status.vm.clone(),
+        });
+    let list = Vec::from_iter(listed.iter().cloned().chain(unlisted));
+    if list.len() == listed.len() {
+        return false;
+    }
+    match driver_node {
+        Some(driver_node) => out.edit(&driver_node.meta, Edit::FencedDisks(list)),
+        None => out.create(new_objects::driver_node(failover.name, list)),
+    }
+    if let Some(refusal) = &failover.round.create_refusal {
+        failover.warn(out, &failover.pods_using(disks), "FailoverBlocked", refusal);
+    }
+    true
+}

@@ -1,0 +1,134 @@
+//! Which pods cannot be failed over: those that could still write to a volume after their disks are fenced.
+
+use std::collections::BTreeMap;
+
+use diskmoor_api::keys;
+use diskmoor_types::{AccessMode, Uid};
+
+use super::context::{AffectedDisk, FailoverContext, FailoverPlan};
+use crate::{
+    objects::{Pod, Sharing},
+    planner::builder::{Flow, Scope},
+    view::{DiskObjects, MAX_OTHER_CLAIMS, ReadExtent, options},
+};
+
+/// Why a pod is not failed over.
+#[derive(Clone)]
+pub(super) enum Blocker {
+    /// One of the pod's disks is about to get its record. That needs nobody's attention.
+    NoRecordYet,
+    /// The cause and its remedy.
+    Lasting(String),
+}
+
+/// The blocked pods among those that have our disks. With `vm_off`, shared volumes block none, since a VM that is
+/// off writes to nothing.
+pub(super) fn blocked_pods(
+    failover: &FailoverContext<'_>,
+    out: &mut FailoverPlan<'_>,
+    vm_off: bool,
+) -> Flow<BTreeMap<Uid, Blocker>> {
+    let pods = failover.pods_using(&Vec::from_iter(&failover.disks));
+    let mut blocked = BTreeMap::new();
+    for pod in &pods {
+        blocked.extend(pod_blocker(failover, out, pod, vm_off)?.map(|blocker| (pod.meta.uid.clone(), blocker)));
+    }
+    // Pods that share a disk go together or not at all.
+    loop {
+        let (stuck, free): (Vec<&Pod>, Vec<&Pod>) = pods.iter().partition(|pod| blocked.contains_key(&pod.meta.uid));
+        let shares =
+            |one: &Pod, other: &Pod| failover.disks.iter().any(|it| it.is_used_by(one) && it.is_used_by(other));
+        let found = free.iter().find_map(|pod| Some((pod, stuck.iter().find(|other| shares(pod, other))?)));
+        let Some((pod, other)) = found else { return Ok(blocked) };
+        let blocker = match blocked.get(&other.meta.uid) {
+            Some(Blocker::NoRecordYet) => Blocker::NoRecordYet,
+            _ => Blocker::Lasting(format!(
+                "it shares a disk with pod {}, which cannot be; see that pod's events",
+                other.meta.name
+            )),
+        };
+        blocked.insert(pod.meta.uid.clone(), blocker);
+    }
+}
+
+fn pod_blocker(
+    failover: &FailoverContext<'_>,
+    out: &mut FailoverPlan<'_>,
+    pod: &Pod,
+    vm_off: bool,
+) -> Flow<Option<Blocker>> {
+    let mut disks = failover.disks.iter().filter(|disk| disk.is_used_by(pod));
+    if let Some(blocker) = disks.find_map(|disk| disk_blocker(failover, disk)) {
+        return Ok(Some(blocker));
+    }
+    let lasting = |cause: String| Ok(Some(Blocker::Lasting(cause)));
+    if let Some(volume) = &pod.inline_disk {
+        return lasting(format!("its inline volume {volume} cannot be fenced; give it a claim"));
+    }
+    if let Some(volume) = pod.inline_share.as_ref().filter(|_| !vm_off) {
+        return lasting(format!(
+            "it could go on writing to its inline volume {volume}; mount that read-only, or give it a claim with the \
+                 annotation {}=true",
+            keys::FAILOVER
+        ));
+    }
+    let writes = |key: &String| !vm_off && !pod.read_only_claims.contains(key);
+    for shared in failover.objects.disks.iter().filter(|shared| has_several_writers(shared)) {
+        let mut keys = shared.claims().map(|claim| claim.key()).filter(|key| pod.claims.contains(key));
+        if let Some(key) = keys.find(writes).filter(|_| options::failover(shared) != Ok(true)) {
+            return lasting(still_writable(&key));
+        }
+    }
+    let others = failover.objects.other_claims(pod);
+    if others.len() > MAX_OTHER_CLAIMS {
+        return lasting(format!("it has more than {MAX_OTHER_CLAIMS} claims of other drivers; use fewer"));
+    }
+    for key in others {
+        out.require_fresh(Scope::Node(failover.name))?;
+        match failover.round.fresh.claims.get(key) {
+            Some(Sharing::OneWriter) => {
+                let driver = &failover.config.driver;
+                return lasting(format!(
+                    "claim {key} allows one writer and is not of driver {driver}, so it cannot be fenced"
+                ));
+            }
+            Some(Sharing::Writers { opted_in: false }) if writes(key) => return lasting(still_writable(key)),
+            Some(Sharing::Writers { .. } | Sharing::Readers) => {}
+            // The pod came after the read.
+            None => return Err(out.read_again(ReadExtent::Known)),
+        }
+    }
+    Ok(None)
+}
+
+fn disk_blocker(failover: &FailoverContext<'_>, disk: &AffectedDisk<'_>) -> Option<Blocker> {
+    let name = &disk.name;
+    let cause = if !disk.opted_in {
+        format!("claim {name} lacks the annotation {}=true; add it", keys::FAILOVER)
+    } else if disk.inline {
+        format!("the disk of claim {name} is also used as an inline volume; stop that pod")
+    } else if disk.required && disk.record.is_none() {
+        // A VolumeAttachment that cannot get a record is given an error.
+        if disk.objects.volume_attachments_on(failover.name).all(|it| it.meta.deleting || it.attach_error.is_none()) {
+            return Some(Blocker::NoRecordYet);
+        }
+        format!("the disk of claim {name} has no AzVolumeAttachment to fence it by; see its VolumeAttachment's error")
+    } else {
+        return None;
+    };
+    Some(Blocker::Lasting(cause))
+}
+
+fn has_several_writers(shared: &DiskObjects) -> bool {
+    let read_only = AccessMode::MultiNodeReaderOnly;
+    shared.is_multi_node()
+        && shared.sources().any(|it| it.capability.access_mode != read_only && !it.capability.read_only)
+}
+
+fn still_writable(claim: &str) -> String {
+    format!(
+        "it could go on writing to claim {claim}, which allows several writers and is not fenced; mount that read-only, \
+         or give it the annotation {}=true if the old pod and its successor may both write",
+        keys::FAILOVER
+    )
+}

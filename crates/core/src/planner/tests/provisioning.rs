@@ -1,0 +1,195 @@
+//! One claim's life under crashes, lost writes, lost replies, creates that land late and stale caches.
+
+use std::{collections::BTreeSet, fmt::Debug, sync::Arc, time::Duration};
+
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, Topology, VolumeSpec};
+use jiff::Timestamp;
+use proptest::prelude::*;
+
+use crate::{
+    objects::{AzVolume, Meta, PendingPvc, Pv, ReclaimAction, StorageClass, VolumeState},
+    ops::{DiskAction, DiskOutput, OpState, Operation},
+    state::Input,
+    testing::{ALL_LAND, HANDLE, TIMEOUT, World},
+    view::{Key, ProvisioningInput},
+};
+
+const PV: &str = "pvc-1";
+
+#[derive(Clone, Copy, Debug)]
+enum Reply {
+    Done,
+    Refused,
+    Lost,
+    /// The call is given up, and takes effect later.
+    Late,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    /// One round, for the provisioning or the disk. A lagging cache lacks the PersistentVolume.
+    Round {
+        disk: bool,
+        lands: bool,
+        lagging: bool,
+    },
+    Cloud(Reply),
+    LateCreateLands,
+    Crash,
+    Bind,
+    DeleteClaim,
+    DeleteVolume,
+    ChangeClass,
+    Wait(u64),
+}
+
+/// A claim, and a cloud whose creates can land late.
+struct Provisioning {
+    world: World,
+    class: StorageClass,
+    claim_deleted: bool,
+    bound: bool,
+    disk_exists: bool,
+    /// When each create that has yet to land was sent.
+    on_the_way: Vec<Timestamp>,
+}
+
+impl Provisioning {
+    fn new() -> Self {
+        let (world, class) = (World::empty(), StorageClass::default());
+        Self { world, class, claim_deleted: false, bound: false, disk_exists: false, on_the_way: Vec::new() }
+    }
+
+    fn pv(&self) -> Option<&Pv> {
+        self.world.disk.pvs.first().map(Arc::as_ref)
+    }
+
+    fn volume(&self) -> Option<&AzVolume> {
+        self.world.disk.volumes.first().map(Arc::as_ref)
+    }
+
+    fn round(&mut self, disk: bool, lands: bool, lagging: bool) {
+        let meta = Meta { name: "ns/c".into(), uid: "1".into(), ..Meta::default() };
+        self.world.pending_claim = (!self.claim_deleted && !self.bound).then(|| ProvisioningInput {
+            claim: PendingPvc { meta, access_modes: vec!["ReadWriteOnce".into()], ..PendingPvc::default() }.into(),
+            class: Some(self.class.clone().into()),
+            topologies: [Topology::new()].into(),
+            other_topologies: BTreeSet::new(),
+            selected_node_exists: false,
+            attributes: None,
+            source: None,
+        });
+        self.world.cache_lacks_pv = lagging;
+        let (had_pv, key) =
+            (self.pv().is_some(), if disk { Key::Disk(DiskId::new(HANDLE)) } else { Key::Provisioning(PV.into()) });
+        self.world.round_of(&key, if lands { ALL_LAND } else { 0 });
+        assert!(had_pv || self.pv().is_none() || self.disk_exists, "a PersistentVolume without a disk");
+    }
+
+    fn answer(&mut self, reply: Reply) {
+        self.world.end_operations(|_, running, volume| {
+            let creates =
+                matches!(&running.operation, Operation::Disk(op) if matches!(op.action, DiskAction::Create(_)));
+            match reply {
+                Reply::Done | Reply::Lost => self.disk_exists = creates,
+                Reply::Late if creates => self.on_the_way.push(running.started),
+                Reply::Late | Reply::Refused => {}
+            }
+            let result = match reply {
+                Reply::Done if creates => {
+                    Ok(DiskOutput::Created(VolumeSpec { handle: HANDLE.into(), ..VolumeSpec::default() }.into()))
+                }
+                Reply::Done => Ok(DiskOutput::Deleted),
+                Reply::Refused => Err(CloudError::new(ErrorKind::Final, Code::Internal, "no")),
+                Reply::Lost | Reply::Late => Err(CloudError::new(ErrorKind::Uncertain, Code::Internal, "no")),
+            };
+            Some(Input::DiskOp(volume, OpState::Done(result)))
+        });
+    }
+
+    fn happen(&mut self, event: Event) {
+        match event {
+            Event::Round { disk, lands, lagging } => self.round(disk, lands, lagging),
+            Event::Cloud(reply) => self.answer(reply),
+            Event::LateCreateLands => self.disk_exists |= self.on_the_way.pop().is_some(),
+            Event::Crash => {
+                self.answer(Reply::Late);
+                self.world.crash(false);
+            }
+            Event::Bind => self.bound = self.pv().is_some(),
+            Event::DeleteClaim => self.claim_deleted = true,
+            Event::DeleteVolume => self.world.delete_volume(),
+            Event::ChangeClass => {
+                self.class.parameters.insert("n".into(), self.world.now.to_string());
+            }
+            Event::Wait(seconds) => {
+                // The assumption: a request lands within the cloud timeout or never.
+                self.world.now += Duration::from_secs(seconds);
+                self.disk_exists |=
+                    self.on_the_way.extract_if(.., |sent| *sent + TIMEOUT <= self.world.now).count() > 0;
+            }
+        }
+        if self.claim_deleted && self.pv().is_some() {
+            self.world.pv().reclaim = ReclaimAction::Delete;
+        }
+        assert!(self.pv().is_none() || self.claim_deleted || self.disk_exists, "a claim lost its disk");
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..40 {
+            let round = |disk| Event::Round { disk, lands: true, lagging: false };
+            for event in [round(false), round(true), Event::Cloud(Reply::Done), Event::Bind, Event::Wait(60)] {
+                self.happen(event);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_azvolume_with_an_unanswered_create_outlasts_a_persistent_volume_that_lingers() {
+    let (mut claim, round) = (Provisioning::new(), Event::Round { disk: false, lands: true, lagging: false });
+    [round, round, Event::Cloud(Reply::Late)].into_iter().for_each(|event| claim.happen(event));
+    claim.settle();
+    claim.world.pv().meta.finalizers.push("kubernetes.io/pv-protection".into());
+    claim.happen(Event::DeleteClaim);
+    claim.settle();
+    assert!(!claim.disk_exists && claim.pv().unwrap().meta.deleting);
+    assert_eq!(claim.volume().unwrap().state(), VolumeState::Deleted);
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let chance = prop::bool::weighted;
+    let replies = prop::sample::select(&[Reply::Done, Reply::Done, Reply::Refused, Reply::Lost, Reply::Late][..]);
+    prop_oneof![
+        24 => (chance(0.3), chance(0.9), chance(0.3)).prop_map(|(disk, lands, lagging)| Event::Round { disk, lands, lagging }),
+        8 => replies.prop_map(Event::Cloud),
+        4 => (1..100u64).prop_map(Event::Wait),
+        4 => Just(Event::Bind),
+        2 => Just(Event::Crash),
+        1 => Just(Event::LateCreateLands),
+        1 => Just(Event::DeleteClaim),
+        1 => Just(Event::DeleteVolume),
+        1 => Just(Event::ChangeClass),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 600, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_claim_ends_with_one_disk_and_its_deletion_with_none(events in prop::collection::vec(event(), 0..70)) {
+        let mut claim = Provisioning::new();
+        for event in events {
+            claim.happen(event);
+        }
+        claim.settle();
+        let wanted = !claim.claim_deleted;
+        prop_assert_eq!((claim.disk_exists, claim.pv().is_some()), (wanted, wanted));
+        // After an unanswered request, the AzVolume stays for a day to find a disk that appears late.
+        if !wanted && claim.volume().is_some() {
+            claim.happen(Event::Wait(24 * 3600));
+            claim.settle();
+        }
+        prop_assert!(claim.volume().is_none_or(|volume| wanted && volume.provisioning.is_none()));
+    }
+}

@@ -1,0 +1,169 @@
+//! The view of one disk.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+};
+
+use diskmoor_types::{Attributes, DiskId, NodeName, Uid, VmId};
+
+use super::{NodeInfos, Round, SnapshotCalls, SnapshotView, VolumeObjects};
+use crate::{
+    objects::{AzAttachment, BoundPvc, DriverNode, Peers, Pod, PublishMode, Pv, StorageClass},
+    ops::{AttachmentResult, CloudObservation, CsiCall, DiskResult, OpState},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DiskView {
+    pub objects: DiskObjects,
+    pub pending: Pending,
+    pub round: Round,
+}
+
+/// What the cache has about one disk: its [`VolumeObjects`], which it dereferences to, and the objects round them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DiskObjects {
+    pub id: DiskId,
+    pub volume: VolumeObjects,
+    /// The back end's filesystems can be mounted on several nodes.
+    pub shared_filesystems: bool,
+    /// The Nodes that exist among those that the objects name, that use the disk, that were seen to hold it, or that
+    /// name the VM of one of those.
+    pub nodes: BTreeMap<NodeName, Node>,
+    /// The AzDriverNodes of the nodes that the objects name and whose Nodes do not exist.
+    pub driver_nodes_without_node: BTreeMap<NodeName, Arc<DriverNode>>,
+    /// The annotations of the disk's claim that set its options.
+    pub pvc_options: Attributes,
+    /// The disk's claim, once it is bound.
+    pub pvc: Option<Arc<BoundPvc>>,
+    /// The StorageClasses that the disk's PersistentVolumes leave their Secrets to.
+    pub classes: BTreeMap<String, Arc<StorageClass>>,
+    /// The parameters of the VolumeAttributesClasses that the disk's claim names.
+    pub attribute_classes: BTreeMap<String, Arc<Attributes>>,
+    /// The disk's snapshots that have work left, oldest first.
+    pub snapshots: Vec<SnapshotView>,
+    /// The scheduled pods that use the disk's claim.
+    pub pods: Vec<Arc<Pod>>,
+    /// The other disks of the disk's pods, if it asks for replicas.
+    pub siblings: Vec<Sibling>,
+    /// Every Node of the cluster, as a place for replicas.
+    pub node_infos: NodeInfos,
+}
+
+/// What this process has under way for one disk, or has just read. None of it is stored.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pending {
+    /// The attaches and detaches, by record.
+    pub attachment_ops: BTreeMap<Uid, OpState<AttachmentResult>>,
+    pub disk_ops: DiskOps,
+    pub snapshot_calls: SnapshotCalls,
+    /// A read of the cloud that began after the disk's last attach or detach had ended.
+    pub observation: Option<CloudObservation>,
+    /// The nodes on which the cloud and the records may disagree.
+    pub suspected_drift: BTreeSet<NodeName>,
+    pub csi_calls: Vec<Arc<CsiCall>>,
+    /// Where the pods are that the disk's pod has an affinity to.
+    pub peers: Option<Peers>,
+}
+
+/// The creation, change or deletion of a disk, by AzVolume.
+pub type DiskOps = BTreeMap<Uid, OpState<DiskResult>>;
+
+/// A Node, as far as it concerns one disk.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub ready: bool,
+    pub vm: Option<VmId>,
+    /// The id under which the driver's node plugin registered.
+    pub csi_id: Option<String>,
+    /// `status.volumesInUse` names the disk.
+    pub in_use: bool,
+    pub boot_id: String,
+    pub driver_node: Option<Arc<DriverNode>>,
+}
+
+/// Another disk of the same pod.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sibling {
+    /// The disk's claim, as `namespace/name`.
+    pub claim: String,
+    pub pvs: Vec<Arc<Pv>>,
+    /// How many replicas the disk wants.
+    pub wanted: u32,
+    /// Where the disk is, or is to be, in either role.
+    pub nodes: BTreeSet<NodeName>,
+}
+
+impl DiskObjects {
+    /// A disk that has only the objects in `volume`.
+    pub fn new(id: DiskId, volume: VolumeObjects, shared_filesystems: bool) -> Self {
+        Self {
+            id,
+            volume,
+            shared_filesystems,
+            nodes: BTreeMap::new(),
+            driver_nodes_without_node: BTreeMap::new(),
+            pvc_options: Attributes::new(),
+            pvc: None,
+            classes: BTreeMap::new(),
+            attribute_classes: BTreeMap::new(),
+            snapshots: Vec::new(),
+            pods: Vec::new(),
+            siblings: Vec::new(),
+            node_infos: NodeInfos::default(),
+        }
+    }
+
+    /// The node's AzDriverNode, whether or not its Node exists.
+    pub fn driver_node_of(&self, node: &str) -> Option<&DriverNode> {
+        let of_node = self.nodes.get(node).and_then(|node| node.driver_node.as_ref());
+        of_node.or_else(|| self.driver_nodes_without_node.get(node)).map(Arc::as_ref)
+    }
+
+    /// Whether a VolumeAttachment or a publication asks for the disk on `node`, or the node lists the disk as in use.
+    pub fn is_required_on(&self, node: &str) -> bool {
+        self.volume_attachments_on(node).any(|va| !va.meta.deleting)
+            || self.is_in_use(node)
+            || self.record_on(node).is_some_and(AzAttachment::is_published)
+    }
+
+    /// Whether the node's `status.volumesInUse` names the disk.
+    pub fn is_in_use(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| node.in_use)
+    }
+
+    /// Whether several nodes may be Primary at once. Everything that describes the disk has to say so.
+    pub fn is_multi_node(&self) -> bool {
+        let allows = |mode: PublishMode| mode.is_multi_node(self.shared_filesystems);
+        if !self.published_modes().all(allows) {
+            return false;
+        }
+        if self.sources().next().is_some() {
+            return self.sources().all(|source| allows(PublishMode::of(&source.capability)));
+        }
+        let mut modes = self.volumes.iter().map(|volume| &volume.modes);
+        !self.volumes.is_empty() && modes.all(|modes| !modes.is_empty() && modes.iter().copied().all(allows))
+    }
+
+    /// Every node that the objects or `pending` say anything about, whether its Node exists or not.
+    pub fn node_names(&self, pending: &Pending) -> BTreeSet<NodeName> {
+        let called = pending.csi_calls.iter().filter_map(|call| call.request.node());
+        self.nodes.keys().chain(&pending.suspected_drift).chain(called).cloned().chain(self.named_nodes()).collect()
+    }
+}
+
+impl Deref for DiskObjects {
+    type Target = VolumeObjects;
+
+    fn deref(&self) -> &VolumeObjects {
+        &self.volume
+    }
+}
+
+impl DerefMut for DiskObjects {
+    fn deref_mut(&mut self) -> &mut VolumeObjects {
+        &mut self.volume
+    }
+}

@@ -1,0 +1,137 @@
+//! A volume's options, which users set in annotations. Each is read from the claim, else the PersistentVolume, else the
+//! AzVolume. The option for failover is last read from the StorageClass.
+
+use std::{collections::BTreeSet, fmt::Debug};
+
+use diskmoor_api::keys;
+use diskmoor_types::Attributes;
+
+use super::DiskObjects;
+use crate::{
+    objects::{LONGEST_OPTION, is_true},
+    selector::{InvalidSelector, Selector},
+};
+
+const DEFAULT_COUNT: &str = "maxMountReplicaCount";
+
+/// An option that cannot be read. The message names its key and the remedy.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum OptionError {
+    #[error("{0} is longer than {LONGEST_OPTION} bytes; shorten it")]
+    TooLong(&'static str),
+    #[error("{key} is {text:?}; write a whole number, such as \"2\"")]
+    NotANumber { key: String, text: String },
+    #[error("{key} has {0:?}; write a label selector, such as \"pool=db\"", key = keys::REPLICA_NODE_SELECTOR)]
+    NotASelector(String),
+    #[error("{key} is {0:?}; write \"true\" or \"false\"", key = keys::FAILOVER)]
+    NotTrueOrFalse(String),
+}
+
+/// How many replicas a volume asks for, and where.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ReplicaRequest {
+    /// The number of replicas, or `None` where a list of nodes stands in for it.
+    count: Option<u32>,
+    pub nodes: Option<BTreeSet<String>>,
+    pub selector: Option<Selector>,
+}
+
+impl ReplicaRequest {
+    /// The number of replicas. The Primary's node cannot also have a replica, so it does not count in a list of nodes.
+    pub fn count(&self, primary: Option<&str>) -> u32 {
+        let listed = self.nodes.iter().flatten().filter(|node| Some(node.as_str()) != primary);
+        self.count.unwrap_or(listed.count() as u32)
+    }
+}
+
+fn of_classes(disk: &DiskObjects) -> impl Iterator<Item = &Attributes> {
+    disk.classes.values().map(|class| &class.options)
+}
+
+fn option<'a>(disk: &'a DiskObjects, key: &'static str) -> Result<Option<&'a str>, OptionError> {
+    let pvs = disk.pvs.iter().map(|pv| &pv.options);
+    let places = [&disk.pvc_options].into_iter().chain(pvs).chain(disk.volumes.iter().map(|volume| &volume.options));
+    first_value(places.chain(of_classes(disk).filter(|_| key == keys::FAILOVER)), key)
+}
+
+fn first_value<'a>(
+    places: impl Iterator<Item = &'a Attributes>,
+    key: &'static str,
+) -> Result<Option<&'a str>, OptionError> {
+    match places.filter_map(|options| options.get(key)).find(|value| !value.trim().is_empty()) {
+        Some(value) if value.len() > LONGEST_OPTION => Err(OptionError::TooLong(key)),
+        value => Ok(value.map(|value| value.trim())),
+    }
+}
+
+/// The replicas that the volume asks for, if any.
+pub fn replicas(disk: &DiskObjects) -> Result<Option<ReplicaRequest>, OptionError> {
+    let number = |key: &str, text: &str| {
+        text.trim().parse::<u32>().map_err(|_| OptionError::NotANumber { key: key.into(), text: text.into() })
+    };
+    let nodes = option(disk, keys::REPLICA_NODES)?.map(|list| {
+        let names = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty());
+        names.map(str::to_lowercase).collect()
+    });
+    let selector = option(disk, keys::REPLICA_NODE_SELECTOR)?
+        .map(Selector::parse)
+        .transpose()
+        .map_err(|InvalidSelector(part)| OptionError::NotASelector(part))?;
+    let mut attributes = disk.sources().flat_map(|source| &source.attributes);
+    let count =
+        match (option(disk, keys::REPLICAS)?, attributes.find(|(key, _)| key.eq_ignore_ascii_case(DEFAULT_COUNT))) {
+            (Some(text), _) => Some(number(keys::REPLICAS, text)?),
+            _ if nodes.is_some() => None,
+            (None, Some((key, text))) => Some(number(key, text)?),
+            (None, None) => disk.volumes.iter().map(|volume| volume.replica_count).find(|count| *count > 0),
+        };
+    let count = count.or((selector.is_some() && nodes.is_none()).then_some(1));
+    Ok((count.is_some() || nodes.is_some()).then_some(ReplicaRequest { count, nodes, selector }))
+}
+
+/// Whether the volume has opted in to failover.
+pub fn failover(disk: &DiskObjects) -> Result<bool, OptionError> {
+    match option(disk, keys::FAILOVER)? {
+        Some(text) if is_true(text) => Ok(true),
+        Some(text) if !text.eq_ignore_ascii_case("false") => Err(OptionError::NotTrueOrFalse(text.into())),
+        _ => Ok(false),
+    }
+}
+
+/// Whether a failover of this disk may stop a VM, with everyone's pods on it. A tenant can edit a claim, so only the
+/// PersistentVolume, else the StorageClass, can allow that.
+pub fn allows_power_off(disk: &DiskObjects) -> bool {
+    let places = disk.pvs.iter().map(|pv| &pv.options).chain(of_classes(disk));
+    first_value(places, keys::FAILOVER).is_ok_and(|value| value.is_some_and(is_true))
+}
+
+#[cfg(test)]
+mod tests {
+    use diskmoor_types::DiskId;
+    use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        objects::{OPTION_KEYS, option_annotations},
+        view::VolumeObjects,
+    };
+
+    proptest! {
+            #[test]
+            fn any_annotation_is_understood_or_refused_by_its_key_and_little_of_it_is_kept(
+                key in prop::sample::select(&OPTION_KEYS[..]),
+                text in "( |,|=|!|\\(|\\)| in | notin |-|é|0|7|99999999999|true|pool){0,8}",
+                times in prop::sample::select(&[1, 1, 1, 5000][..]),
+            ) {
+                let object = ObjectMeta { annotations: Some([(key.into(), text.repeat(times))].into()), ..Default::default() };
+                let empty = DiskObjects::new(DiskId::new("d"), VolumeObjects::default(), false);
+    let disk = DiskObjects { pvc_options: option_annotations(&object), ..empty };
+                prop_assert!(disk.pvc_options[key].len() <= LONGEST_OPTION + 4);
+                for error in [replicas(&disk).err(), failover(&disk).err()].into_iter().flatten() {
+                    prop_assert!(error.to_string().starts_with(key), "{error}");
+                }
+                prop_assert!(failover(&disk) != Ok(true) || disk.pvc_options[keys::FAILOVER].trim() == "true");
+            }
+        }
+}
