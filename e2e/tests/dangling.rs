@@ -21,20 +21,6 @@ async fn a_disk_left_on_another_node_is_detached_through_a_record() {
     assert_eq!(rig.azure.holders(&disk).len(), 1);
 }
 
-#[tokio::test]
-async fn a_holder_that_claims_the_disk_is_named_and_waited_for_even_if_a_share_is_free() {
-    let rig = audited_rig().await;
-    let (a, b, disk) = (rig.node("a").await, rig.node("b").await, rig.shared_disk("d", 2));
-    rig.set_in_use(&a, &[&disk]).await;
-    rig.azure.attach(&a, &disk).unwrap();
-    let record = rig.request(&disk, &b, Primary).await;
-    assert!(rig.blocked(&record, "HeldByNode").await.contains(&a.name));
-    rig.audited().await;
-    assert!(rig.updates().is_empty());
-    rig.set_in_use(&a, &[]).await;
-    rig.usable(&record, Primary).await;
-    assert!(!rig.azure.is_attached(&a, &disk));
-}
 
 #[tokio::test]
 async fn a_holder_outside_the_cluster_is_named_and_never_touched() {
@@ -57,20 +43,6 @@ async fn a_holder_outside_the_cluster_is_named_and_never_touched() {
     rig.usable(&record, Primary).await;
 }
 
-#[tokio::test]
-async fn a_disk_that_keeps_coming_back_is_not_fought_over_for_ever() {
-    let mut rig = audited_rig().await;
-    let (a, b, disk) = (rig.node("a").await, rig.node("b").await, rig.volume("d").await);
-    for _ in 0..3 {
-        rig.azure.attach(&a, &disk).unwrap();
-        rig.eventually("the clean-up", || rig.azure.holders(&disk).is_empty()).await;
-        rig.record_gone(&disk.on(&a)).await;
-    }
-    rig.restart(&[]).await;
-    rig.azure.attach(&a, &disk).unwrap();
-    assert!(rig.blocked(&rig.request(&disk, &b, Primary).await, "DanglingRecurs").await.contains(&a.name));
-    assert_eq!(rig.updates().len(), 3);
-}
 
 #[tokio::test]
 async fn a_disk_detached_behind_our_back_is_noticed_and_attached_again() {
@@ -138,7 +110,7 @@ async fn an_attach_that_lands_after_its_detach_is_found_and_removed() {
 }
 
 #[tokio::test]
-async fn a_full_node_sheds_our_unclaimed_disks_and_keeps_all_others() {
+async fn a_full_node_sheds_our_unwanted_disks_and_keeps_all_others() {
     let rig = Rig::start().await;
     let node = rig.join(rig.azure.add_vm(VmSpec::standalone(rig.name("a")).size("Standard_D2s_v5"))).await;
     let (foreign, mounted) = (rig.disk("foreign"), rig.volume("mounted").await);

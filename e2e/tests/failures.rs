@@ -149,7 +149,7 @@ async fn a_detach_that_hangs_past_its_deadline_is_forced() {
 }
 
 #[tokio::test]
-async fn a_failing_detach_is_forced_after_three_tries_but_not_while_the_node_claims_the_disk() {
+async fn a_failing_detach_is_forced_after_three_tries_but_not_while_the_node_uses_the_disk() {
     let rig = Rig::start().await;
     let (node, free, claimed) = (rig.node("a").await, rig.disk("free"), rig.disk("claimed"));
     let other = rig.node("b").await;

@@ -1,4 +1,4 @@
-//! Nothing takes a disk from a node that claims it, but for the named exceptions.
+//! Nothing takes a disk from a node that requires it, but for the named exceptions.
 
 use diskmoor_api::{Role::*, State::*, keys};
 use diskmoor_emulator::{ArmError, Fault, Options, VmSpec};
@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::rig::{Rig, create};
 
 #[tokio::test]
-async fn no_request_detaches_a_disk_that_a_volume_attachment_claims() {
+async fn no_request_detaches_a_disk_that_a_volume_attachment_requires() {
     let rig = Rig::with(Options::default(), &["--audit-interval=1s"]).await;
     let node = rig.node("a").await;
     let disks = [rig.volume("deleted").await, rig.volume("annotated").await, rig.volume("demoted").await];
@@ -64,19 +64,9 @@ async fn a_mounted_disk_stays_on_a_ready_node_and_leaves_one_that_is_not_ready()
     assert!(rig.updates().iter().all(|call| call.forced.is_empty()));
 }
 
-#[tokio::test]
-async fn a_node_that_is_not_ready_keeps_a_disk_whose_volume_attachment_stands() {
-    let rig = Rig::start().await;
-    let (node, disk) = (rig.node("a").await, rig.volume("d").await);
-    rig.publish(&disk, &node).await;
-    rig.set_not_ready(&node).await;
-    rig.delete(&disk.on(&node)).await;
-    rig.blocked(&disk.on(&node), "Claimed").await;
-    assert!(rig.azure.is_attached(&node, &disk));
-}
 
 #[tokio::test]
-async fn an_operators_annotation_overrides_a_claim() {
+async fn an_operators_annotation_overrides_a_nodes_use() {
     let rig = Rig::start().await;
     let (a, b, disk) = (rig.node("a").await, rig.node("b").await, rig.volume("d").await);
     rig.set_in_use(&a, &[&disk]).await;

@@ -30,22 +30,6 @@ async fn a_promotion_waits_for_the_demotion_and_neither_calls_the_cloud() {
     assert!(calls.is_empty(), "{calls:?}");
 }
 
-#[tokio::test]
-async fn a_replica_that_is_still_attaching_is_promoted_only_once_it_is_attached() {
-    let rig = Rig::start().await;
-    let (a, disk) = (rig.node("a").await, rig.shared_disk("d", 2));
-    let held = rig.azure.inject(Fault::hold_operation());
-    let record = rig.request(&disk, &a, Replica).await;
-    held.reached().await;
-    rig.set_role(&record, Primary).await;
-    let relabelled = async || {
-        let record = rig.records.get(&record).await.unwrap();
-        if record.labels()[keys::ROLE_LABEL] == "Primary" { Ok(record) } else { Err(()) }
-    };
-    assert_eq!(rig.until("the edit to be seen", relabelled).await.status.unwrap().detail, None);
-    held.release();
-    rig.usable(&record, Primary).await;
-}
 
 #[tokio::test]
 async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_plugin_has_released_it() {
@@ -69,20 +53,6 @@ async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_plugin_has_relea
     assert_eq!(rig.updates().len(), 2);
 }
 
-#[tokio::test]
-async fn without_proof_of_unmounting_a_demotion_becomes_a_detach() {
-    let rig = Rig::start().await;
-    let (a, disk) = (rig.node("a").await, rig.shared_disk("d", 2));
-    rig.pv(&disk, json!({})).await;
-    let va = rig.publish(&disk, &a).await;
-    rig.set_role(&disk.on(&a), Replica).await;
-    assert!(rig.blocked(&disk.on(&a), "Claimed").await.contains(&va));
-    rig.usable(&disk.on(&a), Primary).await;
-
-    rig.delete_va(&va).await;
-    rig.went_through(&disk.on(&a), &[Attaching, Attached, Detaching, Detached]).await;
-    assert_eq!(rig.azure.holders(&disk), []);
-}
 
 #[tokio::test]
 async fn a_multi_node_block_volume_has_a_primary_for_each_share() {
@@ -103,15 +73,6 @@ async fn a_multi_node_block_volume_has_a_primary_for_each_share() {
     assert!(rig.updates().iter().all(|call| call.error_code.is_none()));
 }
 
-#[tokio::test]
-async fn a_filesystem_has_one_writer_even_if_its_volume_says_read_write_many() {
-    let rig = Rig::start().await;
-    let (a, b, disk) = (rig.node("a").await, rig.node("b").await, rig.shared_disk("d", 2));
-    rig.pv(&disk, json!({"accessModes": ["ReadWriteMany"]})).await;
-    rig.publish(&disk, &a).await;
-    rig.attach_error(&rig.va(&disk, &b).await, "block volume").await;
-    assert_eq!(rig.azure.holders(&disk).len(), 1);
-}
 
 #[tokio::test]
 async fn operations_on_one_disk_run_one_at_a_time_with_the_primary_first() {

@@ -372,6 +372,14 @@ impl Blocked {
         Self::new(Reason::DetachMayLand, message)
     }
 
+    pub(crate) fn deletion_awaits_detach(vm: &str, until: jiff::Timestamp) -> Self {
+        let message = format!(
+            "An unanswered request to detach the disk from VM {vm} could land until {until:.0}, and the deletion waits for \
+             that time. No action is needed."
+        );
+        Self::new(Reason::DetachMayLand, message)
+    }
+
     pub(crate) fn vm_busy() -> Self {
         let message =
             "The VM is in the middle of an update, which has to end first. If this lasts, see the VM's activity log.";

@@ -27,13 +27,14 @@ fn the_first_seeds_keep_every_promise() {
 #[test]
 fn rare_courses_keep_every_promise() {
     // A stale cache shows a deleted claim as waiting, and a create lands late. A write is sent just before an outage ends.
-    for seed in [229_663, 248_157] {
+    // A second outage begins as requests hang in the first.
+    for seed in [229_663, 248_157, 289_153] {
         assert_eq!(run(seed, false).violation, None, "seed {seed}");
     }
 }
 
 #[test]
-fn a_survey_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
+fn a_search_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
     let run = |seed, traced| Safeguard::Ownership.removed_for(|| run_in(seed, traced, Some(&[MOVE]), |_| {}));
     let seed_results = SeedResults::of(0, 2, false, run);
     let report = seed_results.to_string();
@@ -102,7 +103,7 @@ removals! {
         in ["a disk is attached out of band and opened"];
     an_override_that_leaves_its_lun_free_is_caught: ReservedLun breaks NothingDestructiveOnACache
         in ["force a record's detach"];
-    a_detach_of_a_claimed_disk_is_caught: RequiredOnNode breaks NothingDestructiveOnACache in ["delete a record"];
+    a_detach_of_a_required_disk_is_caught: RequiredOnNode breaks NothingDestructiveOnACache in ["delete a record"];
     a_second_grant_is_caught: SoleWriter breaks OneWriter in ["edit a record's role"];
     taking_a_listed_disk_for_attached_is_caught: ProofOfAttach breaks AttachedMeansAttached in [MOVE, FAILED_UPDATE];
     taking_a_request_for_a_detach_is_caught: ProofOfDetach breaks RecordOutlivesAttach in [MOVE, FAILED_UPDATE];

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use azure_mgmt_compute::models;
+use azure_mgmt_compute::package_2024_07_01::models;
 use diskmoor_cloud::Secrets;
 use diskmoor_types::{Attributes, ContentSource, Resize, SnapshotRequest, VolumeRequest};
 use serde::{Serialize, de::DeserializeOwned};
@@ -17,6 +17,13 @@ fn unknown_to<M: DeserializeOwned + Serialize>(body: &Value) -> Vec<String> {
     let name = std::any::type_name::<M>().rsplit("::").next().unwrap();
     let model: M = serde_json::from_value(body.clone()).unwrap_or_else(|error| panic!("{body} is no {name}: {error}"));
     lost_fields(name, body, &serde_json::to_value(model).unwrap())
+}
+
+/// The specification requires a `location` of every resource. The upstream driver leaves it out of this update, as we do.
+fn unknown_to_instance_update(body: &Value) -> Vec<String> {
+    let mut body = body.clone();
+    body["location"] = "".into();
+    unknown_to::<models::VirtualMachineScaleSetVm>(&body)
 }
 
 fn lost_fields(path: &str, sent: &Value, kept: &Value) -> Vec<String> {
@@ -48,7 +55,7 @@ fn models_of(method: &str, types: &str, is_list: bool) -> Option<(Option<Check>,
         (_, "snapshots", _) => (Some(unknown_to::<Snapshot>), unknown_to::<Snapshot>),
         (_, "virtualmachines", _) => (Some(unknown_to::<VirtualMachineUpdate>), unknown_to::<VirtualMachine>),
         (_, "virtualmachinescalesets/virtualmachines", _) => {
-            (Some(unknown_to::<VirtualMachineScaleSetVm>), unknown_to::<VirtualMachineScaleSetVm>)
+            (Some(unknown_to_instance_update), unknown_to::<VirtualMachineScaleSetVm>)
         }
         ("POST", ..) if types.ends_with("attachdetachdatadisks") => {
             (Some(unknown_to::<AttachDetachDataDisksRequest>), unknown_to::<StorageProfile>)

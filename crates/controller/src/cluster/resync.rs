@@ -17,7 +17,8 @@ use crate::{
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long requests may hang before the watches' connections are taken for dead.
+/// How long an outage may last before the watches' connections are taken for dead. Even where requests are refused, one may
+/// have hung as the outage began.
 const LONG_OUTAGE: Duration = Duration::from_secs(15);
 /// A watch that has not reported a change after this long never will.
 const LONGEST_LAG: Duration = Duration::from_secs(10);
@@ -50,14 +51,8 @@ async fn recover_from_restores(cluster: &Cluster) {
     }
 }
 
-struct Outage {
-    began: Instant,
-    /// A request got no answer at all. Where they are refused, the watches have failed too, and list by themselves.
-    hung: bool,
-}
-
 async fn keep_probing(cluster: &Cluster) {
-    let (mut probes, mut outage) = ([Probe::default(), Probe::default(), Probe::default()], None::<Outage>);
+    let (mut probes, mut outage_began) = ([Probe::default(), Probe::default(), Probe::default()], None::<Instant>);
     for index in (0..probes.len()).cycle() {
         sleep(PROBE_INTERVAL).await;
         let (probe, began) = (&mut probes[index], Instant::now());
@@ -66,10 +61,10 @@ async fn keep_probing(cluster: &Cluster) {
             1 => probe.compare::<VolumeAttachment>(cluster).await,
             _ => probe.compare::<VolumeObject>(cluster).await,
         };
-        if let Err(error) = result {
-            outage.get_or_insert(Outage { began, hung: false }).hung |= matches!(error, ApiError::Timeout);
-        } else if let Some(Outage { began, hung }) = outage.take() {
-            if hung && began.elapsed() >= LONG_OUTAGE {
+        if result.is_err() {
+            outage_began.get_or_insert(began);
+        } else if let Some(began) = outage_began.take() {
+            if began.elapsed() >= LONG_OUTAGE {
                 info!("the API server answers again; listing everything again");
                 cluster.relist.list_again();
             }

@@ -20,7 +20,7 @@ use kube::{
 };
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -35,6 +35,8 @@ use crate::{
 /// of its JSON.
 const PAGE: u32 = 50;
 
+/// How long one page of a list may take, which is longer than the API server allows itself. The client has no such limit.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 /// The longest wait for an API server that is away. Asking costs it nothing, and all work waits for the answer.
 const RETRY_IN_OUTAGE: Duration = Duration::from_secs(2);
 /// The longest wait after a refusal, or after a list whose watch soon failed.
@@ -140,7 +142,14 @@ async fn list_and_watch<K: Cached>(
     let config = watcher::Config::default().page_size(PAGE).fields(K::FIELDS);
     let mut events = pin!(watcher::watcher(cluster.api::<K>(), config));
     loop {
-        match events.next().await.unwrap_or(Err(Error::NoResourceVersion)) {
+        let event = match *progress {
+            Progress::Listed(_) => events.next().await,
+            _ if !Safeguard::Relist.stands() => events.next().await,
+            Progress::Asked | Progress::Listing => timeout(PAGE_TIMEOUT, events.next())
+                .await
+                .unwrap_or_else(|elapsed| Some(Err(Error::InitialListFailed(kube::Error::Service(elapsed.into()))))),
+        };
+        match event.unwrap_or(Err(Error::NoResourceVersion)) {
             Ok(Event::Init) => {
                 cluster.relist.begin_list::<K>();
                 K::store(&mut cluster.cache.write()).begin_list();

@@ -97,6 +97,7 @@ impl World {
             max_shares,
             busy: BTreeSet::new(),
             failure: None,
+            read_failure: None,
             plugins: BTreeMap::new(),
             started: Vec::new(),
             writes: 0,

@@ -70,7 +70,7 @@ impl World {
             let id = vm.as_ref().map(|vm| vm.id.clone());
             (node.clone(), Ok(ObservedVm { id, vm: vm.filter(|_| attach_model == AttachModel::VmUpdate) }))
         });
-        CloudObservation { vms: vms.collect(), disk: Ok(Some(disk)), query }
+        CloudObservation { vms: vms.collect(), disk: self.read_failure.clone().map_or(Ok(Some(disk)), Err), query }
     }
 
     fn vm(&self, node: &str) -> Vm {

@@ -58,6 +58,8 @@ pub(crate) struct World {
     pub(crate) busy: BTreeSet<String>,
     /// The error with which attaches and detaches fail, changing nothing, while it is set.
     pub(crate) failure: Option<CloudError>,
+    /// The error with which every read of the cloud fails, while it is set.
+    pub(crate) read_failure: Option<CloudError>,
     pub(crate) plugins: BTreeMap<String, Plugin>,
     /// Every attach and detach so far, and when it was started.
     pub(crate) started: Vec<(Timestamp, AttachmentOp)>,

@@ -48,6 +48,8 @@ impl NodeInfo {
         let slots = found_full.chain(registration.and_then(|it| it.slots)).min();
         let mut replicas = staying.clone();
         replicas.retain(|record| record.origin == RecordOrigin::Replica && record.role == Role::Replica);
+        // A record that has yet to be demoted may never be, if its pod has come back.
+        replicas.retain(|record| record.effective_role() != Some(Role::Primary));
         replicas.sort_by_key(|record| (record.effective_role().is_some(), &record.meta.name));
         replicas.truncate(slots.map_or(0, |slots| staying.len().saturating_sub(slots)));
 

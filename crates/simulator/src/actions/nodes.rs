@@ -47,10 +47,13 @@ pub(super) const ACTIONS: &[Action] = &[
     }),
     ("a disk is attached out of band and opened", 1, |world, _| {
         let (name, disk) = world.attach_out_of_band(|world, node, disk| {
-            let (kubelet, vm) = (world.kubelets.get(node), &world.cloud.vms[node]);
-            let changed = world.history.changed.get(&(vm.unique_id.clone(), disk.into()));
-            kubelet.is_some_and(|it| !it.mounts.contains_key(disk))
-                && changed.is_none_or(|time| *time + FORGOTTEN_AFTER < world.now())
+            // A unique id is the VM's name and a number. An answer about an earlier VM of that name counts too.
+            let is_here = |(vm, other): &(String, String)| {
+                other == disk && vm.rsplit_once('-').is_some_and(|(name, _)| name == node)
+            };
+            let mut changes = world.history.changed.iter().filter(|(key, _)| is_here(key));
+            world.kubelets.get(node).is_some_and(|it| !it.mounts.contains_key(disk))
+                && changes.all(|(_, time)| *time + FORGOTTEN_AFTER < world.now())
         })?;
         world.kubelets.get_mut(&name)?.plugin.opened_by_hand.insert(disk, false);
         world.note_forfeits();

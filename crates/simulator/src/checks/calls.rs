@@ -53,7 +53,8 @@ impl World {
         let is_pulled = |disk: &&str| {
             let mount = self.kubelets.get(node).and_then(|kubelet| kubelet.mounts.get(*disk));
             let has_returned = self.history.changed.get(&(vm.unique_id.clone(), (*disk).into())) > Some(&sent_at);
-            has_returned && mount.is_some_and(|mount| mount.is_live && !mount.may_be_detached)
+            let is_noted = !self.history.lost_notes.iter().any(|lost| lost == disk);
+            has_returned && is_noted && mount.is_some_and(|mount| mount.is_live && !mount.may_be_detached)
         };
         if let Some(disk) = update.detach.iter().map(|detach| detach.disk.as_str()).find(is_pulled) {
             let detail = format!("a late request detaches {disk} from {node}, which has it mounted again");

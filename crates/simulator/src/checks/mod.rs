@@ -46,6 +46,8 @@ impl fmt::Display for Violation {
 pub(crate) struct History {
     /// When each VM, by unique id, last gained or lost each disk.
     pub(crate) changed: BTreeMap<(String, String), Duration>,
+    /// The disks of which a record or an AzVolume was removed by force, perhaps with the note of an unanswered detach.
+    lost_notes: Vec<String>,
     /// By record uid: when its latest attach began, and when its detach did.
     attach_began: BTreeMap<String, Duration>,
     detach_began: BTreeMap<String, Duration>,

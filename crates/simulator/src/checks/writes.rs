@@ -21,6 +21,13 @@ impl World {
             self.history.last_write = self.now();
         }
         match (kind, old, new) {
+            (Kind::Record, Some(old), None) if !by_us => self.history.lost_notes.push(old.disk().into()),
+            (Kind::Volume, Some(old), None) if !by_us => {
+                self.history.lost_notes.push(old.text("status.detail.volume_id").into())
+            }
+            _ => {}
+        }
+        match (kind, old, new) {
             (Kind::Record, Some(old), Some(new)) => self.check_record(actor, old, new),
             (Kind::Record, Some(old), None) if by_us => self.check_removal(old),
             (Kind::Volume, _, Some(new))

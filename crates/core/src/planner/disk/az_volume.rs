@@ -135,6 +135,10 @@ fn release_deleted(
         out.requeue_at(until.0);
         return Ok(Some(Blocked::create_may_land(until.0)));
     }
+    // It is the only note of an unanswered detach too, after which the disk must not return to that VM.
+    if let Some((vm, until)) = status.late_detaches.iter().max_by_key(|(_, until)| until.0) {
+        return Ok(Some(Blocked::deletion_awaits_detach(vm, until.0)));
+    }
     if volume.is_changing() || out.starts_change {
         return Ok(None);
     }

@@ -130,6 +130,16 @@ fn unrecorded_contender<'a>(
     Ok(None)
 }
 
+/// The nodes, other than `record`'s, that show a use of the disk and have no record with a role to account for it. Only the
+/// cloud can tell whether such a node has the disk.
+pub(super) fn unconfirmed_users<'a>(disk: &DiskFacts<'a>, record: &AzAttachment) -> Vec<&'a NodeName> {
+    let is_unconfirmed = |node: &NodeName| {
+        disk.record_on(node).is_none_or(|other| other.effective_role().is_none() && !other.is_cut_off())
+    };
+    let others = disk.objects.nodes.keys().filter(|node| **node != record.node && has_one_writer(disk));
+    others.filter(|node| disk.shows_use(node) && is_unconfirmed(node)).collect()
+}
+
 /// The wait of a record that `node` contends with.
 pub(super) fn blocked_by(disk: &DiskFacts<'_>, node: &NodeName) -> Blocked {
     let sign = match disk.last_reply(node).filter(|reply| reply.outcome == ReleaseOutcome::Held) {

@@ -108,6 +108,10 @@ pub(super) fn check_holders(disk: &DiskFacts<'_>, record: &AzAttachment, seen: N
         if !disk.record_on(node).is_some_and(controlled) {
             return Err(Blocked::held_by_node(node).into());
         }
+        // After a restore of etcd, a record can still be attaching a disk that its node has long had mounted.
+        if contention::unconfirmed_users(disk, record).contains(&node) {
+            return Err(contention::blocked_by(disk, node).into());
+        }
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use diskmoor_types::{CloudError, Code, ErrorKind, Priority};
 
 use crate::{
     names,
-    objects::{DriverNode, Kind, Registration},
+    objects::{AzAttachment, DriverNode, Kind, RecordOrigin, Registration},
     ops::AttachmentAction,
     state::Input,
     testing::{ALL_LAND, TIMEOUT, World},
@@ -433,4 +433,36 @@ fn after_an_interrupted_detach_only_its_own_node_waits_until_the_request_cannot_
         world.run_for(Duration::from_secs(1));
         assert_eq!(world.role(next), Some(Primary));
     }
+}
+
+#[test]
+fn a_deleted_azvolume_keeps_its_note_of_an_unanswered_detach_until_that_cannot_land() {
+    let mut world = published(1);
+    world.delete_volume();
+    world.unpublish("a");
+    world.reconcile();
+    world.crash(false);
+    world.settle();
+    world.publish("a");
+    world.run_for(TIMEOUT - Duration::from_secs(1));
+    assert!(world.holders.is_empty());
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(world.role("a"), Some(Primary));
+}
+
+#[test]
+fn a_replica_that_is_still_a_primary_is_not_the_one_to_give_up_its_slot() {
+    let mut world = World::new(2);
+    world.request("a", Replica);
+    world.settle();
+    let replica = |name: &str, role| {
+        let mut record = AzAttachment { origin: RecordOrigin::Replica, ..world.record("a").unwrap().clone() };
+        (record.meta.name, record.meta.uid) = (name.into(), name.into());
+        record.status.detail.as_mut().unwrap().role = role;
+        record
+    };
+    let registration = Registration { node_id: "a".into(), topology_keys: Vec::new(), slots: Some(1) };
+    let info =
+        NodeInfo::new(Default::default(), Some(&registration), None, &[&replica("x", Primary), &replica("y", Replica)]);
+    assert_eq!(info.evicted, ["y".into()].into());
 }

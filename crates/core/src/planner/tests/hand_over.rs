@@ -2,8 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use diskmoor_api::{DiskReport, ReleaseOutcome::*, Role::*, keys};
-use diskmoor_types::VmId;
+use diskmoor_api::{AzVolumeAttachmentStatus, DiskReport, ReleaseOutcome::*, Role::*, State, keys};
+use diskmoor_types::{CloudError, Code, ErrorKind, VmId};
 
 use crate::{
     objects::{RecordOrigin, VolumeSource},
@@ -213,6 +213,36 @@ fn after_a_restore_a_replica_whose_plugin_stays_silent_is_detached_before_the_ol
     assert!(!world.mount("a"));
     world.run_for(MINUTE);
     // The world fails the test if both can write.
+    assert!(world.mount("a"));
+}
+
+#[test]
+fn after_a_restore_a_node_that_shows_a_use_keeps_the_old_primary_out_whatever_its_record_and_the_cloud_say() {
+    for (is_attaching, is_readable) in [(false, false), (true, false), (true, true)] {
+        let mut world = restored(is_attaching);
+        if is_attaching {
+            let vm = world.record("b").unwrap().status.vm.clone();
+            world.edit("b", |record| {
+                record.status = AzVolumeAttachmentStatus::default();
+                record.status.transition(State::Attaching).unwrap();
+                record.status.vm = vm;
+            });
+            world.busy.insert("b".into());
+        }
+        world.read_failure = (!is_readable).then(|| CloudError::new(ErrorKind::Retryable, Code::Unavailable, "no"));
+        world.mount("a");
+        world.run_for(MINUTE);
+        assert!(!world.mount("a") && epoch(&world, "a") == 1, "{is_attaching} {is_readable}");
+    }
+}
+
+#[test]
+fn a_pod_restarts_on_its_node_while_the_cloud_cannot_be_read() {
+    let mut world = writing();
+    world.read_failure = Some(CloudError::new(ErrorKind::Retryable, Code::Unavailable, "no"));
+    world.unmount("a");
+    world.mount("a");
+    world.settle();
     assert!(world.mount("a"));
 }
 

@@ -9,4 +9,5 @@ mod properties;
 mod provisioning;
 mod publish;
 mod resizing;
+mod roles;
 mod snapshots;

@@ -4,6 +4,7 @@ use std::{fmt::Debug, time::Duration};
 
 use diskmoor_types::{CloudError, Code, ErrorKind, Resized};
 use proptest::prelude::*;
+use serde_json::Value;
 
 use crate::{
     objects::{BoundPvc, PvcStatus, resize_status},

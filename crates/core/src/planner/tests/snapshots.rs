@@ -5,6 +5,7 @@ use std::{collections::VecDeque, fmt::Debug, time::Duration};
 use diskmoor_types::{CloudError, Code, ErrorKind, Snapshot};
 use jiff::Timestamp;
 use proptest::prelude::*;
+use serde_json::Value;
 
 use crate::{
     objects::{ClaimRef, Kind, Meta, SnapshotContent, SnapshotSource, SnapshotStatus},

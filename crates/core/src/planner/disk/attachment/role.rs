@@ -58,10 +58,11 @@ fn promote(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentD
         return Err(Blocked::vm_busy().into());
     }
     grants::check_other_writers(disk, out, record)?;
-    // Records tell who writes, so the cloud is asked only about a node that requires the disk without one.
+    // Records tell who writes, so the cloud is asked only about a node that requires or uses the disk without one.
     let lacks_record =
         |node: &NodeName| disk.is_required_on(node) && !disk.record_on(node).is_some_and(AzAttachment::has_begun);
-    let unrecorded = disk.node_names(disk.pending).iter().any(lacks_record);
+    let unrecorded = disk.node_names(disk.pending).iter().any(lacks_record)
+        || !contention::unconfirmed_users(disk, record).is_empty();
     if unrecorded && !disk.attaches_by_publish() && !disk.is_multi_node() && !disk.holds_right_to_write(record) {
         let seen = observe::on_node(disk, out, &record.node, Freshness::Recent, Priority::Primary)?;
         grants::check_holders(disk, record, seen)?;
@@ -92,9 +93,9 @@ fn renew_epoch(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut Attachm
             return if changed { Ok(()) } else { Err(Blocked::unproven(&record.node).into()) };
         }
         Ok(seen) => grants::check_holders(disk, record, seen)?,
-        // A cloud that cannot be read does not keep a pod from restarting where it is.
-        Err(Stop::Blocked(_)) => {}
-        Err(deferred) => return Err(deferred),
+        // A cloud that cannot be read does not keep a pod from restarting where it is, unless another node may have the disk.
+        Err(Stop::Blocked(_)) if contention::unconfirmed_users(disk, record).is_empty() => {}
+        Err(stop) => return Err(stop),
     }
     let epoch = Some(epochs::next(disk, &out.grants));
     out.grants.push(Writer { epoch, ..grant.clone() });

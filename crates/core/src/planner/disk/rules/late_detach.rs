@@ -29,7 +29,7 @@ impl DiskFacts<'_> {
 
     /// The time in the record's note, if the AzVolume has yet to take that note over.
     pub fn unsaved_late_detach(&self, record: &AzAttachment) -> Option<Timestamp> {
-        let volume = self.volumes.first().filter(|volume| !volume.meta.deleting && volume.provisioning.is_none())?;
+        let volume = self.volumes.first().filter(|volume| volume.provisioning.is_none())?;
         let (vm, until) = note_of(record)?;
         let saved = volume.status.as_ref().and_then(|status| status.late_detaches.get(vm));
         (self.now.is_before(until) && saved.is_none_or(|saved| saved.0 < until)).then_some(until)
