@@ -2,6 +2,7 @@
 
 use diskmoor_api::{Role::*, State::*, keys};
 use diskmoor_emulator::{ArmError, Fault, Options, VmSpec};
+use diskmoor_sandbox::Signal;
 
 use crate::rig::Rig;
 
@@ -83,8 +84,12 @@ async fn a_new_vm_under_an_old_node_name_gets_the_disk_attached_anew() {
     let rig = Rig::start().await;
     let (old, disk) = (rig.node("a").await, rig.volume("d").await);
     let va = rig.publish(&disk, &old).await;
+    // A controller that looks while there is no Node starts a failover.
+    let controller = rig.controller.as_ref().unwrap();
+    controller.signal(Signal::STOP).unwrap();
     rig.remove_node(&old).await;
     let new = rig.join(rig.azure.replace_vm(&old).unwrap()).await;
+    controller.signal(Signal::CONT).unwrap();
     let is_new = |vm: &diskmoor_api::VmRef| vm.unique_id.as_ref() == Some(&new.vm.vm_id);
     rig.status_where(&disk.on(&new), |status| status.usable_as().is_some() && status.vm.as_ref().is_some_and(is_new))
         .await;

@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use self::churn::Churn;
 use crate::rig::Rig;
 
-const FLAGS: [&str; 2] = ["--leader-election-lease-duration=6s", "--audit-interval=5s"];
+/// After a detach that got no answer, a disk returns to the same node only once the cloud timeout has passed.
+const FLAGS: [&str; 3] = ["--leader-election-lease-duration=6s", "--audit-interval=5s", "--cloud-timeout=20s"];
 
 /// The two controllers. One that ends is started again, as its Deployment would do.
 struct Controllers<'a> {
