@@ -18,7 +18,7 @@ FROM ${BASE_IMAGE}
 # util-linux has blkid and blockdev.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates e2fsprogs mount util-linux xfsprogs \
+        btrfs-progs ca-certificates e2fsprogs mount util-linux xfsprogs \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb /var/cache/apt/*.bin
 COPY LICENSE /usr/share/doc/diskmoor/
 COPY --from=build /diskmoor /usr/local/bin/diskmoor

@@ -10,6 +10,11 @@ image:
 # azure or cinder.
 cloud: azure
 
+azure:
+  # The Secret that has azure.json under the key cloud-config.
+  secret: azure-cloud-provider
+  secretNamespace: kube-system
+
 cinder:
   # A Secret in the release's namespace. The controller mounts it at /etc/config.
   secret: cloud-config
@@ -46,6 +51,8 @@ controller:
   replicas: 2
   # It has to be where the upstream driver has its Leases, so that the two never act at once.
   leaseNamespace: kube-system
+  # For a managed identity, where pods cannot reach the instance metadata. Takes ports 8080 and 9443 of the node.
+  hostNetwork: false
   workloadIdentity:
     # Sign in to Azure as this application or managed identity, with the service account's token.
     clientId: ""
@@ -71,6 +78,8 @@ node:
   kubeletDir: /var/lib/kubelet
   # Of the probes, on each node's own loopback address.
   healthPort: 29613
+  # Lets the plugins read Nodes, whose labels then give the zone and size where the instance metadata does not.
+  readLabels: false
   priorityClassName: system-node-critical
   nodeSelector:
     kubernetes.io/os: linux

@@ -248,6 +248,26 @@ async fn on_cinder_the_driver_and_the_class_follow_and_only_the_controller_has_t
 }
 
 #[tokio::test]
+async fn another_secret_the_hosts_network_and_the_nodes_labels_come_with_their_permissions() {
+    let release = Release::new().await;
+    let values = json!({
+        "azure": {"secret": "own", "secretNamespace": "kube-public"},
+        "controller": {"hostNetwork": true},
+        "node": {"readLabels": true},
+    });
+    let objects = release.render(values).await;
+    let pod = pod_spec(&objects, "Deployment");
+    assert!(pod["hostNetwork"] == true && pod.to_string().contains("--cloud-config-secret-name=own"), "{pod}");
+    let grants = |rule: Value, namespace: Value| {
+        let in_namespace = objects.iter().filter(|object| object["metadata"]["namespace"] == namespace);
+        in_namespace.filter_map(|role| role["rules"].as_array()).any(|rules| *rules == [rule.clone()])
+    };
+    let secret = json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": ["own"], "verbs": ["get"]});
+    assert!(grants(secret, json!("kube-public")));
+    assert!(grants(json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}), Value::Null));
+}
+
+#[tokio::test]
 async fn monitoring_is_off_until_asked_for_and_then_finds_the_controllers_and_has_the_shipped_files() {
     let release = Release::new().await;
     let plain = json!(release.render(json!({})).await).to_string();

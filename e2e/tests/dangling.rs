@@ -22,7 +22,6 @@ async fn a_disk_left_on_another_node_is_detached_through_a_record() {
     assert_eq!(rig.azure.holders(&disk).len(), 1);
 }
 
-
 #[tokio::test]
 async fn a_holder_outside_the_cluster_is_named_and_never_touched() {
     let rig = Rig::start().await;
@@ -43,7 +42,6 @@ async fn a_holder_outside_the_cluster_is_named_and_never_touched() {
     rig.azure.detach(&outsider, &disk).unwrap();
     rig.usable(&record, Primary).await;
 }
-
 
 #[tokio::test]
 async fn a_disk_detached_behind_our_back_is_noticed_and_attached_again() {

@@ -126,7 +126,7 @@ async fn a_whole_installation_gets_only_ticks_and_each_broken_part_its_own_remed
         })
         .await;
     let ticked = run.out.lines().filter_map(|line| line.strip_prefix("✓ ")?.split(' ').next());
-    let checks = ["crds", "driver", "rbac", "leader", "webhook", "nodes", "upstream", "cloud"];
+    let checks = ["crds", "driver", "rbac", "leader", "webhook", "nodes", "classes", "upstream", "cloud"];
     assert_eq!(Vec::from_iter(ticked), checks);
     assert_eq!(run.code, 0);
 
@@ -280,4 +280,20 @@ async fn a_leader_that_signs_in_as_its_node_is_a_warning() {
     });
     create(&rig.own::<Lease>(), from_value(lease).unwrap()).await;
     finds(&rig, "cloud", "warn", "controller.workloadIdentity.clientId").await;
+}
+
+#[tokio::test]
+async fn classes_and_volumes_that_cannot_be_served_are_named_with_nothing_installed() {
+    let rig = Rig::idle(Options::default()).await;
+    rig.class("tuned", json!({"parameters": {"perfProfile": "basic", "kind": "shared", "userAgent": "x"}})).await;
+    rig.volume("plain").await;
+    finds(&rig, "classes", "pass", "").await;
+
+    let class = rig.class("misspelt", json!({"parameters": {"skuName": "premium_lrs"}})).await;
+    let disk = rig.disk("windows");
+    rig.pv(&disk, json!({"csi": {"driver": rig.driver, "volumeHandle": disk.handle, "fsType": "ntfs"}})).await;
+    let line =
+        finds(&rig, "classes", "warn", &format!("storageclass/{class}: the StorageClass parameter skuName")).await;
+    assert_eq!(line["details"].as_array().unwrap().len(), 1);
+    finds(&rig, "classes", "warn", &format!("persistentvolume/{}: its fsType", disk.name)).await;
 }

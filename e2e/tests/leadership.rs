@@ -127,3 +127,35 @@ async fn with_a_csi_endpoint_it_leads_only_while_no_other_pod_has_the_attachers_
     rig.logged(&controller, "stopped leading because").await;
     assert_eq!(controller.wait().await.unwrap().code(), Some(1));
 }
+
+#[tokio::test]
+async fn a_standby_holds_all_of_upstreams_leases_or_none() {
+    let rig = Rig::idle(Options::default()).await;
+    let (leases, resizers) = (rig.own::<Lease>(), format!("external-resizer-{}-diskmoor-test", rig.id));
+    let lease =
+        json!({"metadata": {"name": resizers}, "spec": {"holderIdentity": "upstream", "leaseDurationSeconds": 3600}});
+    create(&leases, from_value(lease).unwrap()).await;
+    let controller = rig.spawn(&["--leader-election"], &[]);
+    rig.logged(&controller, "is held by upstream").await;
+    let attachers = format!("external-attacher-leader-{}-diskmoor-test", rig.id);
+    assert_eq!(leases.get_opt(&attachers).await.unwrap(), None);
+
+    patch(&leases, &resizers, json!({"spec": {"holderIdentity": ""}})).await;
+    rig.logged(&controller, ": leading").await;
+    leases.get(&attachers).await.unwrap();
+}
+
+#[tokio::test]
+async fn with_a_csi_endpoint_a_new_leader_frees_the_leases_of_the_dead_sidecars() {
+    let (rig, service) = (Rig::idle(Options::default()).await, Service::new());
+    let names = ["external-attacher-leader-", ""].map(|prefix| format!("{prefix}{}-diskmoor-test", rig.id));
+    for name in &names {
+        let lease = json!({"metadata": {"name": name}, "spec": {"holderIdentity": "dead", "leaseDurationSeconds": 1}});
+        create::<Lease>(&rig.own(), from_value(lease).unwrap()).await;
+    }
+    let _controller = rig.spawn(&[&service.flag(), "--leader-election=true"], &[]);
+    for name in &names {
+        let holder = async || rig.own::<Lease>().get(name).await.unwrap().spec.unwrap().holder_identity;
+        rig.until("the Lease to be free", async || holder().await.map_or(Ok(()), Err)).await;
+    }
+}

@@ -64,7 +64,6 @@ async fn a_mounted_disk_stays_on_a_ready_node_and_leaves_one_that_is_not_ready()
     assert!(rig.updates().iter().all(|call| call.forced.is_empty()));
 }
 
-
 #[tokio::test]
 async fn an_operators_annotation_overrides_a_nodes_use() {
     let rig = Rig::start().await;

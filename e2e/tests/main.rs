@@ -25,6 +25,7 @@ mod hand_over;
 mod leadership;
 mod letting_go;
 mod provisioning;
+mod proxies;
 mod python_client;
 mod reclaiming;
 mod recovery;

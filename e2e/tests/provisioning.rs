@@ -254,3 +254,17 @@ async fn a_new_disk_is_blank_until_its_node_reports_opening_it() {
     rig.remove_node(&ours).await;
     rig.gone(&reports, &ours.name).await;
 }
+
+#[tokio::test]
+async fn allowed_topologies_go_by_a_nodes_labels_also_beyond_its_plugins_keys() {
+    let rig = Rig::start().await;
+    let (label, zone) = ("topology.kubernetes.io/zone", format!("{}-2", diskmoor_emulator::LOCATION));
+    let ((_a, a), _b) = (rig.live_node("a", Some(2)).await, rig.live_node("b", None).await);
+    rig.edit_node(&a, json!({"metadata": {"labels": {label: zone}}})).await;
+    let allowed = json!([{"matchLabelExpressions": [{"key": label, "values": [zone]}]}]);
+    let class = rig.class("zone-2", json!({"allowedTopologies": allowed})).await;
+    for ordinal in 0..2 {
+        let (_, disk) = rig.bound(&rig.claim(&format!("data-{ordinal}"), &class, json!({})).await).await;
+        assert_eq!(rig.azure.disk_spec(&disk).unwrap().zone.as_deref(), Some("2"));
+    }
+}

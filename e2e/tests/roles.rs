@@ -1,6 +1,6 @@
 //! Primaries and Replicas.
 
-use diskmoor_api::{Role::*, State::*, keys};
+use diskmoor_api::{Role::*, keys};
 use diskmoor_emulator::{CallKind, Fault, Options};
 use kube::ResourceExt;
 use serde_json::json;
@@ -30,7 +30,6 @@ async fn a_promotion_waits_for_the_demotion_and_neither_calls_the_cloud() {
     assert!(calls.is_empty(), "{calls:?}");
 }
 
-
 #[tokio::test]
 async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_plugin_has_released_it() {
     let rig = Rig::start().await;
@@ -53,7 +52,6 @@ async fn a_replica_that_a_pod_used_is_demoted_in_place_once_the_plugin_has_relea
     assert_eq!(rig.updates().len(), 2);
 }
 
-
 #[tokio::test]
 async fn a_multi_node_block_volume_has_a_primary_for_each_share() {
     let rig = Rig::start().await;
@@ -72,7 +70,6 @@ async fn a_multi_node_block_volume_has_a_primary_for_each_share() {
     assert!(rig.azure.is_attached(&b, &disk) && rig.azure.is_attached(&c, &disk));
     assert!(rig.updates().iter().all(|call| call.error_code.is_none()));
 }
-
 
 #[tokio::test]
 async fn operations_on_one_disk_run_one_at_a_time_with_the_primary_first() {

@@ -71,10 +71,9 @@ async fn polling_goes_on_through_an_error_until_the_snapshot_is_ready() {
     assert_eq!(rig.until("the snapshot to be cut", cut).await["readyToUse"], false);
 
     let broken = rig.azure.inject(Fault::reject(ArmError::internal()).on_every_arm_call());
-    assert!(failure(&rig, &name, "cannot be read").await["snapshotHandle"].is_string());
+    rig.event_saying(&name, "SnapshotContentCheckandUpdateFailed", "cannot be read").await;
+    assert_eq!(api.status(&name).await["error"], Value::Null);
     broken.release();
-    let cleared = async || Some(api.status(&name).await).filter(|it| it["error"].is_null()).ok_or(());
-    assert_eq!(rig.until("the error to go", cleared).await["readyToUse"], false);
     rig.finish_snapshots();
     assert_eq!([rig.snapshot_ready(&name).await], *rig.snapshots_made());
 }
@@ -109,7 +108,7 @@ async fn a_snapshot_deleted_while_its_creates_time_out_is_not_leaked() {
     let (rig, api, disk) = start(&["--cloud-timeout=2s"]).await;
     let (name, held) = (rig.name("s"), rig.azure.inject(Fault::hold_result().on(CallKind::SnapshotWrite)));
     api.take(&name, &rig.id, &disk.handle).await;
-    failure(&rig, &name, "did not finish").await;
+    rig.event_saying(&name, "SnapshotCreationFailed", "did not finish").await;
     api.delete(&name).await;
     assert!(api.contents.get(&name).await.unwrap().annotations().contains_key(BEING_CREATED));
     assert_eq!(rig.snapshots_made().len(), 1);

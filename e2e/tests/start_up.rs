@@ -6,7 +6,8 @@ use diskmoor_api::{AzVolumeAttachment, keys};
 use diskmoor_emulator::Options;
 use diskmoor_sandbox::{Binaries, ControlPlane, ControlPlaneOptions, ControllerProcess, NodeSpec, apply_crds, objects};
 use k8s_openapi::{
-    api::core::v1::Secret, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    api::{core::v1::Secret, storage::v1::CSINode},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
     Api, ResourceExt,
@@ -159,4 +160,51 @@ async fn the_chart_takes_over_an_upstream_cluster_with_its_secret_and_stored_v1b
         diskmoor_api::crds().len() + snapshots::crds().len()
     );
     assert_eq!(records.get("stored").await.unwrap().metadata.deletion_timestamp, None);
+}
+
+#[tokio::test]
+async fn a_rotated_secret_is_read_from_a_file_or_a_secret_without_a_restart() {
+    for from_secret in [false, true] {
+        let mut rig = Rig::idle(Options::default()).await;
+        let (file, secrets) = (rig.config.azure_json.clone(), rig.own::<Secret>());
+        let mut config: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+        let secret =
+            |config: &Value| json!({"metadata": {"name": "own"}, "stringData": {"cloud-config": config.to_string()}});
+        create(&secrets, from_value(secret(&config)).unwrap()).await;
+        let name = if from_secret { "own" } else { "" };
+        rig.restart(&[
+            &format!("--cloud-config-secret-name={name}"),
+            &format!("--cloud-config-secret-namespace={}", rig.id),
+        ])
+        .await;
+        let node = rig.node("a").await;
+        rig.publish(&rig.volume("before").await, &node).await;
+
+        config["aadClientSecret"] = json!("rotated");
+        match from_secret {
+            true => crate::rig::patch(&secrets, "own", secret(&config)).await,
+            false => fs::write(&file, config.to_string()).unwrap(),
+        }
+        rig.azure.register_secret(diskmoor_emulator::CLIENT_ID, "rotated");
+        rig.azure.expire_tokens();
+        rig.publish(&rig.volume("after").await, &node).await;
+    }
+}
+
+#[tokio::test]
+async fn the_startup_taint_goes_once_the_plugin_has_registered_and_other_taints_stay() {
+    let rig = Rig::start().await;
+    let ((_a, a), unregistered) = (rig.live_node("a", None).await, rig.node("b").await);
+    rig.all::<CSINode>().delete(&unregistered.name, &Default::default()).await.unwrap();
+    let taint = |key: &str| json!({"key": key, "effect": "PreferNoSchedule"});
+    let startup = format!("{}/agent-not-ready", rig.driver);
+    let has = async |node: &Node, key: &str| {
+        let taints = rig.all::<k8s_openapi::api::core::v1::Node>().get(&node.name).await.unwrap().spec.unwrap().taints;
+        taints.unwrap_or_default().iter().any(|taint| taint.key == key)
+    };
+    for node in [&unregistered, &a] {
+        rig.edit_node(node, json!({"spec": {"taints": [taint(&startup), taint("other")]}})).await;
+    }
+    rig.until("the taint to go", async || if has(&a, &startup).await { Err(()) } else { Ok(()) }).await;
+    assert!(has(&a, "other").await && has(&unregistered, &startup).await);
 }

@@ -172,6 +172,7 @@ async fn running_pods_keep_their_disks_from_upstream_to_diskmoor_and_back_and_to
     }
     rig.replicas_on(&db, &[&b]).await;
     assert_eq!((cloud_writes(&rig), protected(&rig).await), (json!([[b.vm.id, [db.handle], []]]), 7));
+    assert!(!restarted.log().contains("OtherPrimary"), "{}", restarted.log());
     rig.pods().delete(&log.name, &Default::default()).await.unwrap();
     rig.record_gone(&log.on(&b)).await;
     assert_eq!(rig.azure.holders(&log), []);
@@ -306,4 +307,25 @@ async fn it_refuses_while_a_second_installation_or_upstreams_v2_may_act() {
     assert_eq!(stage(&rig).await, None);
     held_since(jiff::Timestamp::UNIX_EPOCH).await;
     assert_eq!(rig.operate("handback --dry-run").await.code, 0);
+}
+
+#[tokio::test]
+async fn a_handback_is_refused_while_an_upstream_controller_from_before_our_term_runs() {
+    let rig = Rig::with(Options::default(), &[ELECTED]).await;
+    let driver =
+        json!({"name": "azuredisk", "image": "oss/azuredisk-csi:v1", "args": [format!("--drivername={}", rig.driver)]});
+    let spec =
+        json!({"nodeSelector": {"no": "node"}, "containers": [{"name": "a", "image": "oss/csi-attacher:v4"}, driver]});
+    create(&rig.pods(), from_value(json!({"metadata": {"name": "upstream"}, "spec": spec})).unwrap()).await;
+    let starts = async |time: &str| {
+        let mut status = json!({"name": "azuredisk", "image": "", "imageID": "", "ready": true, "restartCount": 0});
+        status["state"] = json!({"running": {"startedAt": time}});
+        let patch = Patch::Merge(json!({"status": {"containerStatuses": [status]}}));
+        rig.pods().patch_status("upstream", &Default::default(), &patch).await.unwrap();
+    };
+    starts("2020-01-01T00:00:00Z").await;
+    assert_says(&rig.operate("handback").await, false, "Refused");
+    assert_eq!(objects_to("refuse", &rig.operate("handback --dry-run -o json").await), ["pod/upstream"]);
+    starts("2999-01-01T00:00:00Z").await;
+    assert_says(&rig.operate("handback").await, true, "Handed back");
 }

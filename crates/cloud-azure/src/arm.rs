@@ -91,6 +91,8 @@ impl Arm {
         let version = match (self.dialect, policy) {
             (Dialect::Azure, _) if policy.is_about_disks() => "2025-01-02",
             (Dialect::Azure, Policy::ListSkus) => "2021-07-01",
+            (Dialect::Azure, Policy::ListAccess) => "2022-04-01",
+            (Dialect::Stack, Policy::ListAccess) => "2015-07-01",
             (Dialect::Azure, _) => "2024-07-01",
             (Dialect::Stack, _) if policy.is_about_disks() => "2019-03-01",
             (Dialect::Stack, Policy::ListSkus) => "2019-04-01",
@@ -175,8 +177,8 @@ impl Arm {
 
     pub(crate) async fn attempt(&self, call: &Call) -> Result<Reply, Failure> {
         let admission = self.admit(call).await?;
-        let takes_turns = call.cost.policy == Policy::GetDisk && call.priority != Priority::Fence;
-        let _turn = if takes_turns { self.disk_reads.acquire().await.ok() } else { None };
+        let is_limited = call.cost.policy == Policy::GetDisk && call.priority != Priority::Fence;
+        let _lock = if is_limited { self.disk_reads.acquire().await.ok() } else { None };
         self.send(call, admission).await
     }
 

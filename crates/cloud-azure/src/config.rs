@@ -7,11 +7,12 @@ mod tests;
 
 use std::path::PathBuf;
 
-pub use diskmoor_cloud::Secret;
 use url::Url;
 
 use self::document::Document;
-use crate::resource::is_name;
+use crate::{resource::is_name, update::UpdateOptions};
+
+pub use diskmoor_cloud::Secret;
 
 /// Upstream looks for its configuration in this Secret first.
 pub const SECRET_NAMESPACE: &str = "kube-system";
@@ -31,6 +32,8 @@ const KEYS: &[&str] = &[
     "subscriptionId",
     "resourceGroup",
     "location",
+    "extendedLocationName",
+    "extendedLocationType",
     "vmType",
     "resourceManagerEndpoint",
     "disableAzureStackCloud",
@@ -104,6 +107,8 @@ impl Environment {
 /// The keys of `azure.json` that diskmoor uses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
+    /// These come from flags, and not from the file.
+    pub updates: UpdateOptions,
     pub(crate) origin: String,
     pub(crate) cloud: Option<String>,
     pub(crate) resource_manager: Option<Url>,
@@ -111,6 +116,8 @@ pub struct Config {
     pub(crate) subscription: String,
     pub(crate) resource_group: String,
     pub(crate) location: Option<String>,
+    /// The Edge Zone of new disks and snapshots.
+    pub(crate) extended_location: Option<ExtendedLocation>,
     pub(crate) has_scale_sets: bool,
     pub(crate) tenant_id: Option<String>,
     pub(crate) adfs: bool,
@@ -137,6 +144,8 @@ impl Config {
             None => Err(ConfigError::key(origin, key, format!("is missing; set it to {meaning}"))),
         };
         let config = Self {
+            updates: UpdateOptions::default(),
+            extended_location: extended_location(&document, origin)?,
             origin: origin.to_owned(),
             cloud: document.text("cloud"),
             resource_manager: document.url("resourceManagerEndpoint")?,
@@ -165,6 +174,22 @@ impl Config {
         endpoints::check_cloud_name(&config)?;
         Ok(config)
     }
+}
+
+/// An Edge Zone, as the body of a disk or a snapshot names it.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub(crate) struct ExtendedLocation {
+    name: String,
+    r#type: String,
+}
+
+fn extended_location(document: &Document<'_>, origin: &str) -> Result<Option<ExtendedLocation>, ConfigError> {
+    let Some(name) = document.text("extendedLocationName") else { return Ok(None) };
+    let problem = "is missing, though extendedLocationName is set; set it to EdgeZone";
+    let kind = document
+        .text("extendedLocationType")
+        .ok_or_else(|| ConfigError::key(origin, "extendedLocationType", problem))?;
+    Ok(Some(ExtendedLocation { name, r#type: kind }))
 }
 
 /// `West Europe` and `westeurope` are one region.

@@ -1,13 +1,13 @@
-//! Who we are to Azure: the choice among the four identities, and the cache of access tokens.
+//! Who we are to Azure: the choice among the four identities.
 
 mod certificate;
+mod tokens;
 pub(crate) mod transport;
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+pub use self::tokens::ConfigReader;
+pub(crate) use self::tokens::Tokens;
+
+use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use azure_core::{
@@ -19,10 +19,6 @@ use azure_identity::{
     ClientAssertion, ClientAssertionCredential, ClientAssertionCredentialOptions, ClientSecretCredential,
     ClientSecretCredentialOptions, ManagedIdentityCredential, ManagedIdentityCredentialOptions, UserAssignedId,
 };
-use diskmoor_types::{CloudError, Code, ErrorKind};
-use parking_lot::Mutex;
-use reqwest::header::HeaderValue;
-use tokio::time::Instant;
 use url::Url;
 
 use self::{certificate::CertificateFile, transport::TokenError};
@@ -30,13 +26,6 @@ use crate::config::{
     Config, ConfigError, Environment, Secret,
     endpoints::{Endpoints, read_bounded},
 };
-
-/// A token is renewed this long before it expires, or halfway through a short life.
-const RENEWAL_LEAD: Duration = Duration::from_secs(300);
-/// How long a call waits for its token, and how long if the old one is still good.
-const FETCH_TIME: Duration = Duration::from_secs(30);
-const RENEWAL_TIME: Duration = Duration::from_secs(5);
-const RENEWAL_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Identity {
@@ -181,95 +170,5 @@ impl ClientAssertion for Assertion {
         let assertion = self.clone();
         let made = tokio::task::spawn_blocking(move || assertion.make()).await;
         made.unwrap_or_else(|_| Err(TokenError::Credential("the process is stopping".into()))).map_err(Into::into)
-    }
-}
-
-#[derive(Clone)]
-struct Token {
-    header: HeaderValue,
-    renew_at: Instant,
-    expires_at: Instant,
-}
-
-pub(crate) struct Tokens {
-    identity: Identity,
-    scope: String,
-    transport: Arc<dyn HttpClient>,
-    current: Mutex<Option<Token>>,
-    /// The lock that is held while a token is fetched. It keeps the last failure, so that the callers who queued behind
-    /// it share it.
-    fetching: tokio::sync::Mutex<Option<(Instant, CloudError)>>,
-}
-
-impl Tokens {
-    pub(crate) fn new(identity: Identity, audience: &str, transport: Arc<dyn HttpClient>) -> Self {
-        let scope = format!("{audience}/.default");
-        Self { identity, scope, transport, current: Mutex::default(), fetching: tokio::sync::Mutex::default() }
-    }
-
-    /// The value of the `Authorization` header. While the old token is good, a failed renewal stops no call.
-    pub(crate) async fn bearer(&self) -> Result<HeaderValue, CloudError> {
-        let asked = Instant::now();
-        let mut last_failure = match (self.usable(), self.fetching.try_lock()) {
-            (Some(token), Err(_)) => return Ok(token.header),
-            (_, Ok(guard)) => guard,
-            (None, Err(_)) => self.fetching.lock().await,
-        };
-        let old = self.usable();
-        match (&old, &*last_failure) {
-            (Some(token), _) if Instant::now() < token.renew_at => return Ok(token.header.clone()),
-            (None, Some((at, error))) if *at > asked => return Err(error.clone()),
-            _ => {}
-        }
-        let time = if old.is_some() { RENEWAL_TIME } else { FETCH_TIME };
-        let fetched = tokio::time::timeout(time, self.fetch()).await.unwrap_or(Err(TokenError::Unavailable));
-        let token = match (fetched.map_err(|error| self.explain(error)), self.usable()) {
-            (Ok(token), _) => token,
-            (Err(error), Some(old)) => {
-                tracing::warn!(%error, "cannot renew the access token; the old one is still good");
-                Token { renew_at: Instant::now() + RENEWAL_RETRY, ..old }
-            }
-            (Err(error), None) => {
-                *last_failure = Some((Instant::now(), error.clone()));
-                return Err(error);
-            }
-        };
-        Ok(self.current.lock().insert(token).header.clone())
-    }
-
-    /// Forgets a token that Azure has refused, unless another call has already replaced it.
-    pub(crate) fn reject(&self, header: &HeaderValue) {
-        self.current.lock().take_if(|token| token.header == header);
-    }
-
-    fn usable(&self) -> Option<Token> {
-        self.current.lock().clone().filter(|token| Instant::now() < token.expires_at)
-    }
-
-    async fn fetch(&self) -> Result<Token, TokenError> {
-        let credential = self.identity.credential(self.transport.clone()).map_err(|_| TokenError::Unsupported)?;
-        let fetched = credential.get_token(&[&self.scope], None).await.map_err(|error| TokenError::behind(&error))?;
-        let text = Some(fetched.token.secret()).filter(|text| !text.is_empty()).ok_or(TokenError::Unreadable)?;
-        let mut header = HeaderValue::try_from(format!("Bearer {text}")).map_err(|_| TokenError::Unreadable)?;
-        header.set_sensitive(true);
-        // A wrong clock can make any token look expired. Azure's 401 is the last word on that.
-        let life = SystemTime::from(fetched.expires_on).duration_since(SystemTime::now()).unwrap_or(RENEWAL_RETRY);
-        let expires_at = Instant::now() + life;
-        Ok(Token { header, renew_at: expires_at - RENEWAL_LEAD.min(life / 2), expires_at })
-    }
-
-    fn explain(&self, error: TokenError) -> CloudError {
-        let (name, check) = self.identity.describe();
-        let (kind, code, remedy) = match error {
-            TokenError::NotLeader(error) => return error,
-            TokenError::Refused(_) => (ErrorKind::Final, Code::Unauthenticated, format!("; check {check}")),
-            TokenError::Credential(_) | TokenError::Unsupported => {
-                (ErrorKind::Final, Code::Unauthenticated, String::new())
-            }
-            TokenError::Http(_) | TokenError::Unavailable | TokenError::Unreadable => {
-                (ErrorKind::Retryable, Code::Unavailable, String::new())
-            }
-        };
-        CloudError::new(kind, code, format!("cannot sign in to Azure with {name}: {error}{remedy}"))
     }
 }

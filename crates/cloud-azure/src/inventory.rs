@@ -24,11 +24,11 @@ const LIST_WIDTH: usize = 4;
 /// Fewer disks of a resource group are cheaper to read singly than its list, which can have hundreds of pages.
 const WORTH_A_LIST: usize = 16;
 
-type Sighting = (VmId, Result<Option<Vm>, CloudError>);
+type VmRead = (VmId, Result<Option<Vm>, CloudError>);
 
 pub(crate) struct Inventory {
     pub(crate) arm: Arc<Arm>,
-    home: Group,
+    pub(crate) home: Group,
     has_scale_sets: bool,
     /// The cluster's region, from the configuration, or else from the first VM that is read.
     region: OnceLock<String>,
@@ -75,10 +75,8 @@ impl Inventory {
         }
         let (mut found, mut failure) = (Vec::new(), None);
         for (group, wanted) in groups.iter().filter(|(_, wanted)| wanted.len() >= WORTH_A_LIST) {
-            let purpose = format!("list the disks of resource group {}", group.name);
-            let call = self.get(Policy::ListDisks, group, &group.path("disks"), Priority::Background, purpose);
-            match self.arm.list::<DiskModel>(call).await {
-                Ok(models) => found.extend(models.into_iter().flatten().filter_map(|model| {
+            match self.disks_in(group).await {
+                Ok(models) => found.extend(models.into_iter().filter_map(|model| {
                     let disk = wanted.get(&model.name().to_lowercase()).filter(|disk| model.is(disk))?;
                     Some(model.into_disk(disk.id()))
                 })),
@@ -86,6 +84,12 @@ impl Inventory {
             }
         }
         failure.filter(|_| found.is_empty()).map_or(Ok(found), Err)
+    }
+
+    pub(crate) async fn disks_in(&self, group: &Group) -> Result<Vec<DiskModel>, CloudError> {
+        let purpose = format!("list the disks of resource group {}", group.name);
+        let call = self.get(Policy::ListDisks, group, &group.path("disks"), Priority::Background, purpose);
+        Ok(self.arm.list(call).await?.unwrap_or_default())
     }
 
     /// The snapshots in the subscription of `group`, or as many as the identity may list.
@@ -134,7 +138,7 @@ impl Inventory {
     }
 
     /// Reads `vms`, and gives one answer for each, in their order.
-    pub(crate) async fn list_vms(&self, vms: &[VmId]) -> Vec<Sighting> {
+    pub(crate) async fn list_vms(&self, vms: &[VmId]) -> Vec<VmRead> {
         let mut answers = BTreeMap::new();
         let mut collections: BTreeMap<Collection, Vec<(usize, VmRef)>> = BTreeMap::new();
         for (place, id) in vms.iter().enumerate() {
@@ -145,9 +149,9 @@ impl Inventory {
                 }
             }
         }
-        let surveys: Vec<_> =
+        let listings: Vec<_> =
             collections.iter().map(|(collection, wanted)| self.list_vms_of(collection, wanted)).collect();
-        answers.extend(stream::iter(surveys).buffer_unordered(LIST_WIDTH).concat().await);
+        answers.extend(stream::iter(listings).buffer_unordered(LIST_WIDTH).concat().await);
         vms.iter().cloned().zip(answers.into_values()).collect()
     }
 

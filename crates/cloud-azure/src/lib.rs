@@ -5,6 +5,7 @@
 //!
 //! Internal to diskmoor: nothing here is stable between releases.
 
+mod access;
 mod arm;
 mod config;
 mod http;
@@ -47,6 +48,7 @@ pub use crate::config::{
     CREDENTIAL_FILE_VARIABLE, Config, ConfigError, DEFAULT_CREDENTIAL_FILE, Environment, MAX_CONFIG_BYTES, SECRET_KEY,
     SECRET_NAME, SECRET_NAMESPACE, Secret,
 };
+pub use crate::{access::GroupAccess, identity::ConfigReader, provision::check, update::UpdateOptions};
 
 /// The most data disks that any VM has.
 const MOST_DISKS: usize = 64;
@@ -54,6 +56,8 @@ const MOST_DISKS: usize = 64;
 pub struct AzureCloud {
     dialect: Dialect,
     managed_identity: bool,
+    env: Environment,
+    endpoints: Endpoints,
     inventory: Arc<Inventory>,
     skus: Skus,
     updater: Updater,
@@ -68,6 +72,17 @@ impl AzureCloud {
         let http = http::client(env.ssl_cert_file.as_deref())?;
         let endpoints = Endpoints::resolve(&config, env, &http).await?;
         Self::assemble(&config, env, &endpoints, http, authority, |transport| Arc::new(transport))
+    }
+
+    /// Has the credential read again with `reader` before each sign-in, so that a rotated secret needs no restart.
+    pub fn following(self, reader: Arc<dyn ConfigReader>) -> Self {
+        self.inventory.arm.tokens.follow(reader, self.env.clone(), self.endpoints.clone());
+        self
+    }
+
+    /// Reads what the identity may do in the configured resource group.
+    pub async fn group_access(&self) -> Result<GroupAccess, CloudError> {
+        access::read(&self.inventory.arm, &self.inventory.home).await
     }
 
     /// `route` can redirect token requests: the SDK has the managed identity's address built in.
@@ -89,10 +104,12 @@ impl AzureCloud {
         Ok(Self {
             dialect: endpoints.dialect,
             managed_identity,
+            env: env.clone(),
+            endpoints: endpoints.clone(),
             skus: Skus::new(arm.clone()),
             provisioner: Provisioner::new(arm.clone(), inventory.clone(), config),
             switch: PowerControl::new(arm.clone()),
-            updater: Updater::new(arm, inventory.clone()),
+            updater: Updater::new(arm, inventory.clone(), config.updates),
             inventory,
         })
     }
@@ -150,6 +167,14 @@ impl Cloud for AzureCloud {
 
     async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
         self.inventory.list_disks(disks).await
+    }
+
+    async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {
+        self.provisioner.all_disks().await
+    }
+
+    async fn all_snapshots(&self) -> Result<Vec<Snapshot>, CloudError> {
+        self.provisioner.all_snapshots().await
     }
 
     async fn slots(&self, vm: &Vm) -> Option<u32> {

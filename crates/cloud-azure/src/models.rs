@@ -5,6 +5,8 @@
 
 mod disk;
 
+use std::collections::BTreeMap;
+
 use diskmoor_types::{self as types, DiskId, Lun, ProvisioningState, Vm, VmId};
 use serde::Deserialize;
 
@@ -12,8 +14,8 @@ use crate::resource::VmRef;
 
 pub(crate) use self::disk::DiskModel;
 
-/// Keys of a disk's `traits`.
-pub(crate) mod traits {
+/// The keys of the `backend_properties` of a disk or a VM.
+pub(crate) mod property {
     /// The id as Azure spells it.
     pub(crate) const ID: &str = "id";
     pub(crate) const SKU: &str = "sku";
@@ -62,6 +64,7 @@ struct OsProfile {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StorageProfile {
+    os_disk: Option<OsDisk>,
     data_disks: Option<Vec<DataDisk>>,
 }
 
@@ -74,8 +77,27 @@ struct DataDisk {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct OsDisk {
+    managed_disk: Option<ManagedDisk>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct ManagedDisk {
     id: Option<String>,
+    disk_encryption_set: Option<SubResource>,
+}
+
+#[derive(Deserialize)]
+struct SubResource {
+    id: Option<String>,
+}
+
+impl StorageProfile {
+    fn os_disk_encryption_set(&self) -> Option<String> {
+        self.os_disk.as_ref()?.managed_disk.as_ref()?.disk_encryption_set.as_ref()?.id.clone()
+    }
 }
 
 impl VmModel {
@@ -98,20 +120,15 @@ impl VmModel {
             Some(types::DataDisk { disk: id.map(DiskId::new), lun, leaving: disk.to_be_detached == Some(true) })
         };
         let size = properties.hardware_profile.as_ref().and_then(|profile| profile.vm_size.clone());
+        let storage = properties.storage_profile.as_ref()?;
         Some(Vm {
             id: self.id()?,
             unique_id: properties.vm_id.as_deref().unwrap_or_default().to_ascii_lowercase(),
-            provisioning_state: health(properties.provisioning_state.as_deref()),
-            data_disks: properties
-                .storage_profile
-                .as_ref()?
-                .data_disks
-                .iter()
-                .flatten()
-                .map(entry)
-                .collect::<Option<_>>()?,
+            provisioning_state: provisioning_state(properties.provisioning_state.as_deref()),
+            data_disks: storage.data_disks.iter().flatten().map(entry).collect::<Option<_>>()?,
             size: size.or_else(|| self.sku.as_ref()?.name.clone()),
             deletion_unconfirmed: false,
+            backend_properties: present([(property::ENCRYPTION_SET, storage.os_disk_encryption_set())]),
         })
     }
 }
@@ -140,13 +157,19 @@ impl ScaleSetModel {
     }
 }
 
-pub(crate) fn health(provisioning_state: Option<&str>) -> ProvisioningState {
-    match provisioning_state.map(str::to_ascii_lowercase).as_deref() {
+pub(crate) fn provisioning_state(text: Option<&str>) -> ProvisioningState {
+    match text.map(str::to_ascii_lowercase).as_deref() {
         Some("succeeded") => ProvisioningState::Succeeded,
         Some("failed" | "canceled") => ProvisioningState::Failed,
         Some("deleting") => ProvisioningState::Deleting,
         _ => ProvisioningState::Updating,
     }
+}
+
+/// The fields that have a value.
+fn present<const N: usize>(fields: [(&str, Option<String>); N]) -> BTreeMap<String, String> {
+    let keep = |(key, value): (&str, Option<String>)| Some((key.to_owned(), value.filter(|it| !it.is_empty())?));
+    fields.into_iter().filter_map(keep).collect()
 }
 
 #[cfg(test)]
@@ -178,6 +201,21 @@ mod tests {
     }
 
     #[test]
+    fn a_share_in_an_unknown_form_is_a_holder_unless_the_list_of_holders_accounts_for_it() {
+        let a = format!("{COMPUTE}/virtualMachines/a");
+        let holders = |listed: Value, shares: &[&str]| {
+            let shares = Vec::from_iter(shares.iter().map(|uri| json!({"vmUri": uri})));
+            let body =
+                json!({"id": "d", "managedBy": a, "managedByExtended": listed, "properties": {"shareInfo": shares}});
+            serde_json::from_value::<DiskModel>(body).unwrap().holders().len()
+        };
+        assert_eq!(holders(json!([a]), &["odd"]), 1);
+        assert_eq!(holders(json!([a]), &[&a, "odd"]), 2);
+        assert_eq!(holders(json!([a]), &[&format!("{a}b")]), 2);
+        assert_eq!(holders(Value::Null, &["odd"]), 2);
+    }
+
+    #[test]
     fn a_disk_yields_every_holder_once_and_what_the_node_plugin_needs() {
         let (a, odd) = (format!("{COMPUTE}/virtualMachines/a"), "/some/other/holder");
         let body = json!({
@@ -189,14 +227,14 @@ mod tests {
             },
         });
         let disk = serde_json::from_value::<DiskModel>(body).unwrap().into_disk(DiskId::new("d"));
-        assert_eq!(disk.attached_to, [VmId::new(odd), VmId::new(&a)]);
+        assert_eq!(disk.attached_to, [VmId::new(&a)]);
         let expected = json!({
             "skuname": "Premium_ZRS", "maxshares": "3", "diskiopsreadwrite": "500", "diskmbpsreadwrite": "100",
             "logicalsectorsize": "4096", "diskencryptionsetid": "/set",
         });
         assert_eq!(json!(disk.publish_context), expected);
         assert_eq!(
-            [&disk.backend_properties[traits::WRITE_ACCELERATOR], &disk.backend_properties[traits::ENCRYPTION_SET]],
+            [&disk.backend_properties[property::WRITE_ACCELERATOR], &disk.backend_properties[property::ENCRYPTION_SET]],
             ["true", "/set"]
         );
     }

@@ -136,7 +136,7 @@ impl Written for Stop<'_> {
     }
 
     async fn look(&self) -> Result<Progress, CloudError> {
-        Ok(match self.pending().await?.map(|state| state.health) {
+        Ok(match self.pending().await?.map(|state| state.provisioning_state) {
             None => Progress::Done,
             Some(ProvisioningState::Updating | ProvisioningState::Deleting) => Progress::Running { retry_after: None },
             Some(ProvisioningState::Succeeded | ProvisioningState::Failed) => {

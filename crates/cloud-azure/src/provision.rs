@@ -4,6 +4,7 @@
 //! and a tag says whose a disk is.
 
 mod change;
+pub mod check;
 mod create;
 mod disk_operation;
 mod naming;
@@ -28,6 +29,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use self::{
     disk_operation::{DiskOperation, Goal},
+    naming::Mark,
     snapshot::Request,
     spec::{Defaults, spec},
 };
@@ -44,14 +46,19 @@ pub(crate) struct Provisioner {
     home: Defaults,
     /// A lock for each disk, which has one operation at a time. Two requests with one `diskName` would else both find
     /// it free, and share it.
-    turns: Mutex<HashMap<DiskId, Weak<tokio::sync::Mutex<()>>>>,
+    locks: Mutex<HashMap<DiskId, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Provisioner {
     pub(crate) fn new(arm: Arc<Arm>, inventory: Arc<Inventory>, config: &Config) -> Self {
         let group = Group { subscription: config.subscription.clone(), name: config.resource_group.clone() };
-        let home = Defaults { group, region: config.location.clone(), dialect: arm.dialect };
-        Self { arm, inventory, home, turns: Mutex::default() }
+        let home = Defaults {
+            group,
+            region: config.location.clone(),
+            extended_location: config.extended_location.clone(),
+            dialect: arm.dialect,
+        };
+        Self { arm, inventory, home, locks: Mutex::default() }
     }
 
     pub(crate) fn resolve_volume(&self, wanted: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
@@ -64,13 +71,13 @@ impl Provisioner {
         handle: &str,
         priority: Priority,
     ) -> Result<VolumeSpec, CloudError> {
-        let (disk_operation, _turn) = self.begin(DiskRef::parse(handle)?, Goal::Provisioned, priority).await;
+        let (disk_operation, _lock) = self.begin(DiskRef::parse(handle)?, Goal::Provisioned, priority).await;
         match disk_operation.create(wanted).await {
             Ok(volume_spec) => Ok(VolumeSpec { handle: handle.into(), ..volume_spec }),
             Err(error)
                 if error.code == Code::ResourceExhausted && !matches!(error.kind, ErrorKind::Throttled { .. }) =>
             {
-                Err(disk_operation.give_up_place(wanted, error).await)
+                Err(disk_operation.leave_zone(wanted, error).await)
             }
             Err(error) => Err(error),
         }
@@ -82,20 +89,20 @@ impl Provisioner {
         made_for: Option<&str>,
         priority: Priority,
     ) -> Result<(), CloudError> {
-        let (disk_operation, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, priority).await;
-        disk_operation.delete(made_for.map(|pv| (naming::PV_TAG, pv))).await
+        let (disk_operation, _lock) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, priority).await;
+        disk_operation.delete(made_for.map(Mark::MadeFor)).await
     }
 
     /// The disk, if it exists and bears the mark of PersistentVolume `pv`.
     pub(crate) async fn made_for(&self, disk: &DiskId, pv: &str) -> Result<Vec<DiskId>, CloudError> {
-        let (disk_operation, _turn) =
+        let (disk_operation, _lock) =
             self.begin(DiskRef::parse(disk.as_str())?, Goal::Gone, Priority::Background).await;
-        let is_marked = disk_operation.read().await?.is_some_and(|found| found.tag(naming::PV_TAG) == Some(pv));
+        let is_marked = disk_operation.read().await?.is_some_and(|found| Mark::MadeFor(pv).is_on(&found));
         Ok(Vec::from_iter(is_marked.then(|| disk.clone())))
     }
 
     pub(crate) async fn grow(&self, disk: &DiskId, resize: &Resize, priority: Priority) -> Result<Resized, CloudError> {
-        let (disk_operation, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Grown, priority).await;
+        let (disk_operation, _lock) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Grown, priority).await;
         disk_operation.grow(resize).await
     }
 
@@ -105,7 +112,7 @@ impl Provisioner {
         parameters: &Attributes,
         priority: Priority,
     ) -> Result<(), CloudError> {
-        let (disk_operation, _turn) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Modified, priority).await;
+        let (disk_operation, _lock) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Modified, priority).await;
         disk_operation.modify(parameters).await
     }
 
@@ -115,7 +122,7 @@ impl Provisioner {
         priority: Priority,
     ) -> Result<Snapshot, CloudError> {
         let request = Request::new(wanted, self.home.dialect)?;
-        let (disk_operation, _turn) = self.begin(request.target.clone(), Goal::Provisioned, priority).await;
+        let (disk_operation, _lock) = self.begin(request.target.clone(), Goal::Provisioned, priority).await;
         disk_operation.take(&request).await
     }
 
@@ -125,22 +132,32 @@ impl Provisioner {
     }
 
     pub(crate) async fn delete_snapshot(&self, handle: &str, priority: Priority) -> Result<(), CloudError> {
-        let (disk_operation, _turn) =
+        let (disk_operation, _lock) =
             self.begin(DiskRef::parse_as(Kind::Snapshot, handle)?, Goal::Gone, priority).await;
         disk_operation.discard().await
     }
 
-    async fn begin(&self, disk: DiskRef, goal: Goal, priority: Priority) -> (DiskOperation<'_>, OwnedMutexGuard<()>) {
-        let turn = self.turn(&disk.id()).await;
-        (DiskOperation { provisioner: self, disk, goal, priority }, turn)
+    pub(crate) async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {
+        let disks = self.inventory.disks_in(&self.home.group).await?;
+        Ok(disks.iter().filter_map(|disk| Some((disk.handle(Kind::Disk)?, create::bytes(disk)))).collect())
     }
 
-    async fn turn(&self, disk: &DiskId) -> OwnedMutexGuard<()> {
+    pub(crate) async fn all_snapshots(&self) -> Result<Vec<Snapshot>, CloudError> {
+        let snapshots = self.inventory.snapshots(&self.home.group, Priority::Background).await?;
+        Ok(snapshots.iter().filter_map(|it| Some(snapshot::report(&it.handle(Kind::Snapshot)?, it))).collect())
+    }
+
+    async fn begin(&self, disk: DiskRef, goal: Goal, priority: Priority) -> (DiskOperation<'_>, OwnedMutexGuard<()>) {
+        let lock = self.lock(&disk.id()).await;
+        (DiskOperation { provisioner: self, disk, goal, priority }, lock)
+    }
+
+    async fn lock(&self, disk: &DiskId) -> OwnedMutexGuard<()> {
         let lock = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, lock| lock.strong_count() > 0);
-            let lock = turns.get(disk).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(disk.clone(), Arc::downgrade(&lock));
+            let mut locks = self.locks.lock();
+            locks.retain(|_, lock| lock.strong_count() > 0);
+            let lock = locks.get(disk).and_then(Weak::upgrade).unwrap_or_default();
+            locks.insert(disk.clone(), Arc::downgrade(&lock));
             lock
         };
         lock.lock_owned().await

@@ -33,7 +33,17 @@ use crate::{
 /// How long a refusal of `attachDetachDataDisks` is remembered. Roles do get fixed.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(900);
 
+/// The operator's choices about updates of VMs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UpdateOptions {
+    /// `attachDetachDataDisks` is never called.
+    pub write_disk_lists: bool,
+    /// An in-tree volume with `ReadWrite` caching is attached with `ReadOnly`.
+    pub in_tree_caches_reads_only: bool,
+}
+
 pub(crate) struct Updater {
+    options: UpdateOptions,
     arm: Arc<Arm>,
     inventory: Arc<Inventory>,
     /// When the POST was last refused, by resource group or scale set.
@@ -41,8 +51,8 @@ pub(crate) struct Updater {
 }
 
 impl Updater {
-    pub(crate) fn new(arm: Arc<Arm>, inventory: Arc<Inventory>) -> Self {
-        Self { arm, inventory, refusals: Mutex::default() }
+    pub(crate) fn new(arm: Arc<Arm>, inventory: Arc<Inventory>, options: UpdateOptions) -> Self {
+        Self { options, arm, inventory, refusals: Mutex::default() }
     }
 
     pub(crate) fn delay(&self, vm: &VmRef, priority: Priority) -> Duration {
@@ -50,14 +60,14 @@ impl Updater {
     }
 
     pub(crate) async fn update(&self, vm: &Vm, update: &Update, priority: Priority) -> Result<(), CloudError> {
-        let change = Change::new(vm, update, self.arm.dialect)?;
+        let change = Change::new(vm, update, self.arm.dialect, self.options)?;
         let posted =
             if self.may_post(&change.target) && change.is_plain() { self.post(&change, priority).await? } else { None };
         let accepted = match posted {
             Some(reply) => reply,
             None => self.write_list(&change, priority).await?,
         };
-        let written = Outcome { inventory: &self.inventory, change: &change, priority };
+        let written = Outcome { updater: self, change: &change, priority };
         let operation = Operation { arm: &self.arm, written: &written, priority };
         operation.follow(accepted).await.map_err(|error| CloudError { kind: ErrorKind::Uncertain, ..error })
     }
@@ -65,7 +75,7 @@ impl Updater {
     fn may_post(&self, vm: &VmRef) -> bool {
         let mut refusals = self.refusals.lock();
         refusals.retain(|_, when| when.elapsed() < REFUSAL_MEMORY);
-        self.arm.dialect == Dialect::Azure && !refusals.contains_key(&vm.collection)
+        self.arm.dialect == Dialect::Azure && !self.options.write_disk_lists && !refusals.contains_key(&vm.collection)
     }
 
     fn call(&self, change: &Change, method: Method, priority: Priority) -> Call {
@@ -91,17 +101,21 @@ impl Updater {
             Err(Failure::Refused(fault)) if is_unavailable(&fault) => fault,
             Err(failure) => return Err(self.explain(change, failure, priority).await),
         };
-        let (status, code) = (fault.status, fault.code());
-        tracing::warn!(status, code, "attachDetachDataDisks is refused for {}; writing disk lists", change.target);
-        self.refusals.lock().insert(change.target.collection.clone(), Instant::now());
+        self.note_refusal(&change.target, &fault);
         Ok(None)
+    }
+
+    /// Has lists written for a while, for `vm` and the VMs beside it.
+    fn note_refusal(&self, vm: &VmRef, fault: &Fault) {
+        let (status, code) = (fault.status, fault.code());
+        tracing::warn!(status, code, "attachDetachDataDisks is refused for {vm}; writing disk lists");
+        self.refusals.lock().insert(vm.collection.clone(), Instant::now());
     }
 
     async fn write_list(&self, change: &Change<'_>, priority: Priority) -> Result<Reply, CloudError> {
         let method = if change.target.is_uniform() { Method::PUT } else { Method::PATCH };
         let mut call = self.call(change, method, priority);
-        // Wait first and read second: a stale list detaches other writers' disks, and If-Match is not known to
-        // guard a uniform instance.
+        // Wait first and read second: a stale list detaches other writers' disks, and not every cloud gives an ETag.
         let admission = self.arm.admit(&call).await.map_err(|failure| change.error(failure))?;
         let (fresh, reply) = self.reread(change, priority).await?;
         change.check(&fresh)?;
@@ -152,11 +166,15 @@ fn is_unavailable(fault: &Fault) -> bool {
         "InvalidResourceType",
         "UnsupportedApiVersion",
     ];
-    let is_unsupported = || ["not supported", "not enabled", "not available"].iter().any(|phrase| fault.says(phrase));
+    // The status that comes with these words is not known.
+    let names_call =
+        ["attachdetach", "attach detach", "attach/detach", "attach-detach"].iter().any(|it| fault.says(it));
+    let denials = ["not supported", "not enabled", "not available", "not registered", "unsupported", "unavailable"];
     match fault.status {
+        _ if names_call && denials.iter().any(|phrase| fault.says(phrase)) => true,
         Some(405 | 501) => true,
         Some(404) => !fault.is_absence() && !fault.has_code(&["SubscriptionNotFound"]),
-        Some(400 | 403 | 409) => fault.has_code(CODES) || (fault.says("attachdetach") && is_unsupported()),
+        Some(400 | 403 | 409) => fault.has_code(CODES),
         _ => false,
     }
 }

@@ -24,6 +24,8 @@ use url::Url;
 use self::settings::Settings;
 use crate::api::below;
 
+/// The cluster's name in the upstream driver's manifests and chart.
+pub const DEFAULT_CLUSTER: &str = "kubernetes";
 const MAX_BYTES: u64 = 1 << 20;
 /// Where the upstream driver's manifests and its chart put the file.
 const USUAL_FILES: [&str; 2] = ["/etc/config/cloud.conf", "/etc/kubernetes/cloud.conf"];
@@ -63,6 +65,10 @@ impl Environment {
 
 #[derive(Debug)]
 pub struct Config {
+    /// The name that marks new volumes and snapshots as this cluster's. It comes from a flag, and not from the file.
+    pub cluster: String,
+    /// Where it was read from.
+    source: (PathBuf, Environment),
     /// Keystone's URL, which ends in `v3`.
     pub(crate) auth_url: Url,
     pub(crate) credential: Credential,
@@ -74,20 +80,20 @@ pub struct Config {
     pub(crate) ignore_volume_zone: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Credential {
     Password { user: NameScope, password: Secret, scope: Scope },
     Application { credential: NameScope, secret: Secret },
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scope {
     Project(NameScope),
     Trust(String),
 }
 
 /// Keystone's names are unique only within something else.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum NameScope {
     Id(String),
     Domain(String),
@@ -100,7 +106,7 @@ impl Config {
     pub fn read(path: &Path, env: &Environment) -> Result<Self, ConfigError> {
         let text = read_text(path)?;
         if !ini::is_meant(&text) {
-            return Self::of(&read_clouds(path, &text, env.cloud.as_deref())?);
+            return Self::of(&read_clouds(path, &text, env.cloud.as_deref())?, path, env);
         }
         let mut settings = ini::parse(path, &text, env.cloud.as_deref())?;
         if settings.flag("use-clouds")? == Some(true) {
@@ -108,16 +114,28 @@ impl Config {
             let cloud = settings.text("cloud").or(env.cloud.clone());
             settings.fill_from(read_clouds(&file, &read_text(&file)?, cloud.as_deref())?);
         }
-        Self::of(&settings)
+        Self::of(&settings, path, env)
     }
 
-    fn of(settings: &Settings) -> Result<Self, ConfigError> {
+    /// Reads the same file again, and takes its credential. That goes to no other Keystone than the first.
+    pub(crate) fn reread_credential(&self) -> Result<Credential, ConfigError> {
+        let (path, env) = &self.source;
+        let new = Self::read(path, env)?;
+        if new.auth_url != self.auth_url {
+            return Err(ConfigError(format!("{} has another auth-url; restart to use it", path.display())));
+        }
+        Ok(new.credential)
+    }
+
+    fn of(settings: &Settings, path: &Path, env: &Environment) -> Result<Self, ConfigError> {
         for (key, off) in [("tls-insecure", true), ("verify", false)] {
             if settings.flag(key)? == Some(off) {
                 return Err(settings.error(key, "cannot turn certificate checks off; name the cloud's CA instead"));
             }
         }
         let config = Self {
+            cluster: DEFAULT_CLUSTER.into(),
+            source: (path.into(), env.clone()),
             auth_url: auth_url(settings)?,
             credential: credential(settings)?,
             region: settings.text("region"),

@@ -53,6 +53,7 @@ pub(crate) async fn remains(calls: Calls<'_>, id: Id) -> Result<Option<Vm>, Clou
         data_disks: Vec::new(),
         size: None,
         deletion_unconfirmed: true,
+        backend_properties: Default::default(),
     }))
 }
 

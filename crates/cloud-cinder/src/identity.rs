@@ -34,8 +34,11 @@ pub(crate) struct Keystone {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
+    /// The credential that was read last.
+    credential: Credential,
+    /// The project of the first token. In any other, all of the cluster's volumes would read as deleted.
+    project: Option<String>,
     session: Option<Arc<Session>>,
     failure: Option<(Instant, CloudError)>,
 }
@@ -59,7 +62,8 @@ impl Session {
 
 impl Keystone {
     pub(crate) fn new(config: Config, http: Http, authority: Authority) -> Self {
-        Self { config, http, authority, state: Mutex::default() }
+        let state = State { credential: config.credential.clone(), project: None, session: None, failure: None };
+        Self { config, http, authority, state: state.into() }
     }
 
     /// A session other than `refused`. Renewal begins at half the lifetime, because Nova goes on using the token for
@@ -77,7 +81,7 @@ impl Keystone {
         self.authority.check()?;
         let limit = if valid.is_some() { EARLY_RENEWAL_LIMIT } else { Duration::MAX };
         let late = |_| Err(unavailable("Keystone is slow to renew the token; the old one serves for now".into()));
-        match timeout(limit, self.log_in()).await.unwrap_or_else(late) {
+        match timeout(limit, self.log_in(&mut state)).await.unwrap_or_else(late) {
             Ok(session) => Ok(state.session.insert(session.into()).clone()),
             Err(error) => {
                 tracing::warn!(%error, "cannot get a token");
@@ -87,12 +91,16 @@ impl Keystone {
         }
     }
 
-    async fn log_in(&self) -> Result<Session, CloudError> {
+    async fn log_in(&self, state: &mut State) -> Result<Session, CloudError> {
+        match self.config.reread_credential() {
+            Ok(credential) => state.credential = credential,
+            Err(error) => tracing::warn!(%error, "logging in with the credential that was read last"),
+        }
         let (url, begun) = (below(&self.config.auth_url, "auth/tokens"), Instant::now());
-        let request = json_request(Method::POST, url, Some(&proof(&self.config.credential)));
+        let request = json_request(Method::POST, url, Some(&proof(&state.credential)));
         let reply = self.http.send(request, Bounds::READ).await.map_err(|error| unavailable(error.to_string()))?;
         let token = reply.headers.get("x-subject-token").filter(|_| reply.status.is_success());
-        let mut token = token.cloned().ok_or_else(|| self.refusal(&reply))?;
+        let mut token = token.cloned().ok_or_else(|| self.refusal(&state.credential, &reply))?;
         token.set_sensitive(true);
         let body: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         let about = &body["token"];
@@ -100,6 +108,12 @@ impl Keystone {
         let time = |key: &str| about[key].as_str()?.parse::<Timestamp>().ok();
         let lifetime = time("expires_at").zip(time("issued_at")).map(|(end, start)| end.duration_since(start));
         let project = about["project"]["id"].as_str().unwrap_or_default();
+        let first = state.project.get_or_insert_with(|| project.into());
+        if first != project {
+            return Err(unavailable(format!(
+                "the new credential is for project {project}, not {first}; correct it, or restart"
+            )));
+        }
         Ok(Session {
             token,
             nova: self.locate(about, &["compute"], "v2.1")?,
@@ -110,9 +124,9 @@ impl Keystone {
     }
 
     /// Keystone's own words are left out: they can repeat what was sent.
-    fn refusal(&self, reply: &Reply) -> CloudError {
+    fn refusal(&self, credential: &Credential, reply: &Reply) -> CloudError {
         let cause = format!("Keystone at {} answered {}", self.config.auth_url, reply.status);
-        let keys = match self.config.credential {
+        let keys = match credential {
             Credential::Password { .. } => "the user, the password, the project and their domains",
             Credential::Application { .. } => "that the application credential has not expired, and its id and secret",
         };

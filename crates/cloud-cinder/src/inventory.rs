@@ -75,6 +75,7 @@ impl CinderAttachments {
                 .collect(),
             size: None,
             deletion_unconfirmed: false,
+            backend_properties: Default::default(),
         }
     }
 }
@@ -96,6 +97,11 @@ pub(crate) async fn list_disks(calls: Calls<'_>, disks: &[DiskId]) -> Result<Vec
     let wanted = BTreeSet::from_iter(disks);
     let volumes = calls.list::<Volume>(Service::Cinder, "volumes/detail", &[]).await?;
     Ok(volumes.iter().map(Volume::disk).filter(|disk| wanted.contains(&disk.id)).collect())
+}
+
+pub(crate) async fn all_disks(calls: Calls<'_>) -> Result<Vec<(String, i64)>, CloudError> {
+    let volumes = calls.list::<Volume>(Service::Cinder, "volumes/detail", &[]).await?;
+    Ok(volumes.iter().map(|volume| (volume.id.to_string(), volume.bytes())).collect())
 }
 
 pub(crate) async fn list_vms(

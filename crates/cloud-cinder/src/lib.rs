@@ -39,7 +39,8 @@ use crate::{
     inventory::RootVolumes,
 };
 
-pub use crate::config::{Config, ConfigError, Environment};
+pub use crate::config::{Config, ConfigError, DEFAULT_CLUSTER, Environment};
+pub mod check;
 
 /// How long a call waits for an operation that it did not start. The server's other volumes wait meanwhile.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(8);
@@ -48,6 +49,7 @@ pub struct CinderCloud {
     api: Api,
     home: Home,
     roots: RootVolumes,
+    cluster: String,
     region: Option<String>,
     attach_limit: Option<u32>,
     ignore_volume_zone: bool,
@@ -58,6 +60,7 @@ impl CinderCloud {
     /// Makes no call: a token is fetched on first use. No request leaves without `authority`.
     pub fn new(config: Config, authority: Authority) -> Result<Self, ConfigError> {
         Ok(Self {
+            cluster: config.cluster.clone(),
             region: config.region.clone(),
             attach_limit: config.attach_limit,
             ignore_volume_zone: config.ignore_volume_zone,
@@ -78,6 +81,7 @@ impl Cloud for CinderCloud {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             reapply: false,
+            other_topologies: self.ignore_volume_zone,
             more_shares: "use a volume whose type is multiattach",
             clone: true,
             snapshot: true,
@@ -134,6 +138,14 @@ impl Cloud for CinderCloud {
         inventory::list_disks(self.calls(Priority::Background), disks).await
     }
 
+    async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {
+        inventory::all_disks(self.calls(Priority::Background)).await
+    }
+
+    async fn all_snapshots(&self) -> Result<Vec<Snapshot>, CloudError> {
+        snapshots::all(self.calls(Priority::Background)).await
+    }
+
     async fn slots(&self, _: &Vm) -> Option<u32> {
         self.attach_limit
     }
@@ -182,7 +194,12 @@ impl Cloud for CinderCloud {
         _: &Secrets,
         priority: Priority,
     ) -> Result<VolumeSpec, CloudError> {
-        provision::create(self.calls(priority), &provision::DiskSpec::of(request, self.ignore_volume_zone)?).await
+        provision::create(
+            self.calls(priority),
+            &provision::DiskSpec::of(request, self.ignore_volume_zone)?,
+            &self.cluster,
+        )
+        .await
     }
 
     async fn disks_made_for(&self, pv: &str, _: &str) -> Result<Vec<DiskId>, CloudError> {
@@ -218,7 +235,7 @@ impl Cloud for CinderCloud {
         _: &Secrets,
         priority: Priority,
     ) -> Result<Snapshot, CloudError> {
-        snapshots::create(self.calls(priority), request).await
+        snapshots::create(self.calls(priority), request, &self.cluster).await
     }
 
     fn is_snapshot_handle(&self, handle: &str) -> bool {

@@ -8,7 +8,7 @@ mod spec;
 use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, VolumeSpec};
 
 use crate::{
-    api::{Calls, Service, creation::may_yet_land},
+    api::{Calls, Fault, Service, creation::may_yet_land},
     ids::Id,
     models::Volume,
     pace::{follow, uncertain, watch},
@@ -16,20 +16,21 @@ use crate::{
 
 pub(crate) use self::spec::{DiskSpec, gibibytes};
 
-/// The upstream driver marks each of its volumes with this, and names it after the PersistentVolume.
-const UPSTREAM_MARK: &str = "cinder.csi.openstack.org/cluster";
+/// The key of the cluster's name, by which clean-up tools select volumes and snapshots. The upstream driver sets it too, and
+/// names a volume after its PersistentVolume.
+pub(crate) const CLUSTER_KEY: &str = "cinder.csi.openstack.org/cluster";
 
 fn was_made_for(volume: &Volume, pv: &str) -> bool {
     match volume.metadata.get(spec::PV_KEY) {
         Some(mark) => mark == pv,
-        None => volume.metadata.contains_key(UPSTREAM_MARK) && volume.name.as_deref() == Some(pv),
+        None => volume.metadata.contains_key(CLUSTER_KEY) && volume.name.as_deref() == Some(pv),
     }
 }
 
-pub(crate) async fn create(calls: Calls<'_>, spec: &DiskSpec<'_>) -> Result<VolumeSpec, CloudError> {
+pub(crate) async fn create(calls: Calls<'_>, spec: &DiskSpec<'_>, cluster: &str) -> Result<VolumeSpec, CloudError> {
     let mut ours = find(calls, &spec.request.pv).await?;
     if ours.is_empty() {
-        let id = request(calls, spec).await?;
+        let id = request(calls, spec, cluster).await?;
         await_made(calls, id).await?;
         ours = find(calls, &spec.request.pv).await.map_err(uncertain)?;
         if !ours.contains(&id) {
@@ -92,13 +93,22 @@ async fn find(calls: Calls<'_>, pv: &str) -> Result<Vec<Id>, CloudError> {
     }
 }
 
-async fn request(calls: Calls<'_>, spec: &DiskSpec<'_>) -> Result<Id, CloudError> {
+async fn request(calls: Calls<'_>, spec: &DiskSpec<'_>, cluster: &str) -> Result<Id, CloudError> {
     if spec.request.unsettled {
         return Err(may_yet_land("volume"));
     }
     let remedy =
         "check the data source, and the class's `type` and `availability`; Cinder's zones can differ from Nova's";
-    calls.create("volume", &spec.request.pv, spec.fields()).await.map_err(|fault| fault.advise(remedy))
+    let mut fields = spec.fields(cluster);
+    let mut reply = calls.create("volume", &spec.request.pv, fields.clone()).await;
+    // Most clouds make a copy only in its source's zone. Cinder chooses that one when the request has none.
+    let is_about_zone =
+        |fault: &Fault| fault.refusal.is_some() && fault.error.message.contains("same availability zone");
+    if spec.may_follow_source() && reply.as_ref().is_err_and(is_about_zone) {
+        fields.as_object_mut().map(|fields| fields.remove("availability_zone"));
+        reply = calls.create("volume", &spec.request.pv, fields).await;
+    }
+    reply.map_err(|fault| fault.advise(remedy))
 }
 
 async fn await_made(calls: Calls<'_>, id: Id) -> Result<Option<Volume>, CloudError> {

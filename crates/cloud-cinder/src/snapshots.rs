@@ -8,10 +8,11 @@ use crate::{
     ids::Id,
     models::{GIB, VolumeSnapshot},
     pace::{follow, uncertain},
+    provision::CLUSTER_KEY,
 };
 
 /// Names are not unique, so it looks first. Of several that delayed requests have made, the oldest is kept.
-pub(crate) async fn create(calls: Calls<'_>, wanted: &SnapshotRequest) -> Result<Snapshot, CloudError> {
+pub(crate) async fn create(calls: Calls<'_>, wanted: &SnapshotRequest, cluster: &str) -> Result<Snapshot, CloudError> {
     if let Some(known) = &wanted.known {
         let gone = format!("snapshot {known:.40} was deleted; delete the VolumeSnapshot and take another");
         return read(calls, Id::snapshot(known)?).await?.ok_or(CloudError::new(ErrorKind::Final, Code::NotFound, gone));
@@ -20,7 +21,7 @@ pub(crate) async fn create(calls: Calls<'_>, wanted: &SnapshotRequest) -> Result
     let volume = Id::volume(&wanted.source).map_err(|error| CloudError { code: Code::NotFound, ..error })?;
     let mut ids = find(calls, wanted, volume).await?;
     if ids.is_empty() {
-        let id = request(calls, wanted, volume, force).await?;
+        let id = request(calls, wanted, volume, force, cluster).await?;
         await_cut(calls, id).await?;
         ids = find(calls, wanted, volume).await.map_err(uncertain)?;
         if !ids.contains(&id) {
@@ -41,7 +42,7 @@ pub(crate) async fn create(calls: Calls<'_>, wanted: &SnapshotRequest) -> Result
 }
 
 /// The upstream driver's VolumeSnapshotClass parameters. Says whether a volume in use may be snapshotted.
-fn force(wanted: &SnapshotRequest) -> Result<bool, CloudError> {
+pub(crate) fn force(wanted: &SnapshotRequest) -> Result<bool, CloudError> {
     let mut force = false;
     for (key, value) in &wanted.parameters {
         let defect = match (key.to_lowercase().as_str(), value.trim().to_lowercase().as_str()) {
@@ -52,7 +53,8 @@ fn force(wanted: &SnapshotRequest) -> Result<bool, CloudError> {
             ("force-create", "false" | "f" | "0" | "") | ("type", "snapshot" | "") => continue,
             ("force-create", _) => "has to be \"true\" or \"false\"",
             ("type", _) => "has to be \"snapshot\", since Cinder's backups are not supported",
-            _ => "is not supported on Cinder; use force-create or type",
+            // The upstream driver ignores any other key.
+            _ => continue,
         };
         return Err(CloudError::new(ErrorKind::Final, Code::InvalidArgument, format!("parameter {key} {defect}")));
     }
@@ -75,11 +77,18 @@ async fn find(calls: Calls<'_>, wanted: &SnapshotRequest, volume: Id) -> Result<
     }
 }
 
-async fn request(calls: Calls<'_>, wanted: &SnapshotRequest, volume: Id, force: bool) -> Result<Id, CloudError> {
+async fn request(
+    calls: Calls<'_>,
+    wanted: &SnapshotRequest,
+    volume: Id,
+    force: bool,
+    cluster: &str,
+) -> Result<Id, CloudError> {
     let marks = [
         ("csi.storage.k8s.io/volumesnapshot/name", &wanted.snapshot_name),
         ("csi.storage.k8s.io/volumesnapshot/namespace", &wanted.snapshot_namespace),
         ("csi.storage.k8s.io/volumesnapshotcontent/name", &wanted.content_name),
+        (CLUSTER_KEY, &cluster.to_owned()),
     ];
     let metadata: Map<_, _> = marks.iter().filter(|it| !it.1.is_empty()).map(|it| (it.0.into(), json!(it.1))).collect();
     let fields = json!({"name": wanted.name, "volume_id": volume.to_string(), "force": force, "metadata": metadata});
@@ -104,6 +113,10 @@ fn describe(snapshot: &VolumeSnapshot) -> Snapshot {
         taken,
         bytes: i64::from(snapshot.size) * GIB,
     }
+}
+
+pub(crate) async fn all(calls: Calls<'_>) -> Result<Vec<Snapshot>, CloudError> {
+    Ok(calls.list::<VolumeSnapshot>(Service::Cinder, "snapshots/detail", &[]).await?.iter().map(describe).collect())
 }
 
 pub(crate) async fn read(calls: Calls<'_>, id: Id) -> Result<Option<Snapshot>, CloudError> {

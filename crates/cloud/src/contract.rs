@@ -80,13 +80,13 @@ pub async fn run(fixture: &dyn ContractCloud) {
     suite.a_failure_after_acceptance_is_uncertain_and_can_be_redone().await;
     suite.what_is_gone_reads_as_absent().await;
     suite.an_error_never_reads_as_absent().await;
-    suite.a_survey_agrees_with_single_reads().await;
+    suite.a_list_of_vms_agrees_with_single_reads().await;
     suite.a_list_of_many_disks_agrees_with_single_reads().await;
     suite.a_created_disk_can_be_used_and_creating_it_again_leaves_it_in_use().await;
     suite.a_held_disk_is_not_deleted_and_a_free_one_is_gone_on_return().await;
     suite.a_disk_that_was_not_made_for_the_order_is_neither_adopted_nor_deleted().await;
     suite.a_failed_create_or_delete_is_uncertain_and_can_be_redone().await;
-    suite.an_unknown_parameter_is_refused_by_name().await;
+    suite.a_parameter_that_cannot_work_is_refused_by_name().await;
     suite.a_powered_off_vm_is_off_on_return_and_keeps_its_disks().await;
     suite.a_power_off_spares_a_later_vm_at_the_same_address().await;
     suite.a_suspended_vm_is_not_off().await;
@@ -270,7 +270,7 @@ impl Suite<'_> {
         self.fixture.forbid(false).await;
     }
 
-    async fn a_survey_agrees_with_single_reads(&self) {
+    async fn a_list_of_vms_agrees_with_single_reads(&self) {
         let ((busy, disk), idle, gone) =
             (self.vm_and_disk().await, self.fixture.add_vm().await, self.fixture.add_vm().await);
         self.fixture.attach_behind_our_back(&busy, &disk).await;

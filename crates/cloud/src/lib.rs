@@ -73,6 +73,16 @@ pub trait Cloud: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
+    /// The handle and size of every disk where new ones go by default, for CSI's ListVolumes.
+    async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {
+        Err(unsupported("list its disks"))
+    }
+
+    /// Every snapshot that can be listed, for CSI's ListSnapshots.
+    async fn all_snapshots(&self) -> Result<Vec<Snapshot>, CloudError> {
+        Err(unsupported("list its snapshots"))
+    }
+
     /// How many data disks the VM can take. `None` where the cloud does not say.
     async fn slots(&self, vm: &Vm) -> Option<u32>;
 

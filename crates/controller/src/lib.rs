@@ -9,7 +9,8 @@
 //! 5. `cluster` watches, reads and writes objects. It never calls the cloud.
 //! 6. `executor` calls the cloud. It never writes an object.
 //! 7. `reconciler` plans one key and carries the plan out. Beside it are the entry points, from which work comes that no
-//!    change to an object brings: `audit`, `csi`, `heartbeats`, `late_disks`, `leader`, `monitor` and `webhook`.
+//!    change to an object brings: `audit`, `csi`, `heartbeats`, `late_disks`, `leader`, `monitor`,
+//!    `startup_taint` and `webhook`.
 //!
 //! This file builds the parts and runs them. Internal to diskmoor: nothing here is stable between releases.
 
@@ -31,6 +32,7 @@ mod queue;
 mod reconciler;
 mod relist;
 mod settings;
+mod startup_taint;
 mod states;
 mod telemetry;
 mod webhook;
@@ -66,7 +68,7 @@ pub use crate::{
     clock::Clock,
     leader::LeadershipError,
     monitor::{Monitor, ProbeFailure},
-    settings::{Dependencies, ElectionSettings, Settings},
+    settings::{CsiLists, Dependencies, ElectionSettings, Settings},
     telemetry::ROOT_MARK,
 };
 
@@ -191,7 +193,7 @@ impl Controller {
             let _reconciler = Reconciler::start(cluster.clone(), executor.clone(), self.config.clone(), self.clock);
             let result = tokio::select! {
                 biased;
-                error = csi::serve(self.settings.csi_endpoint.clone(), cluster.clone(), executor.clone()) => Err(error.into()),
+                error = csi::serve(&self.settings, cluster.clone(), executor.clone()) => Err(error.into()),
                 end = self.work(election.as_mut()) => end,
                 () = shutdown => Ok(()),
             };
@@ -230,6 +232,9 @@ impl Controller {
         tasks.spawn(Audit::new(cluster.clone(), executor.clone()).run(interval));
         tasks
             .spawn(LateDisks { cluster: cluster.clone(), executor: executor.clone(), clock: self.clock }.run(interval));
+        if self.config.capabilities.roles {
+            tasks.spawn(startup_taint::remove_from_ready_nodes(cluster.clone()));
+        }
         let lead = async {
             match election {
                 Some(election) => leader::lead(states, leadership, election).await,

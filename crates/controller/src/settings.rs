@@ -18,6 +18,7 @@ pub struct Settings {
     pub webhook: Option<SocketAddr>,
     /// Where to serve the CSI Controller service. With an endpoint, the sidecars' jobs are left to them.
     pub csi_endpoint: Option<PathBuf>,
+    pub csi_lists: CsiLists,
     pub cloud_timeout: Duration,
     pub audit_interval: Duration,
     pub failover: FailoverConfig,
@@ -39,4 +40,11 @@ pub struct Dependencies {
     /// This process's name in Leases and events.
     pub identity: String,
     pub clock: Clock,
+}
+
+/// Which of its list calls the CSI Controller service offers. Sidecars repeat them, and each lists the cloud.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CsiLists {
+    pub volumes: bool,
+    pub snapshots: bool,
 }

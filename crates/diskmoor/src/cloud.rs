@@ -1,21 +1,16 @@
 //! Finds the cloud's configuration and connects its back end.
 
-use std::{fs::File, io::Read, path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, bail};
 use diskmoor_api::keys;
 use diskmoor_cloud::{Authority, Cloud};
-use diskmoor_cloud_azure::{
-    AzureCloud, CREDENTIAL_FILE_VARIABLE, Config, DEFAULT_CREDENTIAL_FILE, Environment, MAX_CONFIG_BYTES, SECRET_KEY,
-    SECRET_NAME, SECRET_NAMESPACE,
-};
+use diskmoor_cloud_azure::{AzureCloud, Config, Environment, SECRET_NAME, SECRET_NAMESPACE, UpdateOptions};
 use diskmoor_cloud_cinder::{self as cinder, CinderCloud};
 use futures::future::{self, BoxFuture, FutureExt};
-use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
 use tracing::info;
 
-use crate::{csi_driver, flags};
+use crate::{azure_config::Source, csi_driver, flags};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Kind {
@@ -24,6 +19,35 @@ pub enum Kind {
     Cinder,
     /// Any CSI driver, in place of its sidecars
     Csi,
+}
+
+#[derive(clap::Args)]
+#[group(id = "cloud-flags")]
+pub struct Args {
+    /// The cloud's configuration [default for Azure: the Secret kube-system/azure-cloud-provider,
+    /// $AZURE_CREDENTIAL_FILE, or /etc/kubernetes/azure.json; for Cinder: $CLOUD_CONFIG, or /etc/config/cloud.conf]
+    #[arg(long, value_name = "FILE")]
+    cloud_config: Option<PathBuf>,
+    /// The Secret that has Azure's configuration. An empty name leaves only the file
+    #[arg(long, value_name = "NAME", default_value = SECRET_NAME, value_parser = secret_name)]
+    cloud_config_secret_name: String,
+    /// The namespace of that Secret
+    #[arg(long, value_name = "NAMESPACE", default_value = SECRET_NAMESPACE, value_parser = flags::namespace)]
+    cloud_config_secret_namespace: String,
+    /// On Azure, always write a VM's whole disk list, and never call attachDetachDataDisks
+    #[arg(long)]
+    write_disk_lists: bool,
+    /// On Azure, attach an in-tree volume that has ReadWrite caching with ReadOnly
+    #[arg(long)]
+    convert_rw_caching_mode_for_intree_pv: bool,
+    /// On Cinder, the name that marks new volumes and snapshots as this cluster's
+    #[arg(long, value_name = "NAME", default_value = cinder::DEFAULT_CLUSTER)]
+    cluster: String,
+}
+
+fn secret_name(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.is_empty() || diskmoor_types::is_object_name(text);
+    is_valid.then(|| text.into()).ok_or("use the name that `kubectl get secrets` shows")
 }
 
 pub struct Backend {
@@ -36,7 +60,7 @@ pub struct Backend {
 
 pub async fn connect(
     kind: Kind,
-    file: Option<PathBuf>,
+    args: Args,
     csi: csi_driver::Args,
     driver: Option<String>,
     kube: &kube::Config,
@@ -49,69 +73,32 @@ pub async fn connect(
             return Ok(Backend { cloud: Arc::new(cloud), driver, lost });
         }
         (Kind::Csi, None) | (_, Some(_)) => bail!("--csi-address and --cloud csi go together; pass both or neither"),
-        (Kind::Azure, None) => (azure(file, kube, authority).await?, keys::AZURE_DRIVER),
-        (Kind::Cinder, None) => (cinder(file, authority)?, keys::CINDER_DRIVER),
+        (Kind::Azure, None) => (azure(args, kube, authority).await?, keys::AZURE_DRIVER),
+        (Kind::Cinder, None) => (cinder(args, authority)?, keys::CINDER_DRIVER),
     };
     Ok(Backend { cloud, driver: driver.unwrap_or(usual_name.into()), lost: future::pending().boxed() })
 }
 
-fn cinder(file: Option<PathBuf>, authority: Authority) -> anyhow::Result<Arc<dyn Cloud>> {
+fn cinder(args: Args, authority: Authority) -> anyhow::Result<Arc<dyn Cloud>> {
     let env = cinder::Environment::of_process();
-    let file = file.unwrap_or_else(|| env.default_file());
+    let file = args.cloud_config.unwrap_or_else(|| env.default_file());
     info!("reading the cloud configuration from {}", file.display());
-    Ok(Arc::new(CinderCloud::new(cinder::Config::read(&file, &env)?, authority)?))
+    let mut config = cinder::Config::read(&file, &env)?;
+    config.cluster = args.cluster;
+    Ok(Arc::new(CinderCloud::new(config, authority)?))
 }
 
-async fn azure(file: Option<PathBuf>, kube: &kube::Config, authority: Authority) -> anyhow::Result<Arc<dyn Cloud>> {
-    let (origin, bytes) = match file {
-        Some(path) => read_file(path).context("check --cloud-config")?,
-        None => look_up(kube).await?,
+async fn azure(args: Args, kube: &kube::Config, authority: Authority) -> anyhow::Result<Arc<dyn Cloud>> {
+    let (source, bytes) = match args.cloud_config {
+        Some(path) => Source::file(path).context("check --cloud-config")?,
+        None => Source::find(kube, &args.cloud_config_secret_namespace, &args.cloud_config_secret_name).await?,
     };
-    info!("reading the cloud configuration from {origin}");
-    let config = Config::parse(&bytes, &origin)?;
-    Ok(Arc::new(AzureCloud::connect(config, &Environment::of_process(), authority).await?))
-}
-
-/// Finds the cloud's configuration in the upstream driver's order: the Secret, then the file.
-async fn look_up(kube: &kube::Config) -> anyhow::Result<(String, Vec<u8>)> {
-    let origin = format!("Secret {SECRET_NAMESPACE}/{SECRET_NAME}");
-    let api = Api::<Secret>::namespaced(flags::kube_client(kube.clone())?, SECRET_NAMESPACE);
-    // To exit would leave the next attempt to the kubelet, which waits longer after each.
-    let mut reported = String::new();
-    let reply = loop {
-        let cause = match tokio::time::timeout(Duration::from_secs(5), api.get_opt(SECRET_NAME)).await {
-            Ok(Err(error)) if diskmoor_controller::is_outage(&error) => error.to_string(),
-            Ok(reply) => break reply,
-            Err(_) => "the API server does not answer".into(),
-        };
-        if cause != reported {
-            tracing::error!("waiting: cannot read {origin}: {cause}; check the kubeconfig and the API server");
-            reported = cause;
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    info!("reading the cloud configuration from {source}");
+    let mut config = Config::parse(&bytes, &source.to_string())?;
+    config.updates = UpdateOptions {
+        write_disk_lists: args.write_disk_lists,
+        in_tree_caches_reads_only: args.convert_rw_caching_mode_for_intree_pv,
     };
-    let missing = match reply {
-        Ok(Some(secret)) => match secret.data.unwrap_or_default().remove(SECRET_KEY) {
-            Some(bytes) => return Ok((origin, bytes.0)),
-            None => {
-                bail!("{origin} has no key {SECRET_KEY}; put azure.json under that key, or pass --cloud-config FILE")
-            }
-        },
-        Ok(None) => "does not exist",
-        Err(kube::Error::Api(status)) if status.is_forbidden() => "may not be read by this controller",
-        Err(error) => bail!("cannot read {origin}: {error}; check the kubeconfig and the API server"),
-    };
-    let path = std::env::var_os(CREDENTIAL_FILE_VARIABLE).filter(|path| !path.is_empty());
-    read_file(path.map_or(DEFAULT_CREDENTIAL_FILE.into(), PathBuf::from)).with_context(|| {
-        format!("no cloud configuration: {origin} {missing}, so provide it or pass --cloud-config FILE")
-    })
-}
-
-fn read_file(path: PathBuf) -> anyhow::Result<(String, Vec<u8>)> {
-    let origin = path.display().to_string();
-    let mut bytes = Vec::new();
-    // One byte over the limit is enough for the parser to refuse it.
-    let read = File::open(&path).and_then(|file| file.take(MAX_CONFIG_BYTES as u64 + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read {origin}"))?;
-    Ok((origin, bytes))
+    let cloud = AzureCloud::connect(config, &Environment::of_process(), authority).await?;
+    Ok(Arc::new(cloud.following(Arc::new(source))))
 }

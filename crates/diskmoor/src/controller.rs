@@ -5,7 +5,7 @@ use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, pin::pin, time::Dur
 use clap::{ArgAction, ValueEnum};
 use diskmoor_api::keys;
 use diskmoor_cloud::Authority;
-use diskmoor_controller::{ElectionSettings, Monitor, Settings};
+use diskmoor_controller::{CsiLists, ElectionSettings, Monitor, Settings};
 use diskmoor_core::config::{DEFAULT_FENCE_AFTER, FailoverConfig, FenceMethod};
 
 use crate::{
@@ -22,10 +22,8 @@ pub struct Args {
     /// The cloud that has the disks
     #[arg(long, value_enum, default_value = "azure")]
     cloud: cloud::Kind,
-    /// The cloud's configuration [default for Azure: the Secret kube-system/azure-cloud-provider,
-    /// $AZURE_CREDENTIAL_FILE, or /etc/kubernetes/azure.json; for Cinder: $CLOUD_CONFIG, or /etc/config/cloud.conf]
-    #[arg(long, value_name = "FILE")]
-    cloud_config: Option<PathBuf>,
+    #[command(flatten)]
+    cloud_args: cloud::Args,
     #[command(flatten)]
     csi: csi_driver::Args,
     /// The CSI driver whose volumes to attach [default: the cloud's own]
@@ -75,6 +73,12 @@ pub struct Args {
     /// them [default: off]
     #[arg(long, value_name = "URL", value_parser = unix_socket)]
     csi_endpoint: Option<PathBuf>,
+    /// Offer ListVolumes, with the published nodes, at the CSI endpoint
+    #[arg(long, requires = "csi_endpoint")]
+    enable_list_volumes: bool,
+    /// Offer ListSnapshots at the CSI endpoint
+    #[arg(long, requires = "csi_endpoint")]
+    enable_list_snapshots: bool,
     #[command(flatten)]
     telemetry: telemetry::Args,
 }
@@ -104,7 +108,7 @@ async fn control(args: Args, monitor: Monitor) -> anyhow::Result<()> {
     let config = kube_config(args.kubeconfig).await?;
     let authority = if args.leader_election { Authority::default() } else { Authority::unlimited() };
     let mut shutdown = pin!(signals::shutdown()?);
-    let backend = cloud::connect(args.cloud, args.cloud_config, args.csi, args.driver_name, &config, authority.clone());
+    let backend = cloud::connect(args.cloud, args.cloud_args, args.csi, args.driver_name, &config, authority.clone());
     let cloud::Backend { cloud, driver, lost } = tokio::select! {
         backend = backend => backend?,
         () = &mut shutdown => return Ok(()),
@@ -119,6 +123,7 @@ async fn control(args: Args, monitor: Monitor) -> anyhow::Result<()> {
         election: args.leader_election.then_some(election),
         webhook: args.webhook_endpoint,
         csi_endpoint: args.csi_endpoint,
+        csi_lists: CsiLists { volumes: args.enable_list_volumes, snapshots: args.enable_list_snapshots },
         cloud_timeout: args.cloud_timeout,
         audit_interval: args.audit_interval,
         allow_inline_volumes: args.allow_inline_volumes,

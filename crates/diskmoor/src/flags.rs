@@ -3,19 +3,21 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use diskmoor_inspect::proxy;
+use kube::config::Kubeconfig;
 
 pub async fn kube_config(path: Option<PathBuf>) -> anyhow::Result<kube::Config> {
     // The causes are left out: a YAML parser's message quotes the lines around the fault, credentials included.
     let Some(path) = path else {
-        let config = kube::Config::infer().await.ok();
+        let of_file = async { proxy::config(Kubeconfig::read().ok()?, None).await.ok() };
+        let config = of_file.await.or_else(|| kube::Config::incluster().ok());
         return config.context("found neither a usable kubeconfig nor a pod's service account; pass --kubeconfig FILE");
     };
     let shown = path.display();
     std::fs::File::open(&path).with_context(|| format!("cannot open the kubeconfig {shown}; check --kubeconfig"))?;
     let file = Kubeconfig::read_from(&path).ok();
     let file = file.with_context(|| format!("{shown} is not a kubeconfig; `kubectl config view` shows the fault"))?;
-    let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+    let config = proxy::config(file, None).await;
     config.with_context(|| format!("cannot use the kubeconfig {shown}; check its current context"))
 }
 

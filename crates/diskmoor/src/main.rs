@@ -1,5 +1,6 @@
 //! The `diskmoor` command.
 
+mod azure_config;
 mod cloud;
 mod completions;
 mod controller;
@@ -52,6 +53,7 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
+    diskmoor_inspect::proxy::restart_with_usable_no_proxy();
     // Fails only if a provider is already installed.
     #[expect(deprecated, reason = "ring has no post-quantum algorithms, but builds minutes faster than aws-lc")]
     let _ = rustls::crypto::ring::default_provider().install_default();

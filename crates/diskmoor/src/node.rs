@@ -7,7 +7,7 @@ use std::{
 };
 
 use diskmoor_api::keys;
-use diskmoor_node::{Azure, Health, HostPaths, METADATA_ENDPOINT, OpenStack, Platform, Settings};
+use diskmoor_node::{Azure, Health, HostPaths, METADATA_ENDPOINT, NodeInfoOptions, OpenStack, Platform, Settings};
 use url::Url;
 
 use crate::{cloud, flags, health, signals, telemetry};
@@ -45,6 +45,20 @@ pub struct Args {
     /// OpenStack 256]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     max_volumes: Option<u32>,
+    /// How many of the VM size's slots to keep for disks that are no volumes
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    reserved_data_disk_slot_num: u32,
+    /// On Azure, take the node's zone and size from its labels, and not only when the instance metadata fails
+    #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, action = clap::ArgAction::Set)]
+    get_node_info_from_labels: bool,
+    /// Report the node's zone. Without it, the node gets only disks that are in no zone
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, action = clap::ArgAction::Set)]
+    support_zone: bool,
+    /// On Azure, use the device at a disk's LUN without asking the instance metadata which disk that is
+    #[arg(long)]
+    trust_lun: bool,
     /// Serve /healthz and /readyz at this address, such as :8080 [default: off]
     #[arg(long, value_name = "ADDRESS", value_parser = flags::address)]
     http_endpoint: Option<SocketAddr>,
@@ -67,7 +81,10 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let client = flags::kube_client(flags::kube_config(args.kubeconfig).await?)?;
     let host = HostPaths { dev: absolute(args.dev_root)?, sys: absolute(args.sys_root)? };
     let (platform, usual_name): (Arc<dyn Platform>, _) = match args.cloud {
-        cloud::Kind::Azure => (Arc::new(Azure::new(host.clone(), &args.metadata_endpoint)?), keys::AZURE_DRIVER),
+        cloud::Kind::Azure => (
+            Arc::new(Azure::new(host.clone(), &args.metadata_endpoint)?.trusting_lun(args.trust_lun)),
+            keys::AZURE_DRIVER,
+        ),
         cloud::Kind::Cinder => (Arc::new(OpenStack::new(host.clone(), &args.metadata_endpoint)?), keys::CINDER_DRIVER),
         cloud::Kind::Csi => anyhow::bail!("--cloud csi is for the controller; on nodes, run the driver's own plugin"),
     };
@@ -77,7 +94,12 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         namespace: args.namespace,
         kubelet_dir: absolute(args.kubelet_dir)?,
         host,
-        max_volumes: args.max_volumes,
+        node_info: NodeInfoOptions {
+            max_volumes: args.max_volumes,
+            reserved_slots: args.reserved_data_disk_slot_num,
+            prefer_labels: args.get_node_info_from_labels,
+            without_zone: !args.support_zone,
+        },
     };
     Ok(diskmoor_node::run(client, platform, settings, health, signals::shutdown()?).await?)
 }

@@ -16,17 +16,23 @@ pub struct ArmError {
     pub message: String,
     /// The parameter at fault or, for a 429 from Compute, the bucket.
     pub target: Option<String>,
+    /// Compute's own code, which it sends as `innererror.internalErrorCode` under a general one.
+    pub inner_code: Option<String>,
     /// The `Retry-After` header, in seconds.
     pub retry_after: Option<u64>,
 }
 
 impl ArmError {
     pub fn new(status: u16, code: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { status, code: code.into(), message: message.into(), target: None, retry_after: None }
+        Self { status, code: code.into(), message: message.into(), target: None, inner_code: None, retry_after: None }
     }
 
     pub fn target(self, target: impl Into<String>) -> Self {
         Self { target: Some(target.into()), ..self }
+    }
+
+    pub fn inner_code(self, code: impl Into<String>) -> Self {
+        Self { inner_code: Some(code.into()), ..self }
     }
 
     pub fn retry_after(self, seconds: u64) -> Self {
@@ -215,6 +221,9 @@ impl ArmError {
     /// The value of `error` in a reply.
     pub(crate) fn to_json(&self) -> Value {
         let mut error = json!({"code": self.code, "message": self.message});
+        if let Some(code) = &self.inner_code {
+            error["innererror"] = json!({"internalErrorCode": code});
+        }
         match &self.target {
             Some(bucket) if self.status == 429 => {
                 let measured = json!({"operationGroup": bucket}).to_string();

@@ -21,6 +21,8 @@ pub struct VmSpec {
     /// Defaults to the VM's name; for a uniform instance, to the scale set's name and six base-36 digits.
     pub computer_name: Option<String>,
     pub ultra_ssd: bool,
+    /// The id of the OS disk's disk encryption set.
+    pub os_disk_encryption_set: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,6 +56,7 @@ impl VmSpec {
             resource_group: RESOURCE_GROUP.into(),
             computer_name: None,
             ultra_ssd: false,
+            os_disk_encryption_set: None,
         }
     }
 
@@ -244,6 +247,7 @@ pub struct ListedDisk {
     pub lun: u32,
     pub caching: Caching,
     pub write_accelerator: bool,
+    pub encryption_set: Option<String>,
     pub to_be_detached: bool,
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, bail};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{Kubeconfig, KubeconfigError};
 
 use crate::{cluster::Cluster, page::clean};
 
@@ -65,8 +65,7 @@ impl Connection {
     async fn choose(&self, file: Kubeconfig) -> anyhow::Result<kube::Config> {
         let names: Vec<_> = file.contexts.iter().map(|context| clean(&context.name)).collect();
         let known = if names.is_empty() { "none".into() } else { names.join(", ") };
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        kube::Config::from_custom_kubeconfig(file, &options).await.map_err(|error| match error {
+        crate::proxy::config(file, self.context.clone()).await.map_err(|error| match error {
             KubeconfigError::CurrentContextNotSet => {
                 anyhow!("the kubeconfig has no current context; pass --context (it has: {known})")
             }

@@ -1,4 +1,5 @@
-//! The operator's commands. They read the cluster with the caller's own rights, and never talk to the cloud.
+//! The operator's commands. They read the cluster with the caller's own rights. Only `doctor --cloud-config` talks to
+//! the cloud.
 //!
 //! Internal to diskmoor: the commands' flags and JSON are stable between releases, and nothing else here is.
 
@@ -12,6 +13,7 @@ mod finding;
 pub mod handback;
 pub mod leaders;
 pub mod page;
+pub mod proxy;
 mod rights;
 mod scope;
 pub mod status;

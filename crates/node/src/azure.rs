@@ -1,4 +1,7 @@
 //! Azure: a disk is found by its LUN, and the instance metadata says which disk a LUN holds.
+//!
+//! Azure does not say how soon the metadata follows an attach. While it is behind, the LUN alone decides, unless the device
+//! there can be an earlier disk's.
 
 mod bus;
 mod metadata;
@@ -6,11 +9,17 @@ mod slots;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use diskmoor_api::keys;
 use diskmoor_types::{DiskId, Lun};
-use tokio::time::{Instant, sleep};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
 use url::Url;
 
 use self::metadata::Metadata;
@@ -26,30 +35,91 @@ use crate::{
 const DRIVER_ZONE_KEY: &str = "topology.disk.csi.azure.com/zone";
 const WELL_KNOWN_ZONE_KEY: &str = "topology.kubernetes.io/zone";
 
+const INSTANCE_TYPE_KEY: &str = "node.kubernetes.io/instance-type";
+/// How long the metadata has to confirm a device.
+const METADATA_GRACE: Duration = Duration::from_secs(2);
+
 pub struct Azure {
+    /// The metadata is not asked which disk a LUN holds.
+    trusts_lun: bool,
+    /// The disk that was last found at each LUN, and its device.
+    found: Mutex<HashMap<u8, (DiskId, DeviceIdentity)>>,
     host: HostPaths,
     metadata: Metadata,
     wait_timeout: Duration,
 }
 
+/// The inode of a device's node and the kernel's sequence number, either of which is new for a new disk.
+type DeviceIdentity = (u64, Option<u64>);
+
+fn identity(path: &Path) -> DeviceIdentity {
+    (std::fs::metadata(path).map_or(0, |node| node.ino()), Device::at(path).ok().and_then(|device| device.sequence()))
+}
+
 impl Azure {
     pub fn new(host: HostPaths, metadata_endpoint: &Url) -> Result<Self, StartError> {
-        Ok(Self { host, metadata: Metadata::new(metadata_endpoint)?, wait_timeout: WAIT_TIMEOUT })
+        Ok(Self {
+            trusts_lun: false,
+            found: Mutex::default(),
+            host,
+            metadata: Metadata::new(metadata_endpoint)?,
+            wait_timeout: WAIT_TIMEOUT,
+        })
+    }
+
+    /// Has the LUN alone decide which device is a disk's, as it does for the upstream driver.
+    pub fn trusting_lun(self, trusts_lun: bool) -> Self {
+        Self { trusts_lun, ..self }
     }
 
     /// The metadata is asked first: until it lists the disk, a device at the LUN may be the one before it.
-    async fn look(&self, disk: &DiskId, lun: Lun) -> Result<PathBuf> {
-        let compute = self.metadata.read().await?;
-        let listed: Vec<DiskId> = compute.disks_at(lun).map(|handle| self.disk_id(handle)).collect();
-        if let Some(other) = listed.iter().find(|listed| *listed != disk) {
-            return Err(Error::OtherDisk { lun, other: other.clone() });
-        }
-        if listed.is_empty() {
-            return Err(Error::NotListed(lun));
-        }
+    async fn look(&self, disk: &DiskId, lun: Lun, has_waited: bool) -> Result<PathBuf> {
+        let listing = if self.trusts_lun { Ok(()) } else { self.check_listed(disk, lun).await };
         let host = self.host.clone();
-        blocking(move || bus::find(&host, lun)).await
+        let device = blocking(move || bus::find(&host, lun)).await?;
+        let (now, mut found) = (identity(&device), self.found.lock());
+        if let Err(error) = listing {
+            let is_ours = match (found.get(&lun.number()), &error) {
+                // The metadata is about a device that has gone since.
+                (Some((earlier, then)), Error::OtherDisk { other, .. }) if earlier == other => {
+                    *then != now && has_waited
+                }
+                (_, Error::OtherDisk { .. }) => false,
+                (Some((earlier, then)), _) if *then == now => earlier == disk,
+                _ => has_waited,
+            };
+            if !is_ours {
+                return Err(error);
+            }
+            tracing::info!("going by the LUN alone, since {error}");
+            // The entry has to outlast the metadata's lag.
+            if matches!(error, Error::OtherDisk { .. }) {
+                return Ok(device);
+            }
+        }
+        found.insert(lun.number(), (disk.clone(), now));
+        Ok(device)
     }
+
+    async fn check_listed(&self, disk: &DiskId, lun: Lun) -> Result<()> {
+        let late = |_| Err(Error::Metadata("it does not answer".into()));
+        let compute = timeout(METADATA_GRACE, self.metadata.read()).await.unwrap_or_else(late)?;
+        let listed: Vec<DiskId> = compute.disks_at(lun).map(|handle| self.disk_id(handle)).collect();
+        match listed.iter().find(|listed| *listed != disk) {
+            Some(other) => Err(Error::OtherDisk { lun, other: other.clone() }),
+            None if listed.is_empty() => Err(Error::NotListed(lun)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// `zone` is like `westeurope-2`.
+fn node_info(zone: Option<String>, size: &str) -> NodeInfo {
+    let mut topology = BTreeMap::from([(DRIVER_ZONE_KEY.to_owned(), String::new())]);
+    if let Some(zone) = zone {
+        topology.extend([DRIVER_ZONE_KEY, WELL_KNOWN_ZONE_KEY].map(|key| (key.to_owned(), zone.clone())));
+    }
+    NodeInfo { id: None, topology, slots: slots::of_size(size) }
 }
 
 fn lun_in(publish_context: &BTreeMap<String, String>) -> Result<Lun> {
@@ -70,12 +140,18 @@ impl Platform for Azure {
                 result => break result?,
             }
         };
-        let mut topology = BTreeMap::from([(DRIVER_ZONE_KEY.to_owned(), String::new())]);
-        if !compute.zone.is_empty() {
-            let zone = format!("{}-{}", compute.location.to_lowercase(), compute.zone);
-            topology.extend([DRIVER_ZONE_KEY, WELL_KNOWN_ZONE_KEY].map(|key| (key.to_owned(), zone.clone())));
-        }
-        Ok(NodeInfo { id: None, topology, slots: slots::of_size(&compute.vm_size) })
+        let zone = (!compute.zone.is_empty()).then(|| format!("{}-{}", compute.location.to_lowercase(), compute.zone));
+        Ok(node_info(zone, &compute.vm_size))
+    }
+
+    /// The cloud's node manager writes the size and the zone together. A node in no zone has its fault domain's number.
+    fn node_info_of_labels(&self, labels: &BTreeMap<String, String>) -> Option<NodeInfo> {
+        let zone = labels.get(WELL_KNOWN_ZONE_KEY).filter(|zone| zone.contains('-'));
+        Some(node_info(zone.cloned(), labels.get(INSTANCE_TYPE_KEY)?))
+    }
+
+    fn zone_key(&self) -> &'static str {
+        DRIVER_ZONE_KEY
     }
 
     async fn leftovers(&self, disk: &DiskId, lun: Lun) -> Result<Vec<Device>> {
@@ -101,7 +177,7 @@ impl Platform for Azure {
         let start = Instant::now();
         let mut next_rescan = start;
         loop {
-            let error = match self.look(disk, lun).await {
+            let error = match self.look(disk, lun, start.elapsed() >= METADATA_GRACE).await {
                 Ok(device) => return Ok(device),
                 Err(error) => error,
             };

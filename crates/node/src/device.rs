@@ -162,7 +162,7 @@ impl Device {
         format!("/sys/dev/block/{}", self.number).into()
     }
 
-    fn in_sysfs(&self, host: &HostPaths) -> PathBuf {
+    pub fn in_sysfs(&self, host: &HostPaths) -> PathBuf {
         host.sys.join(format!("dev/block/{}", self.number))
     }
 

@@ -115,7 +115,11 @@ pub enum Error {
     #[error("{device} has {size} bytes, not yet {wanted}; if this lasts, check the disk's size in the cloud")]
     NotGrown { device: PathBuf, size: u64, wanted: u64 },
 
-    #[error("cannot run {program}: {cause}; the plugin's image needs util-linux, mount, e2fsprogs and xfsprogs")]
+    #[error("cannot set {file} of {device} to {value:.40?}: {cause}; check the volume's device-setting/{file}")]
+    Tuning { device: PathBuf, file: String, value: String, cause: io::Error },
+    #[error(
+        "cannot run {program}: {cause}; the plugin's image needs util-linux, mount, e2fsprogs, xfsprogs and btrfs-progs"
+    )]
     NoTool { program: String, cause: io::Error },
     #[error("{program} failed ({output}); the node's kernel log may say more")]
     Tool { program: String, output: String },
@@ -171,7 +175,7 @@ impl Error {
             | Self::NotGrown { .. }
             | Self::StillMounted(_) => Code::Unavailable,
             Self::ReadOnlyMount(cause) | Self::BeingRead(cause) => cause.code(),
-            Self::NoTool { .. } | Self::Tool { .. } | Self::Io { .. } => Code::Internal,
+            Self::Tuning { .. } | Self::NoTool { .. } | Self::Tool { .. } | Self::Io { .. } => Code::Internal,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{fmt, fs::File, os::unix::fs::FileExt, path::Path};
 
+use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 use crate::{
@@ -14,17 +15,23 @@ const EXT_STATE_AT: u64 = 1024 + 58;
 const EXT_VALID: u8 = 1;
 const EXT_ERRORS: u8 = 2;
 
+/// The formats that may run at once. Those of large disks take much memory.
+static FORMATS: Semaphore = Semaphore::const_new(2);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filesystem {
     Ext2,
     Ext3,
     Ext4,
     Xfs,
+    Btrfs,
 }
 
 impl Filesystem {
     pub fn named(name: &str) -> Option<Self> {
-        [Self::Ext2, Self::Ext3, Self::Ext4, Self::Xfs].into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name))
+        [Self::Ext2, Self::Ext3, Self::Ext4, Self::Xfs, Self::Btrfs]
+            .into_iter()
+            .find(|kind| kind.name().eq_ignore_ascii_case(name))
     }
 
     pub fn name(self) -> &'static str {
@@ -33,20 +40,27 @@ impl Filesystem {
             Self::Ext3 => "ext3",
             Self::Ext4 => "ext4",
             Self::Xfs => "xfs",
+            Self::Btrfs => "btrfs",
         }
     }
 
-    pub fn is_ext(self) -> bool {
-        self != Self::Xfs
+    fn is_ext(self) -> bool {
+        matches!(self, Self::Ext2 | Self::Ext3 | Self::Ext4)
+    }
+
+    /// Whether a volume that asks for this filesystem can use `found`. The ext filesystems serve for each other.
+    pub fn accepts(self, found: Self) -> bool {
+        self == found || (self.is_ext() && found.is_ext())
     }
 
     pub async fn make(self, device: &Path) -> Result<()> {
+        let _permit = FORMATS.acquire().await;
         // No blocks are kept for root: a volume has no system to rescue.
         let flags: &[&str] = if self.is_ext() { &["-q", "-F", "-m0"] } else { &["-q", "-f"] };
         Tool::new(&format!("mkfs.{self}"), flags).arg(device).run().await
     }
 
-    /// Makes the repairs that are safe without a person. XFS does that itself when it is mounted.
+    /// Makes the repairs that are safe without a person. XFS and btrfs do that themselves when they are mounted.
     pub async fn check(self, device: &Path) -> Result<()> {
         if !self.is_ext() {
             return Ok(());
@@ -67,9 +81,10 @@ impl Filesystem {
 
     /// Grows it to fill its device, if it does not. Only ever while mounted, when a crash cannot harm it.
     pub async fn grow(self, device: &Path, mounted_at: &Path) -> Result<()> {
-        match self.is_ext() {
-            true => Tool::new("resize2fs", &[]).arg(device).run().await,
-            false => Tool::new("xfs_growfs", &["-d"]).arg(mounted_at).run().await,
+        match self {
+            Self::Ext2 | Self::Ext3 | Self::Ext4 => Tool::new("resize2fs", &[]).arg(device).run().await,
+            Self::Xfs => Tool::new("xfs_growfs", &["-d"]).arg(mounted_at).run().await,
+            Self::Btrfs => Tool::new("btrfs", &["filesystem", "resize", "max"]).arg(mounted_at).run().await,
         }
     }
 }

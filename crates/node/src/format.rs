@@ -32,6 +32,8 @@ pub enum Refusal {
     NotBlank,
     #[error("has no filesystem, and a read-only volume is not formatted; mount it for writing once")]
     ReadOnly,
+    #[error("has no filesystem, and the mount option directmount rules out formatting it; remove that option")]
+    DirectMount,
 }
 
 pub fn decide(
@@ -43,7 +45,7 @@ pub fn decide(
     match (found, content) {
         // A signature counts even on a Blank disk: another driver, or a person, may have put it to use.
         (Found::Filesystem(found), _) => match wanted {
-            Some(wanted) if wanted.is_ext() != found.is_ext() => Err(Refusal::OtherFilesystem { found, wanted }),
+            Some(wanted) if !wanted.accepts(found) => Err(Refusal::OtherFilesystem { found, wanted }),
             _ => Ok(Plan::Keep(found)),
         },
         (Found::Signature(name), _) => Err(Refusal::Signature(name)),
@@ -86,6 +88,7 @@ mod tests {
     #[test]
     fn a_filesystem_is_kept_unless_the_volume_asks_for_another_family() {
         let plan = |found, wanted| decide(Found::Filesystem(found), Some(Used), wanted, false);
+        assert_eq!(plan(Btrfs, Some(Xfs)), Err(Refusal::OtherFilesystem { found: Btrfs, wanted: Xfs }));
         assert_eq!(plan(Xfs, None), Ok(Plan::Keep(Xfs)));
         assert_eq!(plan(Ext3, Some(Ext4)), Ok(Plan::Keep(Ext3)));
         assert_eq!(plan(Xfs, Some(Ext4)), Err(Refusal::OtherFilesystem { found: Xfs, wanted: Ext4 }));

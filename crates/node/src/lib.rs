@@ -4,6 +4,7 @@
 //! device itself and two small files for each disk, so a restart at any point is safe.
 
 mod azure;
+mod btrfs;
 mod device;
 mod disk_reports;
 mod error;
@@ -18,6 +19,7 @@ mod locks;
 mod loop_devices;
 mod metadata;
 mod mounts;
+mod node_info;
 mod openstack;
 mod platform;
 mod probe;
@@ -34,6 +36,7 @@ mod staged_volume;
 mod staged_volumes;
 mod sysfs;
 mod tool;
+mod tuning;
 mod volumes;
 
 use std::{
@@ -56,6 +59,7 @@ pub use self::{
     azure::Azure,
     health::Health,
     metadata::METADATA_ENDPOINT,
+    node_info::NodeInfoOptions,
     openstack::OpenStack,
     platform::{HostPaths, Platform},
 };
@@ -76,8 +80,7 @@ pub struct Settings {
     /// The kubelet's folder, which has the same path for the kubelet and for this process.
     pub kubelet_dir: PathBuf,
     pub host: HostPaths,
-    /// Overrides the platform's slot count.
-    pub max_volumes: Option<u32>,
+    pub node_info: NodeInfoOptions,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -113,7 +116,7 @@ pub async fn run(
     let _only_instance = lock(&home)?;
 
     let records = Records::new(client.clone(), &settings, platform.clone());
-    let report = Arc::new(Report::new(client, &settings));
+    let report = Arc::new(Report::new(client.clone(), &settings));
     let open = || {
         let released = ReleasedEpochs::open(home.join("released"))?;
         let staged_volumes = StagedVolumes::open(home.join("in-use"), &released)?;
@@ -133,7 +136,7 @@ pub async fn run(
         flag_locks: Default::default(),
         unstaged: Default::default(),
     });
-    let service = Arc::new(Service::new(settings.clone(), platform, volumes.clone()));
+    let service = Arc::new(Service::new(client, settings.clone(), platform, volumes.clone()));
 
     // The kubelet calls the first socket as soon as it sees the second.
     let csi = Socket::bind(home.join("csi.sock"))?;

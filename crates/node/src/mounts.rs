@@ -13,6 +13,7 @@ use std::{
 use tracing::warn;
 
 use crate::{
+    btrfs,
     device::{Device, Number},
     error::{Error, Result},
     filesystem::Filesystem,
@@ -31,6 +32,8 @@ pub struct Mount {
     pub path: PathBuf,
     /// The device under the filesystem. For a bound device node, that is the one under /dev.
     pub device: Device,
+    /// The number that the kernel shows for the filesystem. Only for btrfs is that not its device's.
+    shown_number: Number,
     /// What part of the filesystem is mounted.
     root: PathBuf,
     pub filesystem: Option<Filesystem>,
@@ -47,14 +50,20 @@ impl Mount {
         let dash = fields.iter().position(|field| field == b"-")?;
         let number = text(2)?;
         let (major, minor) = number.split_once(':')?;
-        let number = Number(major.parse().ok()?, minor.parse().ok()?);
+        let shown_number = Number(major.parse().ok()?, minor.parse().ok()?);
+        let (filesystem, source) = (Filesystem::named(&text(dash + 1)?), unescape(fields.get(dash + 2)?));
+        let number = match filesystem {
+            Some(Filesystem::Btrfs) => btrfs::device_number(&source).unwrap_or(shown_number),
+            _ => shown_number,
+        };
         let read_only = has(5, "ro");
         Some(Self {
             id: text(0)?.parse().ok()?,
             path: unescape(fields.get(4)?),
-            device: Device { path: unescape(fields.get(dash + 2)?), number },
+            device: Device { path: source, number },
+            shown_number,
             root: unescape(fields.get(3)?),
-            filesystem: Filesystem::named(&text(dash + 1)?),
+            filesystem,
             read_only,
             halted: has(dash + 3, "shutdown") || has(dash + 3, "emergency_ro") || (has(dash + 3, "ro") && !read_only),
         })
@@ -111,6 +120,12 @@ impl Table {
     /// Whether a filesystem on the device with this number is mounted.
     pub fn has(&self, number: Number) -> bool {
         self.0.iter().any(|mount| mount.device.number == number)
+    }
+
+    /// The number that the kernel shows for the btrfs filesystem on the device with this number, if one is mounted.
+    pub fn btrfs_number(&self, number: Number) -> Option<Number> {
+        let mount = self.0.iter().find(|mount| mount.device.number == number)?;
+        Some(mount.shown_number).filter(|shown| *shown != number)
     }
 
     /// The device under the mount with this id.
@@ -263,6 +278,14 @@ mod tests {
         assert_eq!(mount.path, Path::new(r"/a b\c"));
         assert_eq!(mount.device, Device { path: "/dev/sdc".into(), number: Number(8, 32) });
         assert_eq!((mount.filesystem, mount.read_only, mount.halted), (Some(Filesystem::Xfs), true, false));
+    }
+
+    #[test]
+    fn a_btrfs_mount_is_found_by_its_staged_device_even_after_that_has_left_dev() {
+        let device = Device { path: "/dev/fenced-btrfs".into(), number: Number(8, 48) };
+        btrfs::note_staged(&device);
+        let table = Table::parse(b"36 35 0:77 / /m rw - btrfs /dev/fenced-btrfs rw");
+        assert_eq!((table.of(&device).count(), table.btrfs_number(device.number)), (1, Some(Number(0, 77))));
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod tests;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use diskmoor_types::{CINDER_ZONE_KEY, DiskId, Lun};
+use diskmoor_types::{CINDER_ZONE_KEY, DiskId, Lun, label_value};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 use tracing::info;
@@ -84,9 +84,13 @@ impl Platform for OpenStack {
         DiskId::new(handle.trim())
     }
 
+    fn zone_key(&self) -> &'static str {
+        CINDER_ZONE_KEY
+    }
+
     async fn node_info(&self) -> Result<NodeInfo> {
         let Server { uuid, availability_zone } = self.server().await?;
-        let topology = BTreeMap::from([(CINDER_ZONE_KEY.into(), availability_zone.unwrap_or_default())]);
+        let topology = BTreeMap::from([(CINDER_ZONE_KEY.into(), label_value(&availability_zone.unwrap_or_default()))]);
         Ok(NodeInfo { id: Some(uuid.to_lowercase()), topology, slots: SLOTS })
     }
 

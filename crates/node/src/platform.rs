@@ -33,6 +33,14 @@ pub trait Platform: Send + Sync {
 
     async fn node_info(&self) -> Result<NodeInfo>;
 
+    /// The same from the Node's labels, where those have all of it.
+    fn node_info_of_labels(&self, _labels: &BTreeMap<String, String>) -> Option<NodeInfo> {
+        None
+    }
+
+    /// The driver's own topology key.
+    fn zone_key(&self) -> &'static str;
+
     /// Waits for the disk's device, and returns it only with evidence that it is this disk.
     async fn device(&self, disk: &DiskId, publish_context: &BTreeMap<String, String>) -> Result<PathBuf>;
 

@@ -54,7 +54,17 @@ impl Process {
             Use::Device(number) => descriptors.any(|link| is_open(&link, READ | WRITE, number)),
             Use::Filesystem(number) => {
                 let mut links = descriptors.chain(["cwd", "root", "exe"].map(|link| self.folder().join(link)));
-                links.any(|link| self.device_under(&link) == Some(number)) || self.maps(number)
+                let table = self.mounts();
+                let by_mount = |link: &Path| table.as_ref()?.device_of(mount_id(link)?);
+                match table.as_ref().and_then(|table| table.btrfs_number(number)) {
+                    // A file's own number is that of its subvolume.
+                    Some(shown) => links.any(|link| by_mount(&link) == Some(number)) || self.maps(shown),
+                    // XFS fails every stat once it has shut down. The file's mount can still be looked up.
+                    None => {
+                        links.any(|link| stat(&link).map(|file| file.on).or_else(|| by_mount(&link)) == Some(number))
+                            || self.maps(number)
+                    }
+                }
             }
         }
     }
@@ -80,16 +90,6 @@ impl Process {
         iter::successors(parent(&self), parent)
     }
 
-    fn device_under(self, link: &Path) -> Option<Number> {
-        // XFS fails every stat once it has shut down. The file's mount can still be looked up.
-        let by_mount = || {
-            let file = open_path(link)?;
-            let mount = field(format!("/proc/self/fdinfo/{}", file.as_raw_fd()).as_ref(), "mnt_id:")?;
-            self.mounts()?.device_of(mount)
-        };
-        stat(link).map(|file| file.on).or_else(by_mount)
-    }
-
     fn maps(self, Number(major, minor): Number) -> bool {
         let device = format!("{major:02x}:{minor:02x}");
         let maps = fs::read(self.folder().join("maps")).unwrap_or_default();
@@ -109,6 +109,12 @@ impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "process {} ({})", self.0, self.name().escape_debug())
     }
+}
+
+/// The id of the mount that the file is on.
+fn mount_id(link: &Path) -> Option<u32> {
+    let file = open_path(link)?;
+    field(format!("/proc/self/fdinfo/{}", file.as_raw_fd()).as_ref(), "mnt_id:")
 }
 
 fn field(file: &Path, key: &str) -> Option<u32> {

@@ -10,6 +10,7 @@ use diskmoor_csi::v1::{
     NodePublishVolumeRequest, VolumeCapability,
     volume_capability::{AccessType, access_mode::Mode},
 };
+use diskmoor_types::FILESYSTEMS;
 
 use crate::{
     error::{Error, Result},
@@ -19,6 +20,9 @@ use crate::{
 /// The options with which mount would do something other than mount the device at the path.
 const FORBIDDEN_OPTIONS: [&str; 10] =
     ["bind", "rbind", "move", "remount", "loop", "offset", "sizelimit", "helper", "x-mount.", "verity."];
+
+/// An option of the upstream driver's, which mount does not know.
+const DIRECT_MOUNT: &str = "directmount";
 
 pub enum Access {
     Block { read_only: bool },
@@ -78,13 +82,18 @@ impl MountOptions {
         self.read_only || self.each().any(|option| option == "ro")
     }
 
+    /// Whether the filesystem is to be neither made nor checked.
+    pub fn is_direct(&self) -> bool {
+        self.each().any(|option| option == DIRECT_MOUNT)
+    }
+
     pub fn or_read_only(&self, read_only: bool) -> Self {
         Self { list: self.list.clone(), read_only: self.read_only || read_only }
     }
 
     /// The options as one argument for mount. The last of `ro` and `rw` counts.
     pub fn text(&self) -> String {
-        let given = self.list.iter().map(String::as_str).filter(|flag| !flag.is_empty());
+        let given = self.each().filter(|option| !option.is_empty() && *option != DIRECT_MOUNT);
         given.chain([if self.read_only() { "ro" } else { "rw" }]).collect::<Vec<_>>().join(",")
     }
 
@@ -108,7 +117,7 @@ pub fn access(capability: Option<VolumeCapability>, attributes: &HashMap<String,
         AccessType::Mount(mount) => mount,
     };
     if multi_node {
-        let why = "ext4 and XFS cannot be mounted on several nodes; use volumeMode: Block, or ReadWriteOnce";
+        let why = "this filesystem cannot be mounted on several nodes; use volumeMode: Block, or ReadWriteOnce";
         return Err(Error::Invalid(why.into()));
     }
     let attribute = |key: &str| {
@@ -119,7 +128,7 @@ pub fn access(capability: Option<VolumeCapability>, attributes: &HashMap<String,
     let filesystem = match attribute("fsType").unwrap_or(&mount.fs_type) {
         "" => None,
         name => Some(Filesystem::named(name).ok_or_else(|| {
-            Error::Invalid(format!("the fsType {name:.40?} is not supported; use ext4, ext3, ext2 or xfs"))
+            Error::Invalid(format!("the fsType {name:.40?} is not supported; use one of {}", FILESYSTEMS.join(", ")))
         })?),
     };
     let partition = attribute("partition").map(str::parse).transpose();
@@ -188,6 +197,17 @@ mod tests {
             let message = files(Mode::SingleNodeWriter, "", &[flag], &[]).err().expect(flag).to_string();
             assert!(!message.contains("hunter2"), "{message}");
         }
+    }
+
+    #[test]
+    fn directmount_is_taken_out_of_the_options() {
+        let options = files(Mode::SingleNodeWriter, "", &["noatime,directmount"], &[]).unwrap().options;
+        assert_eq!((options.is_direct(), options.text().as_str()), (true, "noatime,rw"));
+    }
+
+    #[test]
+    fn every_filesystem_that_a_class_may_name_is_known() {
+        assert_eq!(FILESYSTEMS.map(|name| Filesystem::named(name).map(Filesystem::name)), FILESYSTEMS.map(Some));
     }
 
     #[test]

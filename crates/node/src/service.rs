@@ -18,20 +18,27 @@ use crate::{
     error::{Error, Result},
     platform::Platform,
     request,
+    tuning::Tuning,
     volumes::{self, Volumes},
 };
 
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
+    client: kube::Client,
     settings: Arc<Settings>,
     platform: Arc<dyn Platform>,
     volumes: Arc<Volumes>,
 }
 
 impl Service {
-    pub fn new(settings: Arc<Settings>, platform: Arc<dyn Platform>, volumes: Arc<Volumes>) -> Self {
-        Self { settings, platform, volumes }
+    pub fn new(
+        client: kube::Client,
+        settings: Arc<Settings>,
+        platform: Arc<dyn Platform>,
+        volumes: Arc<Volumes>,
+    ) -> Self {
+        Self { client, settings, platform, volumes }
     }
 
     fn disk(&self, handle: &str) -> Result<DiskId> {
@@ -79,7 +86,8 @@ impl Node for Service {
         let call = call.into_inner();
         let staging = self.path("staging_target_path", &call.staging_target_path)?;
         let access = request::access(call.volume_capability, &call.volume_context);
-        let work = async move |volumes: Arc<Volumes>, disk| volumes.stage(&disk, access, &staging).await;
+        let request = access.and_then(|access| Ok((access, Tuning::of(&call.volume_context)?)));
+        let work = async move |volumes: Arc<Volumes>, disk| volumes.stage(&disk, request, &staging).await;
         self.run("stage", &call.volume_id, work).await?;
         Ok(Response::new(NodeStageVolumeResponse {}))
     }
@@ -147,10 +155,12 @@ impl Node for Service {
     }
 
     async fn node_get_info(&self, _: Request<NodeGetInfoRequest>) -> Reply<NodeGetInfoResponse> {
-        let node_info = self.platform.node_info().await.inspect_err(|error| warn!("{error}"))?;
+        let node_info = crate::node_info::read(&self.client, &self.settings, &*self.platform)
+            .await
+            .inspect_err(|error| warn!("{error}"))?;
         Ok(Response::new(NodeGetInfoResponse {
             node_id: node_info.id.unwrap_or_else(|| self.settings.node.clone()),
-            max_volumes_per_node: self.settings.max_volumes.unwrap_or(node_info.slots).into(),
+            max_volumes_per_node: node_info.slots.into(),
             accessible_topology: Some(Topology { segments: node_info.topology.into_iter().collect() }),
         }))
     }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::{
+    btrfs,
     error::{Error, Result},
     released::ReleasedEpochs,
     staged_volume::StagedVolume,
@@ -95,7 +96,13 @@ impl StagedVolumes {
 /// Reads one volume's file. Only a power cut can leave a file cut short, and that ends every mount too.
 fn read_entry(file: &Path) -> Result<Option<Entry>> {
     match fs::read(file) {
-        Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
+        Ok(bytes) => {
+            let entry: Option<Entry> = serde_json::from_slice(&bytes).ok();
+            if let Some(entry) = &entry {
+                btrfs::note_staged(&entry.staged_volume.device);
+            }
+            Ok(entry)
+        }
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Error::io("read", file)(error)),
     }

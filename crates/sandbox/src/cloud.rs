@@ -99,8 +99,9 @@ impl Cloud {
         let cloud = Emulator::start(azure::Options { profile, ..Default::default() }).await?;
         let files = cloud.write_config(dir)?;
         let vms = [
-            VmSpec::uniform("pool", 0).computer_name(NODES[0]),
-            VmSpec::uniform("pool", 1).computer_name(NODES[1]),
+            // In a uniform scale set Azure would choose the names, and the upstream driver relies on their form.
+            VmSpec::flexible("pool", NODES[0]),
+            VmSpec::flexible("pool", NODES[1]),
             VmSpec::standalone(NODES[2]),
         ]
         .map(|spec| cloud.add_vm(spec));
@@ -136,7 +137,7 @@ impl Cloud {
         }
     }
 
-    /// The nodes' names. On Azure they are two instances of a uniform scale set and a standalone VM.
+    /// The nodes' names. On Azure they are two members of a flexible scale set and a standalone VM.
     pub fn nodes(&self) -> [&'static str; 3] {
         NODES
     }

@@ -100,6 +100,7 @@ impl World {
                 .then(|| ElectionSettings { namespace: "kube-system".into(), lease_duration: LEASE_DURATION }),
             webhook: None,
             csi_endpoint: None,
+            csi_lists: Default::default(),
             cloud_timeout: CLOUD_TIMEOUT,
             audit_interval: AUDIT_INTERVAL,
             allow_inline_volumes: false,

@@ -9,6 +9,7 @@ mod ids;
 mod names;
 pub mod quantity;
 mod snapshot;
+pub mod tuning;
 mod vm;
 mod volume;
 

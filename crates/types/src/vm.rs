@@ -41,6 +41,8 @@ pub struct Vm {
     /// The cloud has deleted its record of the VM, and nothing shows that the VM's host has stopped it. The VM is then
     /// [`ProvisioningState::Deleting`], and may still write to the disks that it had.
     pub deletion_unconfirmed: bool,
+    /// Whatever else the back end needs to attach a disk to this VM. Nothing else reads it.
+    pub backend_properties: Attributes,
 }
 
 impl Vm {

@@ -12,8 +12,17 @@ use crate::AccessMode;
 /// Keys with their values, as in annotations, parameters and publish contexts.
 pub type Attributes = BTreeMap<String, String>;
 
+/// The filesystems that the node plugin makes and mounts.
+pub const FILESYSTEMS: [&str; 5] = ["ext4", "ext3", "ext2", "xfs", "btrfs"];
+
 /// One place where a node can be, such as a zone, by topology key.
 pub type Topology = BTreeMap<String, String>;
+
+/// `text` as a label's value, in the way of OpenStack's cloud provider, which writes the same zone on the Node.
+pub fn label_value(text: &str) -> String {
+    let parts = text.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).filter(|part| !part.is_empty());
+    parts.collect::<Vec<_>>().join("-").trim_matches(['-', '_', '.']).chars().take(63).collect()
+}
 
 /// All that decides a new disk. It is stored before the cloud is called, so every attempt makes the same disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -113,3 +113,12 @@ It names no other field, so it also covers those that a later Kubernetes adds.
 {{- $pair := printf "[dyn(%s), dyn(%s)]" (index . 0) (index . 1) -}}
 {{ $pair }}.all(side, side.all(key, key in [{{ last . }}] || {{ $pair }}.all(other, key in other && other[key] == side[key])))
 {{- end }}
+
+{{/* Where azure.json is. `helm upgrade --reuse-values` leaves out values that the earlier chart did not have. */}}
+{{- define "diskmoor.azureSecret" -}}
+{{ (.Values.azure).secret | default "azure-cloud-provider" }}
+{{- end }}
+
+{{- define "diskmoor.azureSecretNamespace" -}}
+{{ (.Values.azure).secretNamespace | default "kube-system" }}
+{{- end }}

@@ -78,8 +78,9 @@ kind: ClusterRoleBinding
 metadata:
   {{- include "diskmoor.metadata" $part | nindent 2 }}
 {{ include "diskmoor.grant" (list . "controller" "ClusterRole") }}
-{{- /* One Role for each namespace. By default the first two are the same. */}}
-{{- range $namespace := list .Values.controller.leaseNamespace "kube-system" "kube-node-lease" | uniq }}
+{{- /* One Role for each namespace. By default the first three are the same. */}}
+{{- $ofSecret := eq .Values.cloud "azure" | ternary (include "diskmoor.azureSecretNamespace" .) "kube-system" }}
+{{- range $namespace := list .Values.controller.leaseNamespace "kube-system" $ofSecret "kube-node-lease" | uniq }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -120,10 +121,10 @@ rules:
     resources: [leases]
     verbs: [get, list, watch]
   {{- end }}
-  {{- if and (eq $namespace "kube-system") (eq $.Values.cloud "azure") }}
+  {{- if and (eq $namespace $ofSecret) (eq $.Values.cloud "azure") }}
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [azure-cloud-provider]
+    resourceNames: [{{ include "diskmoor.azureSecret" $ | quote }}]
     verbs: [get]
   {{- end }}
 ---

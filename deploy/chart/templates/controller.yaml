@@ -20,6 +20,10 @@ spec:
       {{- include "diskmoor.podMetadata" $part | nindent 6 }}
     spec:
       {{- include "diskmoor.pod" $part | nindent 6 }}
+      {{- if $values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -49,6 +53,9 @@ spec:
             {{- if $cinder }}
             - --cloud=cinder
             - --cloud-config=/etc/config/{{ .Values.cinder.key }}
+            {{- else }}
+            - --cloud-config-secret-name={{ include "diskmoor.azureSecret" . }}
+            - --cloud-config-secret-namespace={{ include "diskmoor.azureSecretNamespace" . }}
             {{- end }}
             {{- if .Values.steering }}
             - --webhook-endpoint=:9443

@@ -4,10 +4,11 @@ metadata:
   name: {{ quote (include "diskmoor.driver" .) }}
   labels:
     {{- include "diskmoor.labels" . | nindent 4 }}
+{{- /* A CSIDriver that exists keeps its settings, such as seLinuxMount. */}}
+{{- $existing := (lookup "storage.k8s.io/v1" "CSIDriver" "" (include "diskmoor.driver" .)).spec | default dict }}
 spec:
   attachRequired: true
-  podInfoOnMount: false
-  fsGroupPolicy: File
+  {{- merge (omit $existing "attachRequired") (dict "podInfoOnMount" false "fsGroupPolicy" "File") | toYaml | nindent 2 }}
 {{- range $name, $class := .Values.storageClasses }}
 {{- if and (kindIs "map" $class) (eq ($class.cloud | default $.Values.cloud) $.Values.cloud) }}
 ---

@@ -64,3 +64,20 @@ metadata:
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]
+{{- if .Values.node.readLabels }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "diskmoor.metadata" $part | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "diskmoor.metadata" $part | nindent 2 }}
+{{ include "diskmoor.grant" (list . "node" "ClusterRole") }}
+{{- end }}

@@ -152,8 +152,15 @@ async fn a_fenced_disk_that_is_still_attached_after_a_power_off_is_not_checked_r
 
 #[tokio::test]
 async fn the_users_of_a_fenced_disk_are_killed_and_those_of_a_disk_that_only_fails_are_not() {
+    for filesystem in ["ext4", "btrfs"] {
+        kills_only_the_users_of_the_fenced_disk(filesystem).await;
+    }
+}
+
+async fn kills_only_the_users_of_the_fenced_disk(filesystem: &str) {
     let rig = PluginRig::start().await;
-    let (fenced, failing) = (rig.volume(0, None).await, rig.volume(1, None).await);
+    let fenced = rig.volume_of(0, None, 320 << 20).await.mounted_as(filesystem, &[]);
+    let failing = rig.volume(1, None).await;
     let mut users = Vec::new();
     for volume in [&fenced, &failing] {
         volume.stage().await.unwrap();

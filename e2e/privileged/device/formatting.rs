@@ -169,3 +169,14 @@ async fn a_filesystem_that_e2fsck_cannot_check_is_mounted_only_if_its_superblock
     clean.stage().await.unwrap();
     assert_untouched(&damaged, "take a snapshot").await;
 }
+
+#[tokio::test]
+async fn with_directmount_a_filesystem_is_neither_checked_nor_made() {
+    let rig = PluginRig::start().await;
+    let direct = async |lun| rig.volume(lun, None).await.mounted_as("ext4", &["directmount"]);
+    let (filled, blank) = (direct(0).await, direct(1).await);
+    filled.disk.fill("kept");
+    rig.replace_tool("e2fsck", "exit 4");
+    filled.stage().await.unwrap();
+    assert_untouched(&blank, "directmount").await;
+}

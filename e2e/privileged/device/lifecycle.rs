@@ -17,7 +17,7 @@ const XFS_SIZE: u64 = 320 * MIB;
 #[tokio::test]
 async fn every_call_can_be_repeated_across_restarts_and_the_data_stays() {
     let rig = PluginRig::start().await;
-    for (lun, kind) in [(0, "ext4"), (1, "xfs")] {
+    for (lun, kind) in [(0, "ext4"), (1, "xfs"), (2, "btrfs"), (3, "ext3"), (4, "ext2")] {
         let volume = rig.volume_of(lun, None, XFS_SIZE).await.mounted_as(kind, &["noexec", "noatime"]);
         for _ in 0..2 {
             volume.stage().await.unwrap();
@@ -258,4 +258,29 @@ async fn the_partition_attribute_mounts_that_partition() {
     volume.stage().await.unwrap();
     let source = run("findmnt -no SOURCE", &[&volume.publish("pod").await.unwrap()]);
     assert_eq!(source, format!("{}p1", volume.disk.device.display()));
+}
+
+#[tokio::test]
+async fn btrfs_is_not_let_go_while_it_is_mounted_elsewhere_and_is_grown_with_its_own_tool() {
+    let rig = PluginRig::start().await;
+    let volume = rig.volume_of(0, None, XFS_SIZE).await.mounted_as("btrfs", &[]);
+    volume.stage().await.unwrap();
+    volume.publish("pod").await.unwrap();
+    assert_refused(volume.unstage().await, Code::FailedPrecondition, "is still mounted at");
+    rig.replace_tool("btrfs", "echo cannot \"$@\"; exit 1");
+    assert_refused(volume.expand("pod", 0).await, Code::Internal, "cannot filesystem resize max");
+    volume.unpublish("pod").await.unwrap();
+    volume.unstage().await.unwrap();
+}
+
+#[tokio::test]
+async fn device_settings_are_written_and_one_that_the_device_lacks_is_named() {
+    let rig = PluginRig::start().await;
+    let mut volume = rig.volume(0, None).await;
+    let attributes = [("perfProfile", "advanced"), ("device-setting/queue/read_ahead_kb", "8")];
+    volume.attributes.extend(attributes.map(|(key, value)| (key.into(), value.into())));
+    assert_refused(volume.stage().await, Code::Internal, "device-setting/queue/read_ahead_kb");
+    let file = rig.put(&format!("sys/dev/block/{}/queue/read_ahead_kb", volume.disk.number()), "128");
+    volume.stage().await.unwrap();
+    assert_eq!(fs::read_to_string(file).unwrap(), "8\n");
 }

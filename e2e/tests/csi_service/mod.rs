@@ -3,6 +3,7 @@
 mod attacher;
 mod changes;
 mod cinder;
+mod lists;
 mod publishing;
 mod serving;
 mod volumes;

@@ -27,6 +27,7 @@ enum Concerns {
     TheMoment,
 }
 
+/// An error's trigger, its meaning and its remedy. In a remedy, `{disk}` stands for the disk that the error is about.
 struct Row(Trigger, ErrorKind, Code, Concerns, &'static str);
 
 impl Row {
@@ -45,7 +46,7 @@ const ACCESS: &[Row] = &[
     Row(Status(&[401]), Retryable, Unauthenticated, TheMoment,
         "Azure rejects even a new access token; check that tenantId is the subscription's tenant, and this host's clock"),
     Row(Codes(&["LinkedAuthorizationFailed"]), Final, PermissionDenied, ADisk,
-        "grant the identity that action on the disk or its encryption set"),
+        "grant the identity that action on the linked scope that Azure names"),
     Row(Codes(&["AuthorizationFailed"]), Final, PermissionDenied, TheCall,
         "grant the identity that action on that scope"),
     Row(Codes(&["RequestDisallowedByPolicy", "ScopeLocked", "DenyAssignmentAuthorizationFailed"]), Final, PermissionDenied, TheCall,
@@ -63,11 +64,11 @@ const UPDATES: &[Row] = &[
     Row(Codes(&["DataDisksForceDetached"]), Uncertain, Aborted, TheCall,
         "if the VM stays failed, reapply it (redeploy a uniform scale set instance)"),
     Row(Codes(&["AttachDiskWhileBeingDetached"]), Retryable, Aborted, ADisk,
-        "that detach has to end first; if it hangs, force it"),
+        "the detach of {disk} has to end first; if it hangs, run `az vm disk detach --force-detach` for that disk"),
     Row(Codes(&["DetachUnattachedDisk"]), Retryable, Aborted, ADisk,
         "the VM will be read again"),
     Row(Says(&["already attached to vm", "already owned by vm"]), Held, FailedPrecondition, ADisk,
-        "the other VM has to release the disk first"),
+        "the other VM has to release {disk} first"),
     Row(Says(&["used by another operation"]), Retryable, Aborted, ADisk,
         "this passes when that operation ends"),
     Row(Says(&["another operation is in progress"]), Retryable, Aborted, TheMoment,
@@ -77,27 +78,27 @@ const UPDATES: &[Row] = &[
     Row(Says(&["marked for deletion", "not an active virtual machine scale set vm"]), VmGone, NotFound, TheCall,
         "its disks come free when Azure has removed it"),
     Row(Says(&["not in the same zone"]), Final, FailedPrecondition, ADisk,
-        "use a node in the disk's zone, or a ZRS disk"),
+        "use a node in the zone of {disk}, or a ZRS disk"),
     Row(Says(&["ultrassdenabled"]), Final, FailedPrecondition, ADisk,
         "use a node that has Ultra disks enabled"),
-    Row(Says(&["only disk cachingtype 'none'"]), Final, InvalidArgument, ADisk,
-        "set the volume's cachingMode to None"),
+    Row(Says(&["only disk cachingtype 'none'", "not supported with caching type"]), Final, InvalidArgument, ADisk,
+        "set the cachingMode of {disk} to None"),
     Row(Says(&["write accelerator", "writeaccelerator"]), Final, InvalidArgument, ADisk,
         "turn writeAcceleratorEnabled off, or use an M-series node and caching None or ReadOnly"),
     Row(Says(&["network spine"]), Final, FailedPrecondition, ADisk,
-        "use another node, or put all holders of the disk in one proximity placement group"),
+        "use another node, or put all holders of {disk} in one proximity placement group"),
     Row(Says(&["maxshares", "max shares"]), Final, ResourceExhausted, ADisk,
-        "detach the disk from another VM, or raise its maxShares while it is detached everywhere"),
+        "detach {disk} from another VM, or raise its maxShares while it is detached everywhere"),
     Row(Says(&["same lun", "at lun"]), Retryable, Aborted, ADisk,
         "another LUN will be chosen"),
     Row(Says(&["cannot resize"]), Final, FailedPrecondition, ADisk,
-        "detach the disk from every VM first"),
+        "detach {disk} from every VM first"),
     Row(Codes(&["InvalidResizeForLargeDisks"]), Final, FailedPrecondition, ADisk,
-        "detach the disk to grow it past 4 TiB"),
+        "detach {disk} to grow it past 4 TiB"),
     Row(Codes(&["InvalidResizeWithName"]), Final, InvalidArgument, ADisk,
         "a disk cannot shrink; ask for at least its present size"),
     Row(Says(&["is attached to vm"]), Retryable, FailedPrecondition, ADisk,
-        "the disk has to be detached first"),
+        "{disk} has to be detached first"),
     Row(Codes(ABSENT), Final, NotFound, ADisk,
         "check the volume's handle, and that every disk which the VM lists still exists"),
     Row(Codes(&["PreconditionFailed"]), Retryable, Aborted, TheMoment,
@@ -138,9 +139,11 @@ const DISK_CHANGES: &[Row] = &[
         "raise that quota, or delete unused disks"),
     Row(Says(&["quota"]), Final, OutOfRange, TheCall,
         "raise that quota, or delete unused disks"),
-    Row(Codes(&["InvalidResizeForLargeDisks", "LiveResizeSharedDiskNotAllowed", "ChangeDiskSizeWhileAttachedNotAllowed", "ChangeDiskSizeWhileAttachedForSkuNotAllowed"]),
+    Row(Codes(&["InvalidResizeForLargeDisks", "LiveResizeSharedDiskNotAllowed", "ChangeDiskSizeWhileAttachedNotAllowed", "ChangeDiskSizeWhileAttachedForSkuNotAllowed", "LiveDiskPropertyChangeOfVMOfSizeNotSupported"]),
         Final, FailedPrecondition, TheCall, "it has to be detached from every VM first"),
-    Row(Says(&["cannot resize", "is attached", "while attached"]), Final, FailedPrecondition, TheCall,
+    Row(Says(&["only disk cachingtype 'none'"]), Final, FailedPrecondition, TheCall,
+        "it has to be detached from every VM first, and is then attached without a host cache"),
+    Row(Says(&["cannot resize", "is attached", "while attached", "change in disk property of vm of size"]), Final, FailedPrecondition, TheCall,
         "it has to be detached from every VM first"),
     Row(Codes(ABSENT), Final, NotFound, TheCall,
         "check the volume's handle"),
@@ -235,8 +238,19 @@ fn look_up(table: &Table, fault: &Fault, purpose: &str, disks: &[DiskId]) -> Clo
         _ => FailedDisk::Unnamed,
     };
 
+    let remedy = remedy.replace("{disk}", &disk_at_fault(&failed_disk, texts(), disks));
     let said = fault.parts.iter().filter(|_| subject != TheMoment).take(3).map(|part| part.message.as_str());
     let said = prose::steady(&said.collect::<Vec<_>>().join(" "));
     let cause = if said.is_empty() { label } else { format!("{label}: {said}") };
     CloudError::new(kind, code, format!("cannot {purpose} ({cause}): {remedy}")).with_failed_disk(failed_disk)
+}
+
+/// The words for the disk that a remedy means. Azure can name one that the write does not, or name none.
+fn disk_at_fault<'a>(failed: &FailedDisk, mut texts: impl Iterator<Item = &'a str>, disks: &[DiskId]) -> String {
+    let names = match (failed, texts.find_map(prose::disk_name)) {
+        (FailedDisk::Named(disk), _) => vec![disk.name()],
+        (_, Some(name)) => vec![name],
+        (_, None) => disks.iter().map(DiskId::name).collect(),
+    };
+    if names.is_empty() { "the disk".into() } else { format!("disk {}", names.join(" or ")) }
 }

@@ -74,7 +74,7 @@ pub(crate) struct Fault {
     /// The HTTP status, which an error inside a poll's reply does not have.
     pub(crate) status: Option<u16>,
     retry_after: Option<Duration>,
-    /// The error itself, then its details.
+    /// The error itself, then its details and its inner errors.
     pub(super) parts: Vec<Part>,
 }
 
@@ -133,11 +133,18 @@ impl Fault {
 }
 
 fn collect(error: &Value, parts: &mut Vec<Part>) {
-    let Some(code) = error["code"].as_str() else { return };
-    let text = |key: &str| error[key].as_str().unwrap_or_default().to_owned();
-    let code = code.chars().filter(char::is_ascii_alphanumeric).take(80).collect();
-    parts.push(Part { code, message: text("message"), target: text("target") });
-    for detail in error["details"].as_array().into_iter().flatten() {
-        collect(detail, parts);
+    let text = |keys: &[&str]| keys.iter().find_map(|key| error[key].as_str()).unwrap_or_default().to_owned();
+    // Compute's own code for a refusal is often only in the inner error, under a general one.
+    let code: String =
+        text(&["code", "internalErrorCode"]).chars().filter(char::is_ascii_alphanumeric).take(80).collect();
+    if code.is_empty() && parts.is_empty() {
+        return;
+    }
+    if !code.is_empty() {
+        parts.push(Part { code, message: text(&["message"]), target: text(&["target"]) });
+    }
+    let inner = [&error["innererror"], &error["innerError"]].into_iter().filter(|inner| inner.is_object());
+    for part in error["details"].as_array().into_iter().flatten().chain(inner) {
+        collect(part, parts);
     }
 }

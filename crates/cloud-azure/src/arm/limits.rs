@@ -38,6 +38,8 @@ pub(crate) enum Policy {
     /// A deletion of a disk or a snapshot.
     DeleteDisk,
     ListSkus,
+    /// A list of permissions or of deny assignments.
+    ListAccess,
 }
 
 impl Policy {
@@ -66,7 +68,7 @@ impl Policy {
             Self::GetOperation => Some(Limit::new(45, 15, MINUTE).keeping_from_background(0)),
             // The resource is the source. Azure keeps its pace, and this bucket lets a 429 pause one disk alone.
             Self::PutSnapshot => Some(Limit::new(500, 500, MINUTE).keeping_from_background(0)),
-            Self::ListVms | Self::ListScaleSets | Self::ListSkus => None,
+            Self::ListVms | Self::ListScaleSets | Self::ListSkus | Self::ListAccess => None,
             Self::GetDisk | Self::PutDisk | Self::ListDisks | Self::ListSnapshots | Self::DeleteDisk => None,
         }
     }
@@ -79,7 +81,7 @@ impl Policy {
             Self::GetVm => Limit::new(24_000, 8000, MINUTE),
             Self::GetInstance => Limit::new(6000, 2000, MINUTE),
             // The SKU list has no published limit. It gets a bucket so that a 429 has one to pause.
-            Self::ListVms | Self::ListSkus => Limit::new(900, 300, MINUTE),
+            Self::ListVms | Self::ListSkus | Self::ListAccess => Limit::new(900, 300, MINUTE),
             Self::ListScaleSets | Self::ListInstances => Limit::new(1080, 360, MINUTE),
             Self::GetOperation => Limit::new(15_000, 5000, MINUTE),
             // Disk calls are limited in 3 minutes, and to eight times as many in 30.

@@ -21,6 +21,8 @@ use crate::http::Reply;
 
 /// Polls that may fail in a row. With their pauses, that rides out about a minute.
 const MOST_FAILURES: u32 = 12;
+/// The longest pause after a poll that failed.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// The resource that a write went to.
 #[async_trait]
@@ -64,7 +66,8 @@ pub(crate) enum Progress {
 
 impl Operation<'_> {
     pub(crate) async fn follow(&self, accepted: Reply) -> Result<(), CloudError> {
-        self.poll(self.monitor(&accepted), accepted.retry_after().unwrap_or_default()).await
+        let pause = accepted.retry_after().unwrap_or_default().min(Policy::GetOperation.sustainable_interval());
+        self.poll(self.monitor(&accepted), pause).await
     }
 
     /// Follows it by the resource's state alone.
@@ -96,8 +99,7 @@ impl Operation<'_> {
                     if failures >= MOST_FAILURES || !self.arm.authority.is_held() {
                         return Err(error);
                     }
-                    (Duration::from_millis(50 << failures).min(Duration::from_secs(10)))
-                        .max(retry_after.unwrap_or_default())
+                    Duration::from_millis(50 << failures).max(retry_after.unwrap_or_default()).min(LONGEST_PAUSE)
                 }
                 Progress::Unreadable => {
                     monitor = self.watch_instead();
@@ -194,8 +196,9 @@ impl Operation<'_> {
 fn next_pause(elapsed: Duration, retry_after: Option<Duration>, sustainable: Duration) -> Duration {
     match retry_after.filter(|asked| !asked.is_zero()) {
         // Azure asks for 2 s, which in the end empties the operation's bucket and costs up to a minute.
-        Some(asked) if elapsed >= Duration::from_secs(50) => asked.max(sustainable),
-        Some(asked) => asked,
+        Some(_) if elapsed >= Duration::from_secs(50) => sustainable,
+        // Azure may ask for half a minute while an attach has seconds left. Its limit allows this pace for ever.
+        Some(asked) => asked.min(sustainable),
         // Doubles up to half a second, then stays a quarter of the time spent.
         None => elapsed.clamp(Duration::from_millis(50), Duration::from_millis(500)).max(elapsed / 4).min(sustainable),
     }
@@ -206,17 +209,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn polling_never_comes_sooner_than_asked_and_never_empties_the_operations_bucket() {
+    fn polling_follows_retry_after_up_to_the_pace_of_the_operations_bucket_and_never_empties_that() {
         for asked in [None, Some(0), Some(2), Some(4), Some(30)].map(|seconds| seconds.map(Duration::from_secs)) {
             let (mut elapsed, mut polls) = (Duration::ZERO, 0);
             while elapsed < Duration::from_secs(3600) {
                 polls += 1;
                 assert!(polls <= 45 + 15 * (elapsed.as_secs() / 61), "{asked:?}: {polls} polls in {elapsed:?}");
                 let pause = next_pause(elapsed, asked, Policy::GetOperation.sustainable_interval());
-                assert!(
-                    pause >= asked.unwrap_or_default()
-                        && pause <= asked.unwrap_or_default().max(Duration::from_secs(5))
-                );
+                let (least, most) = (asked.unwrap_or_default().min(Duration::from_secs(4)), Duration::from_secs(5));
+                assert!((least..=most).contains(&pause), "{asked:?}: {pause:?}");
                 elapsed += pause;
             }
         }

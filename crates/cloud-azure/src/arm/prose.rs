@@ -24,6 +24,14 @@ pub(super) fn names(text: &str, disk: &DiskId) -> bool {
     })
 }
 
+/// The name of the first disk that `text` gives by its id, or in quotes after the word "disk".
+pub(super) fn disk_name(text: &str) -> Option<&str> {
+    let folded = text.to_ascii_lowercase();
+    let start = ["disks/", "disk '"].iter().filter_map(|lead| Some(folded.find(lead)? + lead.len()));
+    let name = |start: usize| text[start..].split(|c: char| !c.is_alphanumeric() && !"_.-".contains(c)).next();
+    start.filter_map(name).map(|name| name.trim_end_matches('.')).find(|name| !name.is_empty())
+}
+
 /// `text` without request ids, times and signed queries, so that a retry does not rewrite a status.
 pub(super) fn steady(text: &str) -> String {
     let mut words: Vec<&str> = Vec::new();

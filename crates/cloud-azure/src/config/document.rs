@@ -34,31 +34,31 @@ impl<'a> Document<'a> {
             return Err(whole("is empty; it should hold the cloud configuration as JSON or YAML"));
         }
 
-        let trouble = Cell::new(ReadFailure::NoMapping);
+        let failure = Cell::new(ReadFailure::NoMapping);
         let mut json = serde_json::Deserializer::from_str(&text);
-        let as_json = Reader { keys, yaml: false, trouble: &trouble }.deserialize(&mut json);
+        let as_json = Reader { keys, yaml: false, failure: &failure }.deserialize(&mut json);
         let json_error = match as_json.and_then(|values| json.end().map(|()| values)) {
             Ok(values) => return Ok(Self { origin, values }),
             Err(error) => error,
         };
-        let json_trouble = trouble.replace(ReadFailure::NoMapping);
+        let json_failure = failure.replace(ReadFailure::NoMapping);
 
         // Upstream reads everything as YAML, so JSON with a trailing comma or a `#` comment works there too.
         let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::PassThrough };
         let as_yaml = serde_saphyr::with_deserializer_from_str_with_options(&text, options, |yaml| {
-            Reader { keys, yaml: true, trouble: &trouble }.deserialize(yaml)
+            Reader { keys, yaml: true, failure: &failure }.deserialize(yaml)
         });
-        let (trouble, format, place) = match as_yaml {
+        let (failure, format, place) = match as_yaml {
             Ok(values) => return Ok(Self { origin, values }),
             Err(_) if text.trim_start().starts_with('{') => {
-                (json_trouble, "JSON", Some((json_error.line() as u64, json_error.column() as u64)))
+                (json_failure, "JSON", Some((json_error.line() as u64, json_error.column() as u64)))
             }
-            Err(error) => (trouble.get(), "YAML", error.location().map(|at| (at.line(), at.column()))),
+            Err(error) => (failure.get(), "YAML", error.location().map(|at| (at.line(), at.column()))),
         };
         let place = place.map(|(line, column)| format!(" at line {line}, column {column}")).unwrap_or_default();
         let syntax = format!("is not valid {format}{place}");
         let remedy = "check the quotes, commas and indentation there";
-        Err(match trouble {
+        Err(match failure {
             ReadFailure::NoMapping | ReadFailure::Syntax { .. } if text.contains('\u{a0}') => {
                 whole(&format!("{syntax}; it holds non-breaking spaces, so replace them with plain ones"))
             }
@@ -120,7 +120,7 @@ enum ReadFailure {
 struct Reader<'a> {
     keys: &'static [&'static str],
     yaml: bool,
-    trouble: &'a Cell<ReadFailure>,
+    failure: &'a Cell<ReadFailure>,
 }
 
 impl<'de> DeserializeSeed<'de> for Reader<'_> {
@@ -140,18 +140,18 @@ impl<'de> Visitor<'de> for Reader<'_> {
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
         let mut values = Self::Value::new();
-        self.trouble.set(ReadFailure::Syntax { after: None });
+        self.failure.set(ReadFailure::Syntax { after: None });
         while let Some(spelling) = map.next_key::<String>()? {
             // YAML takes a `//` comment or a curly quote for part of the next key, which would then be ignored.
             if self.yaml && (spelling.contains(['"', '“', '”', '‘', '’']) || spelling.starts_with('/')) {
                 return Err(M::Error::custom("not a key"));
             }
             let Some(&key) = self.keys.iter().find(|key| key.eq_ignore_ascii_case(spelling.trim())) else {
-                self.trouble.set(ReadFailure::Syntax { after: None });
+                self.failure.set(ReadFailure::Syntax { after: None });
                 map.next_value::<IgnoredAny>()?;
                 continue;
             };
-            self.trouble.set(ReadFailure::Value(key));
+            self.failure.set(ReadFailure::Value(key));
             // Asking YAML for a string keeps a password such as 007 or 1e5 as it was typed.
             let value = if self.yaml {
                 map.next_value::<Option<String>>()?.unwrap_or_default()
@@ -164,11 +164,11 @@ impl<'de> Visitor<'de> for Reader<'_> {
                 }
             };
             if values.get(key).is_some_and(|earlier| earlier.key != spelling && earlier.value != value) {
-                self.trouble.set(ReadFailure::Twice(key));
+                self.failure.set(ReadFailure::Twice(key));
                 return Err(M::Error::custom("set twice"));
             }
             values.insert(key, KeyedValue { key: spelling, value });
-            self.trouble.set(ReadFailure::Syntax { after: Some(key) });
+            self.failure.set(ReadFailure::Syntax { after: Some(key) });
         }
         Ok(values)
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use diskmoor_types::{Disk, DiskId, ProvisioningState, VmId};
 use serde::Deserialize;
 
-use super::{Named, health, traits};
-use crate::resource::{DiskRef, VmRef};
+use super::{Named, present, property, provisioning_state};
+use crate::resource::{DiskRef, Kind, VmRef};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,6 +27,7 @@ struct DiskProperties {
     provisioning_state: Option<String>,
     #[serde(rename = "diskSizeGB")]
     size_gib: Option<u64>,
+    disk_size_bytes: Option<i64>,
     #[serde(rename = "diskIOPSReadWrite")]
     iops: Option<u64>,
     #[serde(rename = "diskMBpsReadWrite")]
@@ -64,13 +65,18 @@ impl DiskModel {
         DiskRef::parse_as(disk.kind, &self.id).is_ok_and(|named| named.id() == disk.id())
     }
 
+    /// The id as a new volume's or snapshot's handle spells it. A list gives the resource group in upper case.
+    pub(crate) fn handle(&self, kind: Kind) -> Option<String> {
+        Some(DiskRef { name: self.name().into(), ..DiskRef::parse_as(kind, &self.id).ok()? }.path())
+    }
+
     pub(crate) fn name(&self) -> &str {
         self.id.rsplit('/').next().unwrap_or_default()
     }
 
     /// How the last write to the disk stands.
-    pub(crate) fn health(&self) -> ProvisioningState {
-        health(self.properties.provisioning_state.as_deref())
+    pub(crate) fn provisioning_state(&self) -> ProvisioningState {
+        provisioning_state(self.properties.provisioning_state.as_deref())
     }
 
     pub(crate) fn zone(&self) -> Option<&str> {
@@ -79,6 +85,11 @@ impl DiskModel {
 
     pub(crate) fn size_gib(&self) -> Option<u64> {
         self.properties.size_gib
+    }
+
+    /// The size to the byte. An imported disk can be a little larger than [`Self::size_gib`] says.
+    pub(crate) fn size_bytes(&self) -> Option<i64> {
+        self.properties.disk_size_bytes
     }
 
     pub(crate) fn sku(&self) -> Option<&str> {
@@ -106,7 +117,7 @@ impl DiskModel {
 
     /// Whether this snapshot is complete. Instant access makes one usable sooner, but it can then still fail.
     pub(crate) fn is_ready(&self) -> bool {
-        self.health() == ProvisioningState::Succeeded && !self.is_partial()
+        self.provisioning_state() == ProvisioningState::Succeeded && !self.is_partial()
     }
 
     /// Azure ignores the case of a tag's key.
@@ -115,8 +126,12 @@ impl DiskModel {
     }
 
     pub(crate) fn holders(&self) -> Vec<VmId> {
-        let shares = self.properties.share_info.iter().flatten().filter_map(|share| share.vm_uri.as_ref());
-        let named = self.managed_by.iter().chain(self.managed_by_extended.iter().flatten()).chain(shares);
+        let listed = self.managed_by_extended.as_deref().unwrap_or_default();
+        let shares = self.properties.share_info.as_deref().unwrap_or_default();
+        // The form of `vmUri` is not documented, so one that we cannot parse may be a listed holder under another name.
+        let is_own_holder = |uri: &&String| shares.len() > listed.len() || VmRef::parse(uri).is_ok();
+        let shares = shares.iter().filter_map(|share| share.vm_uri.as_ref()).filter(is_own_holder);
+        let named = self.managed_by.iter().chain(listed).chain(shares);
         // A holder that we cannot parse is still a holder.
         let holder = |id: &String| VmRef::parse(id).map_or_else(|_| VmId::new(id), |vm| vm.id());
         let mut holders: Vec<VmId> = named.filter(|id| !id.is_empty()).map(holder).collect();
@@ -147,17 +162,12 @@ impl DiskModel {
                 ("maxshares", number(properties.max_shares.map(u64::from))),
             ]),
             backend_properties: present([
-                (traits::ID, Some(self.id)),
-                (traits::SKU, sku),
-                (traits::SIZE_GIB, number(properties.size_gib)),
-                (traits::ENCRYPTION_SET, encryption_set),
-                (traits::WRITE_ACCELERATOR, accelerator),
+                (property::ID, Some(self.id)),
+                (property::SKU, sku),
+                (property::SIZE_GIB, number(properties.size_gib)),
+                (property::ENCRYPTION_SET, encryption_set),
+                (property::WRITE_ACCELERATOR, accelerator),
             ]),
         }
     }
-}
-
-fn present<const N: usize>(fields: [(&str, Option<String>); N]) -> BTreeMap<String, String> {
-    let keep = |(key, value): (&str, Option<String>)| Some((key.to_owned(), value.filter(|it| !it.is_empty())?));
-    fields.into_iter().filter_map(keep).collect()
 }

@@ -3,11 +3,11 @@
 use diskmoor_types::ProvisioningState;
 use serde_json::Value;
 
-use crate::{models::health, resource::VmRef};
+use crate::{models::provisioning_state, resource::VmRef};
 
 pub(super) struct State {
     pub(super) unique_id: String,
-    pub(super) health: ProvisioningState,
+    pub(super) provisioning_state: ProvisioningState,
     can_hibernate: bool,
     /// The instance view's status codes, in lower case.
     codes: Vec<String>,
@@ -23,7 +23,7 @@ impl State {
         let statuses = properties["instanceView"]["statuses"].as_array().into_iter().flatten();
         Some(Self {
             unique_id: properties["vmId"].as_str().filter(|id| !id.is_empty())?.to_ascii_lowercase(),
-            health: health(properties["provisioningState"].as_str()),
+            provisioning_state: provisioning_state(properties["provisioningState"].as_str()),
             can_hibernate: properties["additionalCapabilities"]["hibernationEnabled"] == true,
             codes: statuses.filter_map(|status| status["code"].as_str()).map(str::to_ascii_lowercase).collect(),
         })
@@ -37,8 +37,9 @@ impl State {
             _ => false,
         };
         // The power state is the last one known, and a start passes through "stopped". A start shows as an update.
-        let mut steps = self.values("provisioningstate/").map(|value| health(value.split('/').next()));
-        down && self.health != ProvisioningState::Updating && steps.all(|step| step != ProvisioningState::Updating)
+        let mut steps = self.values("provisioningstate/").map(|value| provisioning_state(value.split('/').next()));
+        down && self.provisioning_state != ProvisioningState::Updating
+            && steps.all(|step| step != ProvisioningState::Updating)
     }
 
     /// Whether the VM's memory could outlive a stop.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     create::bytes,
     disk_operation::{DiskOperation, Goal, uncertain},
-    parameters::{CHANGES, Parameters},
+    parameters::{OVERRIDES, Parameters},
     spec::{GIB, PREMIUM_V2, ULTRA, is_tunable, largest_gib, skus},
 };
 use crate::{
@@ -44,7 +44,7 @@ impl DiskOperation<'_> {
 
     pub(super) async fn modify(&self, parameters: &Attributes) -> Result<(), CloudError> {
         const PERFORMANCE: [&str; 2] = ["diskIOPSReadWrite", "diskMBpsReadWrite"];
-        let parameters = Parameters::read(CHANGES, parameters)?;
+        let parameters = Parameters::read(OVERRIDES, parameters)?;
         let wanted_sku = parameters.choice("skuName", skus(self.provisioner.home.dialect))?;
         let wanted = [parameters.number(PERFORMANCE[0])?, parameters.number(PERFORMANCE[1])?];
         let modified = self.patch(|found| {
@@ -79,7 +79,8 @@ impl DiskOperation<'_> {
         let snapshots =
             self.provisioner.inventory.snapshots(&self.disk.group, self.priority).await.map_err(as_denial)?;
         let mut own = snapshots.iter().filter(|it| it.source().map(DiskId::new) == Some(self.disk.id()));
-        let Some(pending) = own.find(|it| it.is_partial() && it.health() != ProvisioningState::Failed) else {
+        let Some(pending) = own.find(|it| it.is_partial() && it.provisioning_state() != ProvisioningState::Failed)
+        else {
             return Ok(());
         };
         let why =
@@ -95,7 +96,7 @@ impl DiskOperation<'_> {
             let found = read.map_err(|error| if sent { uncertain(error) } else { error })?;
             let found = found.ok_or_else(|| self.lacks(&self.disk))?;
             let Patch { body, shown } = draft(&found)?;
-            if shown && found.health() == ProvisioningState::Succeeded {
+            if shown && found.provisioning_state() == ProvisioningState::Succeeded {
                 return Ok(found);
             }
             if sent {

@@ -1,11 +1,11 @@
 //! Creating a disk, empty or as a copy.
 
-use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, ProvisioningState, VolumeRequest, VolumeSpec};
+use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, ProvisioningState, Topology, VolumeRequest, VolumeSpec};
 use reqwest::Method;
 
 use super::{
     disk_operation::{DiskOperation, never_final, uncertain},
-    naming::PV_TAG,
+    naming::{self, Mark},
     placement,
     spec::{DiskSpec, GIB, spec},
 };
@@ -13,15 +13,17 @@ use crate::{arm::limits::Policy, models::DiskModel, resource::Kind};
 
 impl DiskOperation<'_> {
     pub(super) async fn create(&self, request: &VolumeRequest) -> Result<VolumeSpec, CloudError> {
-        let (plain, mut admission) = (spec(request, &self.provisioner.home)?, None);
+        let (handle, mut admission) = (spec(request, &self.provisioner.home)?.volume_spec.handle, None);
         // The id has lost the case of the name.
-        let spelled = Some(plain.volume_spec.handle.clone()).filter(|handle| DiskId::new(handle) == self.disk.id());
+        let spelled = Some(handle).filter(|handle| DiskId::new(handle) == self.disk.id());
         let path = spelled.unwrap_or_else(|| self.disk.path());
         loop {
             let found = self.read().await?;
+            let request = &self.begun_request(request, found.as_ref());
+            let plain = spec(request, &self.provisioner.home)?;
             if let Some(found) = &found {
                 self.check_owner(found, request)?;
-                match found.health() {
+                match found.provisioning_state() {
                     ProvisioningState::Succeeded => return self.adopt(found, request, &plain).map_err(never_final),
                     ProvisioningState::Failed => {}
                     ProvisioningState::Updating | ProvisioningState::Deleting => {
@@ -42,19 +44,29 @@ impl DiskOperation<'_> {
             // Another client can have written the same name between our read and our write.
             let found = self.read().await.map_err(uncertain)?.ok_or_else(|| self.undone())?;
             self.check_owner(&found, request)?;
-            if found.health() != ProvisioningState::Succeeded {
+            if found.provisioning_state() != ProvisioningState::Succeeded {
                 self.watch().await.map_err(uncertain)?;
             }
             return Ok(VolumeSpec { copying: found.is_partial(), ..volume_spec });
         }
     }
 
+    /// The request, narrowed to the zone of a disk that was begun for it, if the request allows that zone.
+    fn begun_request(&self, request: &VolumeRequest, found: Option<&DiskModel>) -> VolumeRequest {
+        let Some(found) = found else { return request.clone() };
+        let only =
+            |topology: &Topology| VolumeRequest { topology_requirement: vec![topology.clone()], ..request.clone() };
+        let is_there =
+            |it: &VolumeRequest| spec(it, &self.provisioner.home).is_ok_and(|spec| spec.zone() == found.zone());
+        request.topology_requirement.iter().map(only).find(is_there).unwrap_or_else(|| request.clone())
+    }
+
     /// Lack of capacity sends the pod elsewhere. That is final only once no failed disk is left in this zone.
-    pub(super) async fn give_up_place(&self, request: &VolumeRequest, error: CloudError) -> CloudError {
+    pub(super) async fn leave_zone(&self, request: &VolumeRequest, error: CloudError) -> CloudError {
         let cleared = match self.read().await {
             Ok(None) => true,
-            Ok(Some(found)) if found.health() == ProvisioningState::Failed => {
-                self.delete(Some((PV_TAG, &request.pv))).await.is_ok()
+            Ok(Some(found)) if found.provisioning_state() == ProvisioningState::Failed => {
+                self.delete(Some(Mark::MadeFor(&request.pv))).await.is_ok()
             }
             Ok(Some(_)) | Err(_) => false,
         };
@@ -68,7 +80,14 @@ impl DiskOperation<'_> {
             let why = format!("{source} is not ready; it will be tried again");
             return Err(self.refusal(ErrorKind::Retryable, Code::Unavailable, &why));
         }
-        self.fit(request, plain, &found)
+        let mut fitted = self.fit(request, plain, &found)?;
+        // An imported source can have a few bytes beyond its GiB. Without a size, Azure takes the source's.
+        if found.size_bytes() > Some(fitted.volume_spec.bytes)
+            && let Some(properties) = fitted.body["properties"].as_object_mut()
+        {
+            properties.remove("diskSizeGB");
+        }
+        Ok(fitted)
     }
 
     /// A copy is no smaller than its source, and a clone is in its source's zone. `model` is the source or the copy.
@@ -85,7 +104,7 @@ impl DiskOperation<'_> {
     }
 
     fn check_owner(&self, found: &DiskModel, request: &VolumeRequest) -> Result<(), CloudError> {
-        let whose = match found.tag(PV_TAG) {
+        let whose = match naming::made_for(found) {
             Some(pv) if pv == request.pv => return Ok(()),
             Some(pv) => format!("was made for volume {pv}"),
             None => "was not made for this volume".to_owned(),

@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::Provisioner;
+use super::{Provisioner, naming::Mark};
 use crate::{
     arm::{
         Admission, Call, FRESH,
@@ -58,7 +58,12 @@ impl DiskOperation<'_> {
     ) -> Result<Option<DiskModel>, CloudError> {
         loop {
             match self.read().await? {
-                Some(found) if matches!(found.health(), ProvisioningState::Updating | ProvisioningState::Deleting) => {
+                Some(found)
+                    if matches!(
+                        found.provisioning_state(),
+                        ProvisioningState::Updating | ProvisioningState::Deleting
+                    ) =>
+                {
                     *admission = None
                 }
                 found => return Ok(found),
@@ -77,18 +82,18 @@ impl DiskOperation<'_> {
         self.operation().watch().await
     }
 
-    /// Deletes the disk. With a `mark`, it does so only if the disk bears that tag with that value.
-    pub(super) async fn delete(&self, mark: Option<(&str, &str)>) -> Result<(), CloudError> {
+    /// Deletes the disk. With a `mark`, it does so only if the disk bears that mark.
+    pub(super) async fn delete(&self, mark: Option<Mark<'_>>) -> Result<(), CloudError> {
         let (disk_operation, mut admission) = (self.towards(Goal::Gone), None);
         let call = disk_operation.call(Method::DELETE, &disk_operation.disk.path(), Policy::DeleteDisk, None);
         loop {
             let Some(found) = disk_operation.read().await? else { return Ok(()) };
-            if mark.is_some_and(|(key, value)| found.tag(key) != Some(value)) {
+            if mark.is_some_and(|mark| !mark.is_on(&found)) {
                 tracing::info!("{} was not made for this volume, and is left alone", disk_operation.disk);
                 return Ok(());
             }
             disk_operation.check_unheld(&found.holders())?;
-            if matches!(found.health(), ProvisioningState::Updating | ProvisioningState::Deleting) {
+            if matches!(found.provisioning_state(), ProvisioningState::Updating | ProvisioningState::Deleting) {
                 admission = None;
                 disk_operation.wait().await?;
             } else if disk_operation.write(&call, &mut admission).await? {
@@ -188,7 +193,7 @@ impl Written for DiskOperation<'_> {
     }
 
     async fn look(&self) -> Result<Progress, CloudError> {
-        Ok(match (self.goal, self.read().await?.map(|found| found.health())) {
+        Ok(match (self.goal, self.read().await?.map(|found| found.provisioning_state())) {
             (_, Some(ProvisioningState::Updating | ProvisioningState::Deleting)) => {
                 Progress::Running { retry_after: None }
             }

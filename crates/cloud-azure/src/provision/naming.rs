@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use diskmoor_types::{CloudError, SnapshotRequest, VolumeRequest};
 
-use super::parameters::{Parameter, Parameters, invalid};
+use super::parameters::{Parameter, Parameters};
+use crate::{models::DiskModel, resource::is_name};
 
 /// The tag by which a disk is known to be a request's own. The upstream driver writes it too.
 pub(super) const PV_TAG: &str = "kubernetes.io-created-for-pv-name";
@@ -12,8 +13,9 @@ pub(super) const PV_TAG: &str = "kubernetes.io-created-for-pv-name";
 pub(super) const SOURCE_TAG: &str = "source_volume_id";
 pub(super) const CREATOR: (&str, &str) = ("k8s-azure-created-by", "kubernetes-azure-dd");
 
-pub(super) const NAME_RULE: &str = "a disk's name has 1 to 80 letters, digits and _.-, begins with a letter or digit, and does \
-                         not end in . or -";
+/// The tag that takes the place of [`PV_TAG`] where a class gives that one a value of its own.
+const OWN_PV_TAG: &str = "diskmoor.io-created-for-pv-name";
+const LONGEST_NAME: usize = 80;
 const MOST_TAGS: usize = 50;
 const LONGEST_VALUE: usize = 256;
 
@@ -30,27 +32,63 @@ fn variables(request: &VolumeRequest) -> [(&'static str, &str); 3] {
     ]
 }
 
-/// Whether `name` may be that of a disk or a snapshot.
-pub(super) fn is_valid(name: &str) -> bool {
-    name.len() <= 80
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && !name.ends_with(['.', '-'])
+/// What shows that a disk or a snapshot may be deleted.
+#[derive(Clone, Copy)]
+pub(super) enum Mark<'a> {
+    /// It was made for the PersistentVolume of this name.
+    MadeFor(&'a str),
+    /// The upstream driver or diskmoor has made it.
+    Driver,
 }
 
-pub(super) fn name(request: &VolumeRequest, parameters: &Parameters) -> Result<String, CloudError> {
-    let stated = parameters.get("diskName");
-    let name =
-        stated.map_or_else(|| Ok(request.pv.clone()), |stated| expand(stated.value, &variables(request), stated))?;
-    match stated {
-        _ if is_valid(&name) => Ok(name),
-        Some(stated) => Err(stated.refuse(format_args!("that gives {name:?}, but {NAME_RULE}"))),
-        None => Err(invalid(format!("the volume's name {name:?} cannot be a disk's: {NAME_RULE}"))),
+impl Mark<'_> {
+    pub(super) fn is_on(self, found: &DiskModel) -> bool {
+        match self {
+            Self::MadeFor(pv) => made_for(found) == Some(pv),
+            Self::Driver => found.tag(CREATOR.0) == Some(CREATOR.1),
+        }
     }
 }
 
+/// The name of the PersistentVolume that the disk was made for.
+pub(super) fn made_for(found: &DiskModel) -> Option<&str> {
+    found.tag(OWN_PV_TAG).or_else(|| found.tag(PV_TAG))
+}
+
+/// The name of a new disk. Where the class's template gives none that Azure takes, it is the PersistentVolume's.
+pub(super) fn name(request: &VolumeRequest, parameters: &Parameters) -> String {
+    let stated = parameters.get("diskName").map(|stated| expand(stated.value, &variables(request)));
+    stated.and_then(|name| shortened(&name)).unwrap_or_else(|| valid_name(&request.pv))
+}
+
+/// A name that Azure takes for a disk or a snapshot. It is always the same for one `name`, and differs between two.
+pub(super) fn valid_name(name: &str) -> String {
+    shortened(name).unwrap_or_else(|| format!("pvc-disk-dynamic-{}", digest(name)))
+}
+
+/// `name`, with a digest in place of its end if it is too long. Gives `None` if Azure refuses its characters.
+fn shortened(name: &str) -> Option<String> {
+    let name = match name.len() {
+        0..=LONGEST_NAME => name.to_owned(),
+        _ => {
+            let digest = digest(name);
+            format!("{}-{digest}", &name[..name.floor_char_boundary(LONGEST_NAME - 1 - digest.len())])
+        }
+    };
+    let is_valid = is_name(&name)
+        && !name.contains(['(', ')'])
+        && name.starts_with(char::is_alphanumeric)
+        && !name.ends_with(['.', '-']);
+    is_valid.then_some(name)
+}
+
+fn digest(name: &str) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, name.as_bytes());
+    digest.as_ref()[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 pub(super) fn tags(request: &VolumeRequest, parameters: &Parameters) -> Result<Tags, CloudError> {
-    let accelerated = parameters.flag("writeAcceleratorEnabled")?;
+    let accelerated = parameters.is_true("writeAcceleratorEnabled");
     let ours = [
         CREATOR,
         ("kubernetes.io-created-for-pvc-name", &request.claim_name),
@@ -58,7 +96,11 @@ pub(super) fn tags(request: &VolumeRequest, parameters: &Parameters) -> Result<T
         (PV_TAG, &request.pv),
     ];
     let ours = ours.into_iter().chain(accelerated.then_some(("writeacceleratorenabled", "true")));
-    with_users_tags(ours, parameters, &variables(request), &[PV_TAG])
+    let mut tags = merged(ours, parameters, &variables(request), &[OWN_PV_TAG])?;
+    if find(&tags, PV_TAG) != Some(&request.pv) {
+        tags.insert(OWN_PV_TAG.into(), request.pv.clone());
+    }
+    within_limit(tags, parameters)
 }
 
 pub(super) fn snapshot_tags(request: &SnapshotRequest, parameters: &Parameters) -> Result<Tags, CloudError> {
@@ -69,28 +111,23 @@ pub(super) fn snapshot_tags(request: &SnapshotRequest, parameters: &Parameters) 
         (SOURCE_TAG, &request.source),
     ];
     let ours = ours.into_iter().filter(|(_, value)| (1..=LONGEST_VALUE).contains(&value.chars().count()));
-    with_users_tags(ours, parameters, &[], &[CREATOR.0, SOURCE_TAG])
+    within_limit(merged(ours, parameters, &[], &[CREATOR.0, SOURCE_TAG])?, parameters)
 }
 
 /// The class's tags win over `ours`, but cannot set the `reserved` keys.
-fn with_users_tags<'a>(
+fn merged<'a>(
     ours: impl Iterator<Item = (&'a str, &'a str)>,
     parameters: &Parameters,
     variables: &Variables,
     reserved: &[&str],
 ) -> Result<Tags, CloudError> {
-    let mut tags = BTreeMap::new();
+    let mut tags = Tags::new();
     if let Some(stated) = parameters.get("tags") {
         let delimiter = parameters.get("tagValueDelimiter").map_or(",", |stated| stated.value);
         for pair in stated.value.split(delimiter) {
             let (key, value) = user_tag(pair, delimiter, variables, reserved, stated)?;
-            match find(&tags, &key) {
-                Some(other) if other != value => return Err(stated.refuse(format_args!("it sets {key} twice"))),
-                Some(_) => {}
-                None => {
-                    tags.insert(key, value);
-                }
-            }
+            tags.retain(|earlier, _| earlier.to_lowercase() != key.to_lowercase());
+            tags.insert(key, value);
         }
     }
     for (key, value) in ours {
@@ -98,6 +135,10 @@ fn with_users_tags<'a>(
             tags.insert(key.to_owned(), value.to_owned());
         }
     }
+    Ok(tags)
+}
+
+fn within_limit(tags: Tags, parameters: &Parameters) -> Result<Tags, CloudError> {
     if tags.len() > MOST_TAGS {
         parameters.forbid(
             "tags",
@@ -122,7 +163,7 @@ fn user_tag(
     let Some((key, value)) = pair.split_once('=').filter(|(key, _)| !key.trim().is_empty()) else {
         return Err(stated.refuse(format_args!("{pair:?} is no tag; the form is key=value{delimiter}key=value")));
     };
-    let (key, value) = (key.trim(), expand(value.trim(), variables, stated)?);
+    let (key, value) = (key.trim(), expand(value.trim(), variables));
     let problem = if reserved.contains(&key.to_lowercase().as_str()) {
         "is reserved: diskmoor knows its own disks and snapshots by it"
     } else if key.contains(['<', '>', '%', '&', '?', '\\', '/']) || key.chars().count() > 512 {
@@ -135,11 +176,7 @@ fn user_tag(
     Err(stated.refuse(format_args!("the tag {key} {problem}")))
 }
 
-fn expand(template: &str, variables: &Variables, stated: Parameter) -> Result<String, CloudError> {
-    let text = variables.iter().fold(template.to_owned(), |text, (variable, value)| text.replace(variable, value));
-    if text.contains("${") && !variables.is_empty() {
-        let names: Vec<_> = variables.iter().map(|(name, _)| *name).collect();
-        return Err(stated.refuse(format_args!("the only variables are {}", names.join(", "))));
-    }
-    Ok(text)
+/// An unknown variable stays as it is.
+fn expand(template: &str, variables: &Variables) -> String {
+    variables.iter().fold(template.to_owned(), |text, (variable, value)| text.replace(variable, value))
 }

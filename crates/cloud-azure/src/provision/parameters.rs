@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use diskmoor_types::{Attributes, CloudError, Code, ErrorKind};
+use diskmoor_types::{Attributes, CloudError, Code, ErrorKind, tuning};
 
 use crate::{
     config::region,
@@ -35,7 +35,9 @@ pub(super) const SUPPORTED: &[&str] = &[
     "perfProfile",
     "tags",
     "tagValueDelimiter",
-    // Without effect, here as upstream.
+    // These have no effect on a disk.
+    "attachDiskInitialDelay",
+    "userAgent",
     "zoned",
     "enableAsyncAttach",
 ];
@@ -45,10 +47,8 @@ pub(super) const SUPPORTED: &[&str] = &[
 pub(super) struct Class(&'static str, pub(super) &'static [&'static str]);
 
 pub(super) const STORAGE: Class = Class("StorageClass", SUPPORTED);
-/// A VolumeAttributesClass for a new disk, which can override any key.
+/// A VolumeAttributesClass can override any key for a new disk. For one that exists, three keys have an effect.
 pub(super) const OVERRIDES: Class = Class("VolumeAttributesClass", SUPPORTED);
-pub(super) const CHANGES: Class =
-    Class("VolumeAttributesClass", &["skuName", "diskIOPSReadWrite", "diskMBpsReadWrite"]);
 pub(super) const SNAPSHOTS: Class = Class(
     "VolumeSnapshotClass",
     &[
@@ -62,12 +62,12 @@ pub(super) const SNAPSHOTS: Class = Class(
         "networkAccessPolicy",
         "publicNetworkAccess",
         "instantAccessDurationMinutes",
+        "userAgent",
     ],
 );
 
-pub(super) const NO_TUNING: &str = "diskmoor does not tune block devices";
-
-pub(super) struct Parameters<'a>(BTreeMap<&'static str, Parameter<'a>>);
+/// The parameters by the manual's spelling of their keys. A device setting is under its own key.
+pub(super) struct Parameters<'a>(BTreeMap<&'a str, Parameter<'a>>);
 
 /// A value, with its key as the class spells it.
 #[derive(Clone, Copy)]
@@ -161,8 +161,20 @@ impl<'a> Parameters<'a> {
         found.map(Some).ok_or_else(|| stated.refuse(format_args!("the choices are {}", choices.join(", "))))
     }
 
+    /// As upstream, any other value counts as false.
+    pub(super) fn is_true(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|stated| stated.value.eq_ignore_ascii_case("true"))
+    }
+
+    /// A value that upstream reads with Go's `ParseBool`.
     pub(super) fn flag(&self, key: &str) -> Result<bool, CloudError> {
-        Ok(self.choice_in_any_case(key, &["true", "false"])? == Some("true"))
+        let value = self.choice_in_any_case(key, &["true", "t", "1", "false", "f", "0"])?;
+        Ok(matches!(value, Some("true" | "t" | "1")))
+    }
+
+    /// The parameters whose keys begin with `device-setting/`.
+    pub(super) fn device_settings(&self) -> impl Iterator<Item = Parameter<'a>> {
+        self.0.values().copied().filter(|stated| tuning::is_device_setting(stated.key))
     }
 
     pub(super) fn number(&self, key: &str) -> Result<Option<u32>, CloudError> {
@@ -189,20 +201,11 @@ pub(super) fn invalid(message: String) -> CloudError {
 }
 
 impl Class {
-    fn canonical(self, key: &str) -> Result<&'static str, String> {
+    fn canonical(self, key: &str) -> Result<&str, String> {
         let (Self(class, keys), folded) = (self, key.to_ascii_lowercase());
         let meant = if folded == "storageaccounttype" { "skuname" } else { &folded };
-        let find = |keys: &[&'static str]| keys.iter().copied().find(|name| name.eq_ignore_ascii_case(meant));
-        if let Some(name) = find(keys) {
-            return Ok(name);
-        }
-        let why = match meant {
-            "attachdiskinitialdelay" => "diskmoor batches a VM's attaches without a fixed delay",
-            "useragent" => "diskmoor sends one User-Agent for all volumes",
-            _ if meant.starts_with("device-setting/") => NO_TUNING,
-            _ if find(SUPPORTED).is_some() => "it can be set only for a new disk",
-            _ => return Err(format!("the {class} parameter {key} is unknown")),
-        };
-        Err(format!("the {class} parameter {key} is not supported: {why}"))
+        let listed = keys.iter().copied().find(|name| name.eq_ignore_ascii_case(meant));
+        let device_setting = Some(key).filter(|_| keys.contains(&"perfProfile") && tuning::is_device_setting(key));
+        listed.or(device_setting).ok_or_else(|| format!("the {class} parameter {key} is unknown"))
     }
 }

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::{
     create::bytes,
     disk_operation::{DiskOperation, never_final, uncertain},
-    naming::{self, CREATOR, NAME_RULE, SOURCE_TAG},
-    parameters::{Parameters, SNAPSHOTS, invalid},
+    naming::{self, Mark, SOURCE_TAG},
+    parameters::{Parameters, SNAPSHOTS},
 };
 use crate::{
     arm::{
@@ -38,11 +38,9 @@ pub(super) struct Request<'a> {
 impl<'a> Request<'a> {
     pub(super) fn new(wanted: &'a SnapshotRequest, dialect: Dialect) -> Result<Self, CloudError> {
         let (source, parameters) = (DiskRef::parse(&wanted.source)?, Parameters::read(SNAPSHOTS, &wanted.parameters)?);
-        if !naming::is_valid(&wanted.name) {
-            return Err(invalid(format!("{:?} cannot be a snapshot's name: {NAME_RULE}", wanted.name)));
-        }
         let mut properties = json!({"creationData": {"createOption": "Copy", "sourceResourceId": source.path()}});
-        let incremental = parameters.choice_in_any_case("incremental", &["true", "false"])? != Some("false");
+        let incremental =
+            parameters.get("incremental").is_none_or(|stated| !stated.value.eq_ignore_ascii_case("false"));
         if dialect == Dialect::Azure {
             properties["incremental"] = json!(incremental);
         }
@@ -80,9 +78,11 @@ impl<'a> Request<'a> {
         }
         let target = match &wanted.known {
             Some(handle) => DiskRef::parse_as(Kind::Snapshot, handle)?,
-            None => {
-                DiskRef { kind: Kind::Snapshot, group: parameters.group(&source.group)?, name: wanted.name.clone() }
-            }
+            None => DiskRef {
+                kind: Kind::Snapshot,
+                group: parameters.group(&source.group)?,
+                name: naming::valid_name(&wanted.name),
+            },
         };
         let body = json!({"tags": naming::snapshot_tags(wanted, &parameters)?, "properties": properties});
         Ok(Self { wanted, source, target, region: parameters.location()?, body })
@@ -94,7 +94,7 @@ impl<'a> Request<'a> {
     }
 }
 
-fn report(handle: &str, found: &DiskModel) -> Snapshot {
+pub(super) fn report(handle: &str, found: &DiskModel) -> Snapshot {
     let taken = found.time_created().and_then(|time| time.parse().ok());
     Snapshot {
         handle: handle.into(),
@@ -120,7 +120,7 @@ impl DiskOperation<'_> {
         loop {
             if let Some(found) = self.existing(request, &mut admission).await? {
                 if is_copy(&found) && found.is_ready() {
-                    local.delete(Some(CREATOR)).await.map_err(never_final)?;
+                    local.delete(Some(Mark::Driver)).await.map_err(never_final)?;
                 }
                 return Ok(request.report(&found));
             }
@@ -158,7 +158,11 @@ impl DiskOperation<'_> {
                 return Err(self.refusal(ErrorKind::Final, Code::InvalidArgument, why));
             }
             let disk_operation = if travels { &local } else { self };
-            if let Some(cut) = disk_operation.put(request.body.clone(), &here, &request.source, &mut admission).await? {
+            let mut body = request.body.clone();
+            if let Some(edge_zone) = &self.provisioner.home.extended_location {
+                body["extendedLocation"] = json!(edge_zone);
+            }
+            if let Some(cut) = disk_operation.put(body, &here, &request.source, &mut admission).await? {
                 return Ok(Snapshot { ready: cut.is_ready() && !travels, ..request.report(&cut) });
             }
         }
@@ -166,10 +170,10 @@ impl DiskOperation<'_> {
 
     pub(super) async fn look_up(&self, handle: &str) -> Result<Option<Snapshot>, CloudError> {
         match self.read().await? {
-            Some(found) if found.health() == ProvisioningState::Failed => Err(self.spoiled()),
+            Some(found) if found.provisioning_state() == ProvisioningState::Failed => Err(self.spoiled()),
             Some(found) => Ok(Some(report(handle, &found))),
             None => {
-                let local = self.local().read().await?.filter(|found| found.tag(CREATOR.0) == Some(CREATOR.1));
+                let local = self.local().read().await?.filter(|found| Mark::Driver.is_on(found));
                 Ok(local.map(|found| Snapshot { ready: false, ..report(handle, &found) }))
             }
         }
@@ -177,7 +181,7 @@ impl DiskOperation<'_> {
 
     pub(super) async fn discard(&self) -> Result<(), CloudError> {
         self.delete(None).await?;
-        self.local().delete(Some(CREATOR)).await
+        self.local().delete(Some(Mark::Driver)).await
     }
 
     fn local(&self) -> Self {
@@ -201,7 +205,7 @@ impl DiskOperation<'_> {
             let why = "it exists already, and is not of this disk; use another name";
             return Err(self.refusal(ErrorKind::Final, Code::AlreadyExists, why));
         }
-        match found.health() {
+        match found.provisioning_state() {
             ProvisioningState::Failed if request.wanted.known.is_some() && !is_copy(&found) => Err(self.spoiled()),
             ProvisioningState::Failed => self.delete(None).await.map(|()| None).map_err(never_final),
             _ => Ok(Some(found)),
@@ -223,7 +227,10 @@ impl DiskOperation<'_> {
             return Ok(None);
         }
         let found = self.read_at_rest(admission).await.map_err(uncertain)?;
-        found.filter(|found| found.health() == ProvisioningState::Succeeded).map(Some).ok_or_else(|| self.undone())
+        found
+            .filter(|found| found.provisioning_state() == ProvisioningState::Succeeded)
+            .map(Some)
+            .ok_or_else(|| self.undone())
     }
 
     fn spoiled(&self) -> CloudError {

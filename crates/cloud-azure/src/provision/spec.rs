@@ -3,16 +3,16 @@
 //! What can never work is refused here. Limits that Azure moves from time to time, such as IOPS or shares for a
 //! size, are left to Azure.
 
-use diskmoor_types::{Attributes, CloudError, Code, ContentSource, VolumeRequest, VolumeSpec};
+use diskmoor_types::{Attributes, CloudError, Code, ContentSource, FILESYSTEMS, VolumeRequest, VolumeSpec, tuning};
 use serde_json::{Value, json};
 
 use super::{
     naming,
-    parameters::{NO_TUNING, OVERRIDES, Parameters, STORAGE, invalid},
+    parameters::{OVERRIDES, Parameters, STORAGE, invalid},
     placement::Placement,
 };
 use crate::{
-    config::endpoints::Dialect,
+    config::{ExtendedLocation, endpoints::Dialect},
     resource::{DiskRef, Group, Kind, is_name},
 };
 
@@ -30,6 +30,7 @@ const STACK_SKUS: &[&str] = &[HDD, "Premium_LRS"];
 pub(super) struct Defaults {
     pub(super) group: Group,
     pub(super) region: Option<String>,
+    pub(super) extended_location: Option<ExtendedLocation>,
     pub(super) dialect: Dialect,
 }
 
@@ -65,10 +66,7 @@ pub(super) fn spec(request: &VolumeRequest, home: &Defaults) -> Result<DiskSpec,
     let draft = RequestWithSku { request, parameters, dialect: home.dialect, sku, max_shares };
     let parameters = &draft.parameters;
 
-    parameters.choice_in_any_case("kind", &["Managed"])?;
-    if parameters.choice_in_any_case("perfProfile", &["none"]).is_err() {
-        parameters.forbid("perfProfile", format_args!("{NO_TUNING}, so the only choice is none"))?;
-    }
+    draft.check_tuning()?;
     draft.check_sharing()?;
     let gib = draft.size()?;
     let placement =
@@ -87,16 +85,19 @@ pub(super) fn spec(request: &VolumeRequest, home: &Defaults) -> Result<DiskSpec,
     draft.network(&mut properties)?;
     let tags = naming::tags(request, parameters)?;
     let mut body = json!({"location": placement.region, "sku": {"name": sku}, "tags": tags, "properties": properties});
+    if let Some(edge_zone) = &home.extended_location {
+        body["extendedLocation"] = json!(edge_zone);
+    }
     if let Some(zone) = placement.zone {
         body["zones"] = json!([zone.to_string()]);
     }
 
     let volume_spec = VolumeSpec {
-        handle: parameters.group(&home.group)?.path(format_args!("disks/{}", naming::name(request, parameters)?)),
+        handle: parameters.group(&home.group)?.path(format_args!("disks/{}", naming::name(request, parameters))),
         bytes: gib * GIB,
         attributes: draft.attributes(gib)?,
-        fs_type: parameters.choice_in_any_case("fsType", &["ext4", "xfs"])?.map(str::to_owned),
-        accessible_topology: placement.reach,
+        fs_type: parameters.choice_in_any_case("fsType", &FILESYSTEMS)?.map(str::to_owned),
+        accessible_topology: placement.accessible_topology,
         copying: false,
     };
     Ok(DiskSpec { volume_spec, body, source })
@@ -126,6 +127,19 @@ pub(super) fn largest_gib(sku: &str) -> i64 {
 impl RequestWithSku<'_> {
     fn is_tunable(&self) -> bool {
         is_tunable(self.sku)
+    }
+
+    fn check_tuning(&self) -> Result<(), CloudError> {
+        if self.parameters.choice_in_any_case("perfProfile", &["none", "basic", "advanced"])? != Some("advanced") {
+            return Ok(());
+        }
+        if self.parameters.device_settings().next().is_none() {
+            return self.parameters.forbid("perfProfile", "it needs a key such as device-setting/queue/read_ahead_kb");
+        }
+        let stray = self.parameters.device_settings().find(|stated| tuning::sysfs_path(stated.key).is_none());
+        stray.map_or(Ok(()), |stated| {
+            Err(stated.refuse("its key has to name a file below the device's folder in sysfs"))
+        })
     }
 
     fn check_sharing(&self) -> Result<(), CloudError> {
@@ -200,7 +214,7 @@ impl RequestWithSku<'_> {
         if parameters.choice("logicalSectorSize", &["512", "4096"])?.is_some() {
             properties["creationData"]["logicalSectorSize"] = json!(parameters.number("logicalSectorSize")?);
         }
-        if parameters.flag("enableBursting")? {
+        if parameters.is_true("enableBursting") {
             properties["burstingEnabled"] = json!(true);
         }
         if parameters.flag("enablePerformancePlus")? {
@@ -210,7 +224,11 @@ impl RequestWithSku<'_> {
     }
 
     fn encryption(&self, properties: &mut Value) -> Result<(), CloudError> {
-        const TYPES: &[&str] = &["EncryptionAtRestWithCustomerKey", "EncryptionAtRestWithPlatformAndCustomerKeys"];
+        const TYPES: &[&str] = &[
+            "EncryptionAtRestWithCustomerKey",
+            "EncryptionAtRestWithPlatformAndCustomerKeys",
+            "EncryptionAtRestWithPlatformKey",
+        ];
         let Some(set) = self.linked("diskEncryptionSetID", "diskEncryptionSets")? else {
             return self.parameters.forbid("diskEncryptionType", "it needs diskEncryptionSetID");
         };
@@ -266,13 +284,14 @@ impl RequestWithSku<'_> {
         let parameters = &self.parameters;
         let mode = parameters.choice("cachingMode", &["None", "ReadOnly", "ReadWrite"])?;
         let uncached = self.max_shares > 1 || self.is_tunable();
-        if uncached && mode != Some("None") {
-            let kind = if self.is_tunable() { self.sku } else { "shared" };
-            parameters
-                .forbid("cachingMode", format_args!("{kind} disks have no host cache, so the only choice is None"))?;
+        if self.sku == PREMIUM_V2 && mode != Some("None") {
+            parameters.forbid(
+                "cachingMode",
+                format_args!("{PREMIUM_V2} disks have no host cache, so the only choice is None"),
+            )?;
         }
         let can_accelerate = self.sku.starts_with("Premium_") && self.max_shares == 1 && mode != Some("ReadWrite");
-        if parameters.flag("writeAcceleratorEnabled")? && !can_accelerate {
+        if parameters.is_true("writeAcceleratorEnabled") && !can_accelerate {
             let needs = "it needs an unshared Premium_LRS or Premium_ZRS disk, and cachingMode None or ReadOnly";
             parameters.forbid("writeAcceleratorEnabled", needs)?;
         }
@@ -285,10 +304,12 @@ impl RequestWithSku<'_> {
         let mut attributes = self.parameters.attributes();
         let mut set = |key: &str, value: &str| attributes.insert(key.to_owned(), value.to_owned());
         // Stated, because upstream would attach with its default of ReadOnly, which Azure refuses for these.
-        if self.is_uncached()? && self.parameters.get("cachingMode").is_none() {
-            set("cachingmode", "None");
+        let key = |name| self.parameters.get(name).map(|stated| stated.key);
+        if self.is_uncached()? {
+            set(key("cachingMode").unwrap_or("cachingmode"), "None");
         }
-        if self.parameters.get("kind").is_some() {
+        if let Some(key) = key("kind") {
+            set(key, "Managed");
             set("kind", "Managed");
         }
         set("requestedsizegib", &gib.to_string());

@@ -14,7 +14,7 @@ type Pairs<'a> = &'a [(&'a str, &'a str)];
 
 fn home() -> Defaults {
     let group = Group { subscription: "s".into(), name: "g".into() };
-    Defaults { group, region: Some("westeurope".into()), dialect: Dialect::Azure }
+    Defaults { group, region: Some("westeurope".into()), extended_location: None, dialect: Dialect::Azure }
 }
 
 fn made(request: &VolumeRequest) -> DiskSpec {
@@ -100,6 +100,24 @@ fn every_parameter_has_its_effect_in_any_key_case() {
         (&[("enablePerformancePlus", "true")], "/body/properties/diskSizeGB", json!(513)),
         (&[("tags", "a=1, of = ${pvc.metadata.name}=\"x\"")], "/body/tags/of", json!("data=\"x\"")),
         (&[("tags", "a=1,2;b=3"), ("tagValueDelimiter", ";")], "/body/tags/a", json!("1,2")),
+        (&[("kind", "shared")], "/attributes/kind", json!("Managed")),
+        (&[("fsType", "btrfs")], "/fs", json!("btrfs")),
+        (&[("fsType", "ext2")], "/fs", json!("ext2")),
+        (&[("maxShares", "2"), ("cachingMode", "ReadOnly")], "/attributes/cachingmode", json!("None")),
+        (&[ultra, ("cachingMode", "ReadWrite")], "/attributes/cachingmode", json!("None")),
+        (&[("diskName", "Données")], "/handle", json!(named.replace("db-data_pv", "Données"))),
+        (&[("diskName", "${pvc.name}")], "/handle", json!(named.replace("db-data_pv", "pv"))),
+        (&[("diskName", "db-")], "/handle", json!(named.replace("db-data_pv", "pv"))),
+        (&[("enableBursting", "yes"), ("writeAcceleratorEnabled", "1")], "/body/sku/name", json!("StandardSSD_LRS")),
+        (&[("enablePerformancePlus", "1")], "/body/properties/diskSizeGB", json!(513)),
+        (&[("enablePerformancePlus", "F")], "/body/properties/diskSizeGB", json!(8)),
+        (&[("diskEncryptionSetID", SET), ("diskEncryptionType", "EncryptionAtRestWithPlatformKey")],
+            "/body/properties/encryption/type", json!("EncryptionAtRestWithPlatformKey")),
+        (&[("tags", "a=1,A=${other}")], "/body/tags/A", json!("${other}")),
+        (&[("userAgent", "x"), ("attachDiskInitialDelay", "500")], "/attributes/useragent", json!("x")),
+        (&[("perfProfile", "Basic")], "/attributes/perfprofile", json!("Basic")),
+        (&[("perfProfile", "advanced"), ("device-setting/queue/nr_requests", "44")],
+            "/attributes/device-setting~1queue~1nr_requests", json!("44")),
         (&[("perfProfile", "None"), ("zoned", "true"), ("enableAsyncAttach", "true")], "/attributes/zoned", json!("true")),
     ];
     for (parameters, pointer, expected) in cases {
@@ -121,26 +139,33 @@ fn every_parameter_has_its_effect_in_any_key_case() {
 }
 
 #[test]
-fn all_unknown_and_unsupported_keys_are_refused_together_as_the_class_spells_them() {
-    let keys = ["skuNmae", "UserAgent", "attachDiskInitialDelay", "device-setting/queue/x"];
-    let message = refusal(&volume_request("pv", &keys.map(|key| (key, ""))), &home());
-    assert!(message.contains("skuNmae is unknown"), "{message}");
-    assert!(keys[1..].iter().all(|key| message.contains(&format!("{key} is not supported"))), "{message}");
+fn all_unknown_keys_are_refused_together_as_the_class_spells_them() {
+    let message = refusal(&volume_request("pv", &[("skuNmae", ""), ("Zone", "1")]), &home());
+    assert!(message.contains("skuNmae is unknown") && message.contains("Zone is unknown"), "{message}");
+}
+
+#[test]
+fn names_that_differ_only_past_azures_limit_stay_apart() {
+    let name = |ordinal: u8| {
+        let request = volume_request("pv", &[("diskName", "é${pvc.metadata.name}")]);
+        let request = VolumeRequest { claim_name: format!("{}-{ordinal}", "x".repeat(90)), ..request };
+        made(&request).volume_spec.handle.rsplit('/').next().unwrap().to_owned()
+    };
+    assert!(name(0) != name(1) && name(0) == name(0), "{}", name(0));
+    assert!(name(0).len() == 80 && name(0).starts_with("éxxx"), "{}", name(0));
 }
 
 #[test]
 fn a_value_that_cannot_work_is_refused_by_its_key() {
     let many_tags = (0..47).map(|number| format!("t{number}=x")).collect::<Vec<_>>().join(",");
-    let (long_name, long_tag) = ("x".repeat(81), format!("a={}", "x".repeat(257)));
+    let long_tag = format!("a={}", "x".repeat(257));
     // The first key of each is the one at fault.
     let cases: &[Pairs] = &[
         &[("skuName", "premium_lrs")],
         &[("storageAccountType", "Premium_LRS"), ("skuName", "Standard_LRS")],
         &[("cachingMode", "WriteBack")],
-        &[("cachingMode", "ReadOnly"), ("maxShares", "2")],
-        &[("cachingMode", "ReadOnly"), ("skuName", "UltraSSD_LRS")],
+        &[("cachingMode", "ReadOnly"), ("skuName", "PremiumV2_LRS")],
         &[("fsType", "ntfs")],
-        &[("kind", "Shared")],
         &[("maxShares", "0")],
         &[("maxShares", "two")],
         &[("maxShares", "2"), ("skuName", "Standard_LRS")],
@@ -149,9 +174,6 @@ fn a_value_that_cannot_work_is_refused_by_its_key() {
         &[("maxMountReplicaCount", "-1"), ("maxShares", "3")],
         &[("maxMountReplicaCount", "two"), ("maxShares", "3")],
         &[("subscriptionID", "other")],
-        &[("diskName", &long_name)],
-        &[("diskName", "${pvc.name}")],
-        &[("diskName", "db-")],
         &[("diskIOPSReadWrite", "3000")],
         &[("diskMBpsReadWrite", "-1"), ("skuName", "PremiumV2_LRS")],
         &[("logicalSectorSize", "1024"), ("skuName", "PremiumV2_LRS")],
@@ -161,12 +183,13 @@ fn a_value_that_cannot_work_is_refused_by_its_key() {
         &[("networkAccessPolicy", "AllowPrivate")],
         &[("publicNetworkAccess", "No")],
         &[("diskAccessID", ACCESS)],
-        &[("enableBursting", "yes")],
-        &[("perfProfile", "basic")],
+        &[("enablePerformancePlus", "yes")],
+        &[("perfProfile", "fast")],
+        &[("perfProfile", "advanced")],
+        &[("device-setting/../sda/ro", "1"), ("perfProfile", "advanced")],
         &[("tags", "lonely")],
-        &[("tags", "a=1,A=2")],
         &[("tags", "a/b=1")],
-        &[("tags", "Kubernetes.io-Created-For-PV-Name=pvc-of-another")],
+        &[("tags", "Diskmoor.io-Created-For-PV-Name=pvc-of-another")],
         &[("tags", &many_tags)],
         &[("tags", &long_tag)],
     ];
@@ -177,14 +200,16 @@ fn a_value_that_cannot_work_is_refused_by_its_key() {
 }
 
 #[test]
-fn text_that_could_change_a_url_is_refused() {
+fn text_that_could_change_a_url_is_refused_or_replaced() {
     for text in ["..", "a/b", "../../disks/x", "a?api-version=1", "a#b", "a%2Fb", "a\\b", "a\nb"] {
-        for key in ["diskName", "resourceGroup", "subscriptionID", "location"] {
+        for key in ["resourceGroup", "subscriptionID", "location"] {
             let mut request = volume_request("pv", &[("resourceGroup", "g")]);
             request.parameters.insert(key.into(), text.into());
             assert!(refusal(&request, &home()).contains(key), "{key}: {text}");
         }
-        assert!(refusal(&volume_request(text, &[]), &home()).contains("cannot be a disk's"));
+        let handle = made(&volume_request(text, &[("diskName", text)])).volume_spec.handle;
+        let digest = handle.split_once("/disks/pvc-disk-dynamic-").unwrap().1;
+        assert!(digest.chars().all(|c| c.is_ascii_hexdigit()), "{handle}");
     }
 }
 
@@ -224,7 +249,7 @@ fn a_disk_goes_to_the_first_place_and_reaches_its_zone_or_with_zrs_every_node() 
     let (standard, zrs) = ("topology.kubernetes.io/zone", &[("skuName", "Premium_ZRS")][..]);
     let everywhere = ["eastus-1", "eastus-2", "eastus-3", "eastus-4", ""];
     #[rustfmt::skip]
-    let cases: [(Pairs, Pairs, Value, &[&str]); 7] = [
+    let cases: [(Pairs, Pairs, Value, &[&str]); 8] = [
         (&[], &[], json!(["westeurope", null]), &[""]),
         (&[], &[(ZONE, ""), (ZONE, "eastus-1")], json!(["westeurope", null]), &[""]),
         // A fault domain, on a node in no zone.
@@ -232,19 +257,21 @@ fn a_disk_goes_to_the_first_place_and_reaches_its_zone_or_with_zrs_every_node() 
         (&[], &[(ZONE, "eastus-3"), (ZONE, "eastus-1")], json!(["eastus", ["3"]]), &["eastus-3"]),
         (&[], &[(standard, "eastus-2")], json!(["eastus", ["2"]]), &["eastus-2"]),
         (&[("location", "eastus")], &[(ZONE, "westus-1"), (ZONE, "eastus-2")], json!(["eastus", ["2"]]), &["eastus-2"]),
+        (&[("location", "eastus")], &[(ZONE, "westus-1")], json!(["eastus", null]), &[""]),
         (zrs, &[(ZONE, "eastus-3")], json!(["eastus", null]), &everywhere),
     ];
-    for (parameters, topology_requirement, location, reach) in cases {
+    for (parameters, topology_requirement, location, accessible_topology) in cases {
         let DiskSpec { volume_spec, body, .. } = made(&placed(parameters, topology_requirement));
         assert_eq!(json!([body["location"], body["zones"]]), location, "{topology_requirement:?}");
-        assert_eq!(volume_spec.accessible_topology.iter().map(|place| &place[ZONE]).collect::<Vec<_>>(), reach);
+        assert_eq!(
+            volume_spec.accessible_topology.iter().map(|place| &place[ZONE]).collect::<Vec<_>>(),
+            accessible_topology
+        );
     }
 }
 
 #[test]
-fn a_region_that_the_nodes_are_not_in_or_that_nobody_states_is_refused() {
-    let misdirected = placed(&[("location", "eastus")], &[(ZONE, "westus-1")]);
-    assert!(refusal(&misdirected, &home()).contains("the nodes are in westus"));
+fn a_region_that_nobody_states_is_refused() {
     let error = spec(&volume_request("pv", &[]), &Defaults { region: None, ..home() }).err().unwrap();
     assert!(error.message.contains("set location"), "{error}");
 }

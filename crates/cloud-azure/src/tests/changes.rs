@@ -108,7 +108,9 @@ async fn a_volume_attributes_class_wins_at_creation_and_later_changes_only_what_
 
     rig.attach(&rig.vm, &disk).unwrap();
     for _ in 0..2 {
-        rig.modify(&disk, &[("skuName", "PremiumV2_LRS"), ("DiskIOPSReadWrite", "4000")]).await.unwrap();
+        rig.modify(&disk, &[("skuName", "PremiumV2_LRS"), ("DiskIOPSReadWrite", "4000"), ("tags", "a=b")])
+            .await
+            .unwrap();
     }
     assert_eq!(settings(), (DiskSku::PremiumV2Lrs, Some(4000), Some(150)));
     assert_eq!(rig.writes(), ["PUT", "PATCH"]);
@@ -119,7 +121,7 @@ async fn a_change_that_cannot_be_had_is_an_invalid_argument_that_names_its_cause
     let rig = AttachFixture::new().await;
     let zrs = rig.add_disk(DiskSpec::new("zrs").sku(DiskSku::PremiumZrs));
     for (disk, parameter, words) in [
-        (&rig.disk, ("cachingMode", "None"), "cachingMode is not supported: it can be set only for a new disk"),
+        (&rig.disk, ("cachingMoed", "None"), "cachingMoed is unknown"),
         (&rig.disk, ("diskIOPSReadWrite", "4000"), "VolumeAttributesClass parameter diskIOPSReadWrite"),
         (&rig.disk, ("skuName", "Fast"), "the choices are"),
         (&zrs, ("skuName", "Premium_LRS"), "node affinity"),
@@ -128,4 +130,27 @@ async fn a_change_that_cannot_be_had_is_an_invalid_argument_that_names_its_cause
         assert_refused(rig.modify(disk, &[parameter]).await, Code::InvalidArgument, words);
     }
     assert_eq!(rig.statuses(CallKind::DiskWrite), [400]);
+}
+
+#[tokio::test]
+async fn a_cached_disk_grows_past_4095_gib_only_after_a_detach_and_comes_back_without_a_cache() {
+    let rig = AttachFixture::new().await;
+    rig.attach_own().await.unwrap();
+    assert_refused(rig.grow(&rig.disk, 4096).await, Code::FailedPrecondition, "has to be detached");
+    rig.apply(detaching(&rig.disk, false)).await.unwrap();
+    assert_eq!(rig.grow(&rig.disk, 4096).await, Ok(4096));
+    rig.attach_own().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_refusal_is_understood_by_its_inner_code_alone() {
+    let rig = AttachFixture::new().await;
+    for (inner, code) in [
+        ("LiveDiskPropertyChangeOfVMOfSizeNotSupported", Code::FailedPrecondition),
+        ("ChangeDiskSizeWhileAttachedNotAllowed", Code::FailedPrecondition),
+        ("QuotaExceeded", Code::OutOfRange),
+    ] {
+        rig.disturb_disk_write(Fault::reject(ArmError::new(409, "OperationNotAllowed", "No.").inner_code(inner)));
+        assert_refused(rig.grow(&rig.disk, 64).await, code, "disk data-1");
+    }
 }

@@ -119,3 +119,17 @@ async fn an_untrusted_server_is_sent_nothing_and_the_error_says_how_to_trust_it(
     assert!(error.kind == Retryable && error.message.contains("SSL_CERT_FILE"), "{error:?}");
     assert!(rig.journal().is_empty());
 }
+
+#[tokio::test]
+async fn a_remedy_names_its_disk_whichever_way_azure_does() {
+    let rig = AttachFixture::new().await;
+    let unnamed = ArmError::new(409, "AttachDiskWhileBeingDetached", "A disk is being detached.");
+    let by_id = ArmError { message: "It is /subscriptions/s/disks/Other.".into(), ..unnamed.clone() };
+    for (refusal, name) in
+        [(ArmError::being_detached("/disks/foreign"), "foreign"), (by_id, "Other"), (unnamed, "data-1")]
+    {
+        rig.inject(Fault::reject(refusal).once());
+        let message = rig.attach_own().await.unwrap_err().message;
+        assert!(message.contains(&format!("the detach of disk {name} has to end")), "{message}");
+    }
+}

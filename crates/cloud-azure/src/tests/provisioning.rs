@@ -242,3 +242,31 @@ async fn no_delete_is_sent_for_a_held_disk_and_its_holders_are_named() {
     assert!(error.kind == ErrorKind::Held && error.message.contains("VM node-a and VM pool_7"), "{error:?}");
     assert_eq!(rig.writes(), ["PUT"]);
 }
+
+#[tokio::test]
+async fn a_disk_that_was_begun_in_any_allowed_zone_is_taken_there() {
+    for has_failed in [false, true] {
+        let (rig, first) = (AttachFixture::new().await, in_zone(2, volume_request("pv", &[])));
+        if has_failed {
+            rig.disturb_disk_write(Fault::fail_operation(ArmError::internal()));
+        }
+        assert_eq!(rig.create(&first).await.is_err(), has_failed);
+        let topology_requirement =
+            [3, 1, 2].iter().flat_map(|zone| in_zone(*zone, first.clone()).topology_requirement).collect();
+        let later = VolumeRequest { topology_requirement, ..first.clone() };
+        let made = rig.cloud.create_disk(&later, &rig.handle(&later), Secrets::NONE, Primary).await.unwrap();
+        assert_eq!(made.accessible_topology, first.topology_requirement);
+    }
+}
+
+#[tokio::test]
+async fn a_class_may_set_the_tag_for_the_volumes_name_and_gains_no_other_volumes_disk_by_that() {
+    let rig = AttachFixture::new().await;
+    let tagged = volume_request("a", &[("diskName", "b"), ("tags", "kubernetes.io-created-for-pv-name=b")]);
+    for _ in 0..2 {
+        rig.create(&tagged).await.unwrap();
+    }
+    assert_refused(rig.create(&volume_request("b", &[])).await, Code::AlreadyExists, "was made for volume a");
+    rig.destroy(&tagged).await.unwrap();
+    assert_eq!(rig.writes(), ["PUT", "DELETE"]);
+}

@@ -57,6 +57,10 @@ async fn the_shipped_roles_grant_exactly_the_clients_calls_and_the_default_one_s
     let mut needed = needed_by(&rig.journal());
     // No call has this action. Azure asks for it on the disk that a snapshot or a clone is made from.
     needed.insert("microsoft.compute/disks/begingetaccess/action".into());
+    // Azure asks for this one on the encryption set that an attach names. `doctor` lists the deny assignments.
+    needed.extend(
+        ["microsoft.compute/diskencryptionsets/read", "microsoft.authorization/denyassignments/read"].map(Into::into),
+    );
     let (power_off, others): (BTreeSet<_>, BTreeSet<_>) =
         needed.into_iter().partition(|action| action.contains("/poweroff/"));
     assert_eq!([others, power_off], [DEFAULT, POWER_OFF].map(actions));

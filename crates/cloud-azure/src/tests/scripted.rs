@@ -36,10 +36,14 @@ fn answer(status: u16, headers: &str, body: impl ToString) -> String {
 
 impl Script {
     async fn new(answers: impl FnOnce(&TestCloud) -> Vec<String>) -> Self {
+        Self::configured(json!({}), answers).await
+    }
+
+    async fn configured(changes: Value, answers: impl FnOnce(&TestCloud) -> Vec<String>) -> Self {
         let (test_cloud, listener) =
             (TestCloud::new(Options::default()).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
         let (config, http) =
-            (test_cloud.config(json!({})), http::client(test_cloud.env.ssl_cert_file.as_deref()).unwrap());
+            (test_cloud.config(changes), http::client(test_cloud.env.ssl_cert_file.as_deref()).unwrap());
         let mut endpoints = Endpoints::resolve(&config, &test_cloud.env, &http).await.unwrap();
         endpoints.arm = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
         let direct = |transport| Arc::new(transport) as _;
@@ -234,4 +238,67 @@ async fn a_write_that_could_not_connect_has_had_no_effect() {
     let script = Script::new(|_| vec![vm("Succeeded", json!([])), new_disk()]).await;
     let error = script.attach(Vec::new()).await.unwrap_err();
     assert!(error.kind == ErrorKind::Retryable && error.message.contains("cannot connect"), "{error:?}");
+}
+
+#[tokio::test]
+async fn a_listed_premium_v2_disk_with_a_host_cache_does_not_block_the_list() {
+    let mut invalid = json!({"lun": 0, "caching": "ReadOnly"});
+    invalid["managedDisk"] = json!({"id": disk_id("old"), "storageAccountType": "PremiumV2_LRS"});
+    let listed = vm("Failed", json!([invalid]));
+    let answers = vec![listed.clone(), answer(405, "", ""), listed, accepted(""), status("Succeeded", "")];
+    let script = Script::new(|_| answers).await;
+    script.cloud.update(&script.vm().await, &detaching(&disk_id("old"), false), Primary).await.unwrap();
+    assert_eq!(script.heard.lock()[3].body["properties"]["storageProfile"]["dataDisks"][0]["caching"], "None");
+}
+
+#[tokio::test]
+async fn copies_are_made_in_the_edge_zone_and_keep_every_byte_of_an_imported_source() {
+    let source = format!("{COMPUTE}/disks/imported");
+    let properties =
+        json!({"provisioningState": "Succeeded", "diskSizeGB": 30, "diskSizeBytes": (30_i64 << 30) + (1 << 20)});
+    let imported = answer(200, "", json!({"id": source, "location": "westus", "properties": properties}));
+    let round = [answer(404, "", json!({"error": {"code": "ResourceNotFound"}})), imported, answer(400, "", "")];
+    let edge_zone = json!({"extendedLocationName": "losangeles", "extendedLocationType": "EdgeZone"});
+    let script = Script::configured(edge_zone, |_| round.iter().cycle().take(9).cloned().collect()).await;
+    for gib in [30, 31] {
+        let source = Some(diskmoor_types::ContentSource::Disk(source.clone()));
+        let request = diskmoor_types::VolumeRequest {
+            source,
+            required_bytes: gib << 30,
+            ..provisioning::volume_request("pv", &[])
+        };
+        script
+            .cloud
+            .create_disk(&request, &format!("{COMPUTE}/disks/pv"), diskmoor_cloud::Secrets::NONE, Primary)
+            .await
+            .unwrap_err();
+    }
+    let request = diskmoor_types::SnapshotRequest { name: "snapshot".into(), source, ..Default::default() };
+    script.cloud.create_snapshot(&request, diskmoor_cloud::Secrets::NONE, Primary).await.unwrap_err();
+
+    let heard = script.heard.lock();
+    let bodies = [2, 5, 8].map(|index| &heard[index].body);
+    assert_eq!(bodies.map(|body| &body["extendedLocation"]), [&json!({"name": "losangeles", "type": "EdgeZone"}); 3]);
+    assert_eq!(bodies.map(|body| body["properties"]["diskSizeGB"].as_u64()), [None, Some(31), None]);
+}
+
+#[tokio::test]
+async fn a_missing_write_and_a_lockdown_are_found_by_reads() {
+    let role = json!({"actions": ["*/read", "microsoft.compute/*"], "notActions": ["Microsoft.Compute/snapshots/*"]});
+    let denial = |name: &str, principal: &str| {
+        let permissions = json!([{"actions": ["*"], "notActions": ["*/read", "*/write", "*/action"]}]);
+        json!({"properties": {"denyAssignmentName": name, "permissions": permissions, "principals": [{"id": principal}]}})
+    };
+    let lists = [
+        json!([role, {"actions": ["Microsoft.Compute/snapshots/read"]}]),
+        json!([denial("lockdown", "00000000-0000-0000-0000-000000000000"), denial("another's", "1234")]),
+    ];
+    let script = Script::new(|_| lists.map(|list| answer(200, "", json!({"value": list}))).into()).await;
+    let access = script.cloud.group_access().await.unwrap();
+    assert_eq!(access.missing, ["Microsoft.Compute/snapshots/write", "Microsoft.Compute/snapshots/delete"]);
+    assert_eq!(
+        access.denied.unwrap(),
+        ["lockdown denies Microsoft.Compute/disks/delete, Microsoft.Compute/snapshots/delete"]
+    );
+    assert!(script.heard.lock().iter().all(|request| request.head.starts_with("GET ")));
 }

@@ -75,12 +75,10 @@ async fn a_snapshot_has_upstreams_defaults_and_tags_and_follows_its_class() {
 }
 
 #[tokio::test]
-async fn a_class_or_a_name_that_cannot_work_is_refused_before_any_write() {
+async fn a_class_that_cannot_work_is_refused_before_any_write() {
     let rig = AttachFixture::new().await;
     for (key, value) in [
         ("incremantal", "true"),
-        ("incremental", "no"),
-        ("userAgent", "me"),
         ("skuName", "Premium_LRS"),
         ("instantAccessDurationMinutes", "59"),
         ("dataAccessAuthMode", "Key"),
@@ -90,7 +88,6 @@ async fn a_class_or_a_name_that_cannot_work_is_refused_before_any_write() {
         let words = format!("VolumeSnapshotClass parameter {key} is");
         assert_refused(rig.take("a", &rig.disk, &[(key, value)]).await, Code::InvalidArgument, &words);
     }
-    assert_refused(rig.take("../a", &rig.disk, &[]).await, Code::InvalidArgument, "name");
     let full = rig.take("a", &rig.disk, &[IN_OTHER_LOCATION[0], ("incremental", "false")]).await;
     assert_refused(full, Code::InvalidArgument, "another region");
     assert_refused(rig.discard(&rig.disk).await, Code::InvalidArgument, "not the id of an Azure snapshot");
@@ -225,9 +222,18 @@ async fn a_clone_is_in_its_sources_zone_a_restore_in_its_pods_and_neither_is_sma
         let request = in_zone(2, VolumeRequest { source: Some(source), ..volume_request(pv, &[]) });
         for _ in 0..2 {
             let made = rig.cloud.create_disk(&request, &rig.handle(&request), Secrets::NONE, Primary).await.unwrap();
-            let reach: Vec<_> = made.accessible_topology.iter().flat_map(|place| place.values()).collect();
-            assert_eq!((made.bytes, reach), (32 << 30, vec![&format!("{}-{zone}", emulator::LOCATION)]));
+            let accessible_topology: Vec<_> =
+                made.accessible_topology.iter().flat_map(|place| place.values()).collect();
+            assert_eq!((made.bytes, accessible_topology), (32 << 30, vec![&format!("{}-{zone}", emulator::LOCATION)]));
             assert_eq!(rig.disk_spec(&made.handle).unwrap().zone.as_deref(), Some(zone));
         }
     }
+}
+
+#[tokio::test]
+async fn upstreams_hints_and_any_name_give_an_incremental_snapshot() {
+    let rig = AttachFixture::new().await;
+    let taken = rig.take("../a", &rig.disk, &[("incremental", "no"), ("userAgent", "me")]).await.unwrap();
+    assert!(taken.handle.contains("/snapshots/pvc-disk-dynamic-"), "{taken:?}");
+    assert!(rig.snapshot(&taken.handle).unwrap().incremental);
 }

@@ -217,7 +217,7 @@ async fn caching_follows_the_volume_where_the_disk_allows_it() {
         (plain().size_gib(4096), Some(("cachingmode", "ReadWrite")), Caching::None),
         (plain().max_shares(2), None, Caching::None),
         (plain().max_shares(2), Some(("cachingMode", "ReadWrite")), Caching::None),
-        (plain().sku(DiskSku::UltraSsdLrs), None, Caching::None),
+        (plain().sku(DiskSku::UltraSsdLrs), Some(("cachingMode", "ReadOnly")), Caching::None),
         (plain().sku(DiskSku::PremiumV2Lrs), Some(("cachingMode", "ReadOnly")), Caching::None),
     ];
     for rig in [AttachFixture::new().await, AttachFixture::without_post().await] {
@@ -273,4 +273,50 @@ async fn a_bad_caching_mode_blames_its_disk_before_anything_is_sent() {
 
 async fn polled(rig: &AttachFixture, times: usize) {
     until(|| rig.statuses(CallKind::Poll).len() >= times).await;
+}
+
+#[tokio::test]
+async fn a_disk_without_an_encryption_set_is_attached_with_that_of_the_os_disk() {
+    for rig in [AttachFixture::new().await, AttachFixture::without_post().await] {
+        rig.add_vm(VmSpec { os_disk_encryption_set: Some("/os-set".into()), ..VmSpec::standalone("Node-A") });
+        let mut update = rig.attaching(&rig.add_disk(DiskSpec::new("own-key")), 1).await;
+        update.attach[0].disk.backend_properties.insert(crate::models::property::ENCRYPTION_SET.into(), "/own".into());
+        rig.attach_own().await.unwrap();
+        rig.apply(update).await.unwrap();
+        let sets = Vec::from_iter(rig.vm_model(&rig.vm).unwrap().disks.into_iter().map(|disk| disk.encryption_set));
+        assert_eq!(sets, [Some("/os-set".into()), Some("/own".into())]);
+    }
+}
+
+#[tokio::test]
+async fn azures_words_for_a_call_that_is_not_enabled_lead_to_a_list_under_any_status() {
+    let words = "The subscription is not enabled for using the attach detach data disks API.";
+    for (status, code) in
+        [(400, "BadRequest"), (403, "Forbidden"), (404, "NotFound"), (409, "Conflict"), (500, "Error")]
+    {
+        let rig = AttachFixture::new().await;
+        rig.inject(Fault::reject(ArmError::new(status, code, words)).once());
+        rig.attach_own().await.unwrap();
+        assert_eq!(rig.writes(), ["POST", "PATCH"], "{status}");
+    }
+    let rig = AttachFixture::new().await;
+    rig.inject(Fault::fail_operation(ArmError::new(400, "BadRequest", words)).once());
+    rig.attach_own().await.unwrap_err();
+    rig.apply(rig.attaching(&rig.add_disk(DiskSpec::new("next")), 1).await).await.unwrap();
+    assert_eq!(rig.writes(), ["POST", "PATCH"]);
+}
+
+#[tokio::test]
+async fn the_operator_can_choose_lists_and_read_caching_for_in_tree_volumes() {
+    let mut rig = AttachFixture::new().await;
+    let updates = crate::UpdateOptions { write_disk_lists: true, in_tree_caches_reads_only: true };
+    let config = Config { updates, ..rig.config(json!({})) };
+    rig.cloud = AzureCloud::connect(config, &rig.env, Authority::unlimited()).await.unwrap();
+    for (lun, kind) in [(0, "Managed"), (1, "")] {
+        let mut update = rig.attaching(&rig.add_disk(DiskSpec::new(format!("d{lun}"))), lun).await;
+        update.attach[0].context = provisioning::attributes(&[("cachingMode", "ReadWrite"), ("kind", kind)]);
+        rig.apply(update).await.unwrap();
+    }
+    let modes = Vec::from_iter(rig.vm_model(&rig.vm).unwrap().disks.into_iter().map(|disk| disk.caching));
+    assert_eq!((modes, rig.writes()), (vec![Caching::ReadOnly, Caching::ReadWrite], vec!["PATCH".to_owned(); 2]));
 }

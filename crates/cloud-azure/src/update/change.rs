@@ -8,10 +8,11 @@ use diskmoor_types::{
     Attach, CloudError, Code, Detach, DiskId, ErrorKind, FailedDisk, Lun, ProvisioningState, Update, Vm,
 };
 
+use super::UpdateOptions;
 use crate::{
     arm::fault::Failure,
     config::endpoints::Dialect,
-    models::traits,
+    models::property,
     resource::{DiskRef, VmRef},
 };
 
@@ -40,14 +41,20 @@ pub(super) struct DiskToAttach {
 
 impl<'a> Change<'a> {
     /// Fails, with nothing sent, for input that no cloud state could make right.
-    pub(super) fn new(basis: &'a Vm, update: &'a Update, dialect: Dialect) -> Result<Self, CloudError> {
+    pub(super) fn new(
+        basis: &'a Vm,
+        update: &'a Update,
+        dialect: Dialect,
+        options: UpdateOptions,
+    ) -> Result<Self, CloudError> {
         for Detach { disk, force } in &update.detach {
             resource_id(disk)?;
             if *force && dialect == Dialect::Stack {
                 return Err(invalid(disk, "cannot be detached by force: Azure Stack has no such call; stop the VM"));
             }
         }
-        let to_attach = update.attach.iter().map(DiskToAttach::new).collect::<Result<_, _>>()?;
+        let to_attach =
+            update.attach.iter().map(|attach| DiskToAttach::new(attach, basis, options)).collect::<Result<_, _>>()?;
         let target = VmRef::parse(basis.id.as_str())?;
         Ok(Self { target, basis, to_attach, to_detach: &update.detach, deleted: &update.deleted })
     }
@@ -161,24 +168,28 @@ impl<'a> Change<'a> {
 }
 
 impl DiskToAttach {
-    fn new(attach: &Attach) -> Result<Self, CloudError> {
+    fn new(attach: &Attach, vm: &Vm, options: UpdateOptions) -> Result<Self, CloudError> {
         let disk = &attach.disk;
         let folded = resource_id(&disk.id)?;
-        let spelled = disk.backend_properties.get(traits::ID).filter(|id| DiskId::new(id) == disk.id);
-        let tagged = disk.backend_properties.get(traits::WRITE_ACCELERATOR).map(String::as_str);
+        let spelled = disk.backend_properties.get(property::ID).filter(|id| DiskId::new(id) == disk.id);
+        let tagged = disk.backend_properties.get(property::WRITE_ACCELERATOR).map(String::as_str);
         Ok(Self {
             disk: disk.id.clone(),
             resource_id: spelled.cloned().unwrap_or(folded),
             lun: attach.lun,
-            caching: caching(attach)?,
+            caching: caching(attach, options)?,
             write_accelerator: (stated(attach, "writeAcceleratorEnabled")?.or(tagged))
                 .is_some_and(|value| value.eq_ignore_ascii_case("true") && disk.max_shares == 1),
-            encryption_set: disk.backend_properties.get(traits::ENCRYPTION_SET).cloned(),
+            // AKS promises that a data disk with no key of its own gets the OS disk's.
+            encryption_set: [&disk.backend_properties, &vm.backend_properties]
+                .into_iter()
+                .find_map(|properties| properties.get(property::ENCRYPTION_SET))
+                .cloned(),
         })
     }
 }
 
-fn caching(attach: &Attach) -> Result<Caching, CloudError> {
+fn caching(attach: &Attach, options: UpdateOptions) -> Result<Caching, CloudError> {
     let disk = &attach.disk;
     let wanted = match stated(attach, "cachingMode")? {
         None => None,
@@ -190,13 +201,20 @@ fn caching(attach: &Attach) -> Result<Caching, CloudError> {
             return Err(invalid(&disk.id, &problem));
         }
     };
-    let is = |sku: &str| disk.backend_properties.get(traits::SKU).is_some_and(|name| name.eq_ignore_ascii_case(sku));
-    let size = disk.backend_properties.get(traits::SIZE_GIB).and_then(|size| size.parse::<u64>().ok());
+    let is = |sku: &str| disk.backend_properties.get(property::SKU).is_some_and(|name| name.eq_ignore_ascii_case(sku));
+    let size = disk.backend_properties.get(property::SIZE_GIB).and_then(|size| size.parse::<u64>().ok());
     // Azure allows these nothing else. A PV cannot be edited, and its disk may since have grown or become shared.
-    if disk.max_shares > 1 || size.is_some_and(|size| size >= UNCACHED_GIB) || is("PremiumV2_LRS") {
+    if disk.max_shares > 1 || size.is_some_and(|size| size >= UNCACHED_GIB) || is("PremiumV2_LRS") || is("UltraSSD_LRS")
+    {
         return Ok(Caching::None);
     }
-    Ok(wanted.unwrap_or(if is("UltraSSD_LRS") { Caching::None } else { Caching::ReadOnly }))
+    // Kubernetes gives every in-tree volume this attribute, and ReadWrite caching unless it states another.
+    let is_in_tree =
+        || Ok::<_, CloudError>(stated(attach, "kind")?.is_some_and(|kind| kind.eq_ignore_ascii_case("Managed")));
+    if options.in_tree_caches_reads_only && wanted == Some(Caching::ReadWrite) && is_in_tree()? {
+        return Ok(Caching::ReadOnly);
+    }
+    Ok(wanted.unwrap_or(Caching::ReadOnly))
 }
 
 /// The volume attribute `key`, in any case. An empty value counts as unset.

@@ -31,6 +31,10 @@ pub(super) fn body(change: &Change, fresh: &Vm, raw: &Value, dialect: Dialect) -
         if to_detach().any(|it| it.force) {
             raw["detachOption"] = json!("ForceDetach");
         }
+        // Azure can list this entry, and then refuses every list that repeats it.
+        if raw["managedDisk"]["storageAccountType"] == "PremiumV2_LRS" {
+            raw["caching"] = json!("None");
+        }
         disks.push(raw);
     }
     disks.extend(change.to_attach.iter().filter(|it| fresh.data_disk(&it.disk).is_none()).map(|it| entry(it, dialect)));

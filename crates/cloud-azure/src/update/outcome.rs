@@ -4,18 +4,15 @@ use async_trait::async_trait;
 use diskmoor_types::{CloudError, Priority, ProvisioningState};
 use serde_json::Value;
 
-use super::{change::Change, gone};
-use crate::{
-    arm::{
-        fault::{Failure, Fault},
-        limits::Policy,
-        operation::{Progress, Written},
-    },
-    inventory::Inventory,
+use super::{Updater, change::Change, gone, is_unavailable};
+use crate::arm::{
+    fault::{Failure, Fault},
+    limits::Policy,
+    operation::{Progress, Written},
 };
 
 pub(super) struct Outcome<'a> {
-    pub(super) inventory: &'a Inventory,
+    pub(super) updater: &'a Updater,
     pub(super) change: &'a Change<'a>,
     pub(super) priority: Priority,
 }
@@ -31,6 +28,11 @@ impl Written for Outcome<'_> {
     }
 
     fn error(&self, failure: Failure) -> CloudError {
+        if let Failure::Refused(fault) = &failure
+            && is_unavailable(fault)
+        {
+            self.updater.note_refusal(&self.change.target, fault);
+        }
         self.change.error(failure)
     }
 
@@ -40,7 +42,8 @@ impl Written for Outcome<'_> {
 
     async fn look(&self) -> Result<Progress, CloudError> {
         let (change, target) = (self.change, &self.change.target);
-        let (vm, reply) = self.inventory.vm_with_reply(target, self.priority).await?.ok_or_else(|| gone(target))?;
+        let (vm, reply) =
+            self.updater.inventory.vm_with_reply(target, self.priority).await?.ok_or_else(|| gone(target))?;
         Ok(match vm.provisioning_state {
             _ if change.is_replaced(&vm) => Progress::Failed(change.overtaken("it was replaced meanwhile")),
             ProvisioningState::Updating => Progress::Running { retry_after: reply.retry_after() },

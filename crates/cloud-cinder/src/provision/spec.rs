@@ -1,7 +1,11 @@
 //! From a volume's request and the upstream driver's StorageClass parameters to the body that Cinder takes. Makes no
 //! call.
 
-use diskmoor_types::{CINDER_ZONE_KEY, CloudError, Code, ContentSource, ErrorKind, VolumeRequest, VolumeSpec};
+use std::collections::BTreeSet;
+
+use diskmoor_types::{
+    CINDER_ZONE_KEY, CloudError, Code, ContentSource, ErrorKind, FILESYSTEMS, VolumeRequest, VolumeSpec, label_value,
+};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -22,6 +26,8 @@ pub(crate) struct DiskSpec<'a> {
     gib: i64,
     volume_type: Option<&'a str>,
     zone: Option<&'a str>,
+    /// The class has chosen the zone, and not the nodes' topology.
+    is_zone_stated: bool,
     fs_type: Option<String>,
     replica_count: Option<u32>,
     /// The request's key, and its value.
@@ -38,6 +44,7 @@ impl<'a> DiskSpec<'a> {
             gib: gibibytes(request.required_bytes, request.limit_bytes)?,
             volume_type: None,
             zone: request.topology_requirement.iter().find_map(|place| place.get(CINDER_ZONE_KEY)).map(String::as_str),
+            is_zone_stated: false,
             fs_type: None,
             replica_count: None,
             source: match &request.source {
@@ -66,27 +73,39 @@ impl<'a> DiskSpec<'a> {
         match key.to_lowercase().as_str() {
             "type" | "availability" | "fstype" | "maxmountreplicacount" if value.is_empty() => {}
             "type" => self.volume_type = Some(value),
-            "availability" => self.zone = Some(value),
+            "availability" => (self.zone, self.is_zone_stated) = (Some(value), true),
             "fstype" => match value.to_lowercase() {
-                known if known == "ext4" || known == "xfs" => self.fs_type = Some(known),
-                _ => return Err(invalid(format!("parameter {key} is {value:?}; use ext4 or xfs"))),
+                known if FILESYSTEMS.contains(&known.as_str()) => self.fs_type = Some(known),
+                _ => {
+                    return Err(invalid(format!(
+                        "parameter {key} is {value:?}; use one of {}",
+                        FILESYSTEMS.join(", ")
+                    )));
+                }
             },
             "maxmountreplicacount" => {
                 let unfit = |_| invalid(format!("parameter {key} is {value:?}; use a whole number"));
                 self.replica_count = Some(value.parse().map_err(unfit)?);
             }
-            _ => {
-                return Err(invalid(format!(
-                    "parameter {key} is not supported on Cinder; use type, availability, fsType or maxMountReplicaCount"
-                )));
-            }
+            // The upstream driver ignores any other key.
+            _ => {}
         }
         Ok(())
     }
 
-    pub(super) fn fields(&self) -> Value {
+    /// Whether it is a copy that may be made in its source's zone.
+    pub(super) fn may_follow_source(&self) -> bool {
+        self.source.is_some() && !self.is_zone_stated
+    }
+
+    pub(super) fn fields(&self, cluster: &str) -> Value {
         let VolumeRequest { pv, claim_name, claim_namespace, .. } = self.request;
-        let marks = [(PV_KEY, pv), (CLAIM_KEY, claim_name), (NAMESPACE_KEY, claim_namespace)];
+        let marks = [
+            (PV_KEY, pv),
+            (CLAIM_KEY, claim_name),
+            (NAMESPACE_KEY, claim_namespace),
+            (super::CLUSTER_KEY, &cluster.to_owned()),
+        ];
         let marks = marks.into_iter().filter(|(_, value)| !value.is_empty());
         let metadata: Map<_, _> = marks.map(|(key, value)| (key.into(), json!(value))).collect();
         let mut volume = json!({"name": pv, "size": self.gib, "metadata": metadata});
@@ -112,13 +131,18 @@ impl<'a> DiskSpec<'a> {
     /// fall back to another than was asked for.
     pub(crate) fn volume_spec(&self, made: Option<&Volume>) -> VolumeSpec {
         let zone = made.map_or(self.zone, |volume| volume.availability_zone.as_deref());
-        let zone = zone.filter(|zone| !zone.is_empty() && !self.ignore_volume_zone);
+        // With ignore-volume-az the volume is for the nodes of every zone that the request allows.
+        let allowed = self.request.topology_requirement.iter().filter_map(|topology| topology.get(CINDER_ZONE_KEY));
+        let zones: BTreeSet<String> = match self.ignore_volume_zone {
+            true => allowed.cloned().collect(),
+            false => zone.filter(|zone| !zone.is_empty()).map(label_value).into_iter().collect(),
+        };
         VolumeSpec {
             handle: made.map(|volume| volume.id.to_string()).unwrap_or_default(),
             bytes: made.map_or(self.gib * GIB, Volume::bytes),
             attributes: self.replica_count.iter().map(|it| ("maxMountReplicaCount".into(), it.to_string())).collect(),
             fs_type: self.fs_type.clone(),
-            accessible_topology: zone.iter().map(|&zone| [(CINDER_ZONE_KEY.into(), zone.into())].into()).collect(),
+            accessible_topology: zones.into_iter().map(|zone| [(CINDER_ZONE_KEY.into(), zone)].into()).collect(),
             copying: false,
         }
     }

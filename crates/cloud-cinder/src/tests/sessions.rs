@@ -153,3 +153,18 @@ async fn the_probe_needs_no_volume_and_fails_if_either_service_does() {
     }
     assert_eq!(cloud.traffic().requests.count(diskmoor_cloud::traffic::Ending::Denied), 2);
 }
+
+#[tokio::test]
+async fn a_rotated_secret_is_read_at_the_next_login_and_a_spoilt_file_changes_nothing() {
+    let test_cloud = TestCloud::new().await;
+    let (pair, stale) = (test_cloud.pair(), test_cloud.credential().replace("-secret=", "-secret=old"));
+    let cloud = test_cloud.signed_in(&stale);
+    assert_eq!(finds(&cloud, &pair).await.unwrap_err().code, Code::Unauthenticated);
+    test_cloud.signed_in(&test_cloud.credential());
+    skip(Duration::from_secs(6)).await;
+    assert_eq!(finds(&cloud, &pair).await, Ok(true));
+
+    fs::write(test_cloud.files.cloud_conf.with_file_name("other.conf"), "").unwrap();
+    test_cloud.expire_tokens();
+    assert_eq!(finds(&cloud, &pair).await, Ok(true));
+}

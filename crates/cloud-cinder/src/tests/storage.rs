@@ -109,7 +109,35 @@ async fn the_class_and_the_topology_decide_the_type_and_the_zone() {
         zone("a")
     );
     test_cloud.cloud.ignore_volume_zone = true;
-    assert_eq!(test_cloud.create(&placed("anywhere", &[("availability", "a")])).await.unwrap().accessible_topology, []);
+    let topology_requirement = [zone("b"), zone("c")].concat();
+    let either = VolumeRequest { topology_requirement, ..placed("either", &[("availability", "a"), ("stray", "key")]) };
+    assert_eq!(test_cloud.create(&either).await.unwrap().accessible_topology, either.topology_requirement);
+}
+
+#[tokio::test]
+async fn a_copy_is_made_in_its_sources_zone_unless_its_class_names_another_and_all_bear_the_clusters_name() {
+    let test_cloud =
+        TestCloud::with(Options { volume_zones: vec!["a".into(), "b".into()], ..Options::default() }).await;
+    let source = test_cloud.create(&volume_request(&[("availability", "b")])).await.unwrap().handle;
+    let snapshot = test_cloud.take(&source, "stray", "key").await.unwrap().handle;
+    assert_eq!(test_cloud.cloud.all_disks().await.unwrap(), [(source.clone(), 1 << 30)]);
+    assert_eq!(test_cloud.cloud.all_snapshots().await.unwrap()[0].handle, snapshot);
+    let marks = [test_cloud.volume(&source).unwrap().metadata, test_cloud.snapshot(&snapshot).unwrap().metadata];
+    assert_eq!(marks.map(|marks| marks["cinder.csi.openstack.org/cluster"].clone()), ["kubernetes"; 2]);
+
+    for (pv, source) in
+        [("clone", types::ContentSource::Disk(source)), ("restored", types::ContentSource::Snapshot(snapshot))]
+    {
+        let copy = |parameters| VolumeRequest {
+            pv: pv.into(),
+            source: Some(source.clone()),
+            topology_requirement: zone("a"),
+            ..volume_request(parameters)
+        };
+        let stated = test_cloud.create(&copy(&[("availability", "a")])).await;
+        assert_fails(stated, ErrorKind::Final, Code::InvalidArgument, "same availability zone");
+        assert_eq!(test_cloud.create(&copy(&[])).await.unwrap().accessible_topology, zone("b"));
+    }
 }
 
 #[tokio::test]

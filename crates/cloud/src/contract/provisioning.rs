@@ -96,11 +96,11 @@ impl Suite<'_> {
         assert!(!self.fixture.disk_exists(&disk).await);
     }
 
-    pub(super) async fn an_unknown_parameter_is_refused_by_name(&self) {
+    pub(super) async fn a_parameter_that_cannot_work_is_refused_by_name(&self) {
         let (mut request, disk) = self.volume_request("pv-odd");
-        request.parameters.insert("noSuchSetting".into(), "1".into());
-        let error = self.cloud.resolve_volume(&request).expect_err("an unknown parameter was ignored");
-        assert!(error.kind == ErrorKind::Final && error.message.contains("noSuchSetting"), "{error:?}");
+        request.parameters.insert("fsType".into(), "none".into());
+        let error = self.cloud.resolve_volume(&request).expect_err("an unknown filesystem was accepted");
+        assert!(error.kind == ErrorKind::Final && error.message.contains("fsType"), "{error:?}");
         assert_eq!(self.create(&request, &disk).await, Err(ErrorKind::Final));
         assert!(self.made(&request, &disk).await.is_empty());
     }

@@ -131,6 +131,7 @@ mod tests {
                 data_disks,
                 size: None,
                 deletion_unconfirmed: false,
+                backend_properties: Default::default(),
             };
             let disk = Disk::new(disk.clone(), Vec::from_iter(held.then(|| id.clone())));
             prove(disk, &[(id.clone(), vm)].into(), &query).is_some()

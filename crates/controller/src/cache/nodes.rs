@@ -85,6 +85,13 @@ impl Cache {
         evicted
     }
 
+    /// The nodes that have this taint, and whose CSINode says how many volumes they take.
+    pub(crate) fn registered_nodes_with_taint(&self, key: &str) -> Vec<String> {
+        let tainted = self.nodes.iter().filter(|(_, node)| node.scheduling.taints.iter().any(|taint| taint.key == key));
+        let is_registered = |name: &&str| self.registrations.get(name).is_some_and(|it| it.slots.is_some());
+        tainted.map(|(name, _)| name).filter(is_registered).map(Into::into).collect()
+    }
+
     pub(crate) fn has_driver_node(&self, node: &str) -> bool {
         self.driver_nodes.get(node).is_some()
     }

@@ -17,6 +17,9 @@ use super::{
     store::{Change, Store},
 };
 
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+const REGION_LABEL: &str = "topology.kubernetes.io/region";
+
 impl Cache {
     /// The objects of one PersistentVolume's provisioning, with those that name the disk which it makes.
     pub(crate) fn provisioning(&self, pv: &PvName) -> ProvisioningObjects {
@@ -35,11 +38,18 @@ impl Cache {
 
     fn provisioning_input(&self, claim: Arc<PendingPvc>) -> ProvisioningInput {
         let class = self.classes.get(&claim.class).cloned();
-        let everywhere = || self.registrations.iter().filter_map(|(node, _)| self.topology_of(node)).collect();
+        let is_allowed = |node: &&str| {
+            let labels = self.nodes.get(node).map(|node| &node.scheduling.labels);
+            class.as_ref().zip(labels).is_none_or(|(class, labels)| class.allows_node(labels))
+        };
+        let everywhere = || {
+            let nodes = self.registrations.iter().map(|(node, _)| node).filter(is_allowed);
+            nodes.filter_map(|node| self.topology_of(node, class.as_deref())).collect()
+        };
         let widened = claim.selected_node.is_some() && self.capabilities.other_topologies;
         let other_topologies = if widened { everywhere() } else { BTreeSet::new() };
         let topologies = match &claim.selected_node {
-            Some(node) => self.topology_of(node).into_iter().collect(),
+            Some(node) => self.topology_of(node, None).into_iter().collect(),
             None if class.as_ref().is_none_or(|class| class.waits_for_pod) => BTreeSet::new(),
             None => everywhere(),
         };
@@ -50,9 +60,22 @@ impl Cache {
     }
 
     /// The node's topology. `None` until the Node has every label that its plugin registered as a topology key.
-    fn topology_of(&self, node: &str) -> Option<Topology> {
+    ///
+    /// A cloud's back end is also told the node's region, and its zone if `class` chooses by that label. A CSI driver gets
+    /// only its own keys.
+    fn topology_of(&self, node: &str, class: Option<&objects::StorageClass>) -> Option<Topology> {
         let (labels, keys) = (&self.nodes.get(node)?.scheduling.labels, &self.registrations.get(node)?.topology_keys);
-        keys.iter().map(|key| Some((key.clone(), labels.get(key)?.clone()))).collect()
+        let label = |key: &str| Some((key.to_owned(), labels.get(key)?.clone()));
+        let mut topology: Topology = keys.iter().map(|key| label(key)).collect::<Option<_>>()?;
+        if !self.capabilities.attaches_by_publish() {
+            let names_zone = class.iter().flat_map(|it| &it.allowed_topologies).any(|it| it.contains_key(ZONE_LABEL));
+            topology.extend(label(REGION_LABEL).into_iter().chain(label(ZONE_LABEL).filter(|_| names_zone)));
+        }
+        Some(topology)
+    }
+
+    pub(crate) fn pv_handles_and_sizes(&self) -> Vec<(String, i64)> {
+        self.pvs.store.open_all().map(|pv| (pv.source.handle.clone(), pv.bytes)).collect()
     }
 
     pub(super) fn open_provisionings(&self) -> impl Iterator<Item = Key> {

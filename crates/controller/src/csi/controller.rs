@@ -21,7 +21,7 @@ impl Service {
         if !self.cluster.leadership.is_leading() {
             return Err(Status::unavailable("this controller does not lead; call the one whose Probe says ready"));
         }
-        if needs.is_some_and(|needed| identity::offered(&self.capabilities).all(|kind| kind != needed)) {
+        if needs.is_some_and(|needed| identity::offered(&self.capabilities, self.lists).all(|kind| kind != needed)) {
             return Err(not_offered());
         }
         let time_left = request::time_left(call.metadata()).unwrap_or(self.executor.deadline.0);
@@ -101,10 +101,8 @@ impl Controller for Service {
         self.answer(call, Some(Type::CreateDeleteSnapshot), Self::remove_snapshot).await
     }
 
-    // No back end is asked to list what it has, and these three would have to.
-
-    async fn list_volumes(&self, _: Request<ListVolumesRequest>) -> Reply<ListVolumesResponse> {
-        Err(not_offered())
+    async fn list_volumes(&self, call: Request<ListVolumesRequest>) -> Reply<ListVolumesResponse> {
+        self.answer(call, Some(Type::ListVolumes), Self::page_of_volumes).await
     }
 
     async fn controller_get_volume(
@@ -114,8 +112,8 @@ impl Controller for Service {
         Err(not_offered())
     }
 
-    async fn list_snapshots(&self, _: Request<ListSnapshotsRequest>) -> Reply<ListSnapshotsResponse> {
-        Err(not_offered())
+    async fn list_snapshots(&self, call: Request<ListSnapshotsRequest>) -> Reply<ListSnapshotsResponse> {
+        self.answer(call, Some(Type::ListSnapshots), Self::page_of_snapshots).await
     }
 }
 
@@ -125,6 +123,6 @@ impl Service {
         _: ControllerGetCapabilitiesRequest,
         _: Duration,
     ) -> Result<ControllerGetCapabilitiesResponse, Status> {
-        Ok(identity::controller_capabilities(&self.capabilities))
+        Ok(identity::controller_capabilities(&self.capabilities, self.lists))
     }
 }

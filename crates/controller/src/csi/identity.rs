@@ -10,6 +10,7 @@ use diskmoor_types::{Capabilities, Expansion};
 use tonic::{Request, Response, Status};
 
 use super::Service;
+use crate::settings::CsiLists;
 
 #[tonic::async_trait]
 impl Identity for Service {
@@ -39,7 +40,7 @@ impl Identity for Service {
     }
 }
 
-pub(super) fn offered(capabilities: &Capabilities) -> impl Iterator<Item = rpc::Type> {
+pub(super) fn offered(capabilities: &Capabilities, lists: CsiLists) -> impl Iterator<Item = rpc::Type> {
     let all = [
         (rpc::Type::CreateDeleteVolume, capabilities.provision),
         (rpc::Type::PublishUnpublishVolume, true),
@@ -48,12 +49,19 @@ pub(super) fn offered(capabilities: &Capabilities) -> impl Iterator<Item = rpc::
         (rpc::Type::ExpandVolume, matches!(capabilities.expansion, Expansion::Offline | Expansion::Online)),
         (rpc::Type::SingleNodeMultiWriter, true),
         (rpc::Type::ModifyVolume, capabilities.modify),
+        (rpc::Type::ListVolumes, lists.volumes),
+        (rpc::Type::ListVolumesPublishedNodes, lists.volumes),
+        (rpc::Type::ListSnapshots, lists.snapshots),
     ];
     all.into_iter().filter_map(|(kind, offered)| offered.then_some(kind))
 }
 
-pub(super) fn controller_capabilities(capabilities: &Capabilities) -> ControllerGetCapabilitiesResponse {
-    let kinds = offered(capabilities).map(|kind| controller_service_capability::Type::Rpc(Rpc { r#type: kind.into() }));
+pub(super) fn controller_capabilities(
+    capabilities: &Capabilities,
+    lists: CsiLists,
+) -> ControllerGetCapabilitiesResponse {
+    let kinds =
+        offered(capabilities, lists).map(|kind| controller_service_capability::Type::Rpc(Rpc { r#type: kind.into() }));
     let capabilities = kinds.map(|kind| ControllerServiceCapability { r#type: Some(kind) }).collect();
     ControllerGetCapabilitiesResponse { capabilities }
 }

@@ -6,13 +6,14 @@
 mod attachments;
 mod controller;
 mod identity;
+mod lists;
 mod locks;
 mod planner_calls;
 mod request;
 mod snapshots;
 mod volumes;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use diskmoor_csi::{
     socket::{self, Socket},
@@ -22,7 +23,11 @@ use diskmoor_types::{Capabilities, CloudError, Code};
 use tonic::{Status, service::Routes};
 
 use self::locks::{LockKey, VolumeLocks};
-use crate::{cluster::Cluster, executor::Executor};
+use crate::{
+    cluster::Cluster,
+    executor::Executor,
+    settings::{CsiLists, Settings},
+};
 
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
@@ -30,18 +35,20 @@ struct Service {
     cluster: Arc<Cluster>,
     executor: Arc<Executor>,
     capabilities: Capabilities,
+    lists: CsiLists,
     locks: VolumeLocks,
 }
 
-/// Serves at `endpoint`, and returns only if it cannot go on. Without an endpoint it does nothing.
-pub(crate) async fn serve(endpoint: Option<PathBuf>, cluster: Arc<Cluster>, executor: Arc<Executor>) -> socket::Error {
-    let socket = match endpoint.map(Socket::bind_unused) {
+/// Serves at the CSI endpoint, and returns only if it cannot go on. Without an endpoint it does nothing.
+pub(crate) async fn serve(settings: &Settings, cluster: Arc<Cluster>, executor: Arc<Executor>) -> socket::Error {
+    let socket = match settings.csi_endpoint.clone().map(Socket::bind_unused) {
         Some(Ok(socket)) => socket,
         Some(Err(error)) => return error,
         None => return std::future::pending().await,
     };
     let service = Arc::new(Service {
         capabilities: executor.cloud.capabilities(),
+        lists: settings.csi_lists,
         cluster,
         executor,
         locks: VolumeLocks::default(),

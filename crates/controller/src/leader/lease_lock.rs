@@ -33,6 +33,8 @@ pub(super) struct LeaseLock {
     pub(super) name: String,
     /// The controller leads without this Lease where RBAC does not allow it.
     pub(super) optional: bool,
+    /// An upstream component campaigns for this Lease too. A candidate holds all such Leases or none.
+    pub(super) is_upstreams: bool,
     pub(super) pause: PauseAnswer,
     /// The Lease as last seen, and when it was first seen so.
     pub(super) seen: Option<(Lease, Instant)>,
@@ -54,7 +56,16 @@ impl ElectionConfig {
 
 impl LeaseLock {
     pub(super) fn new(api: Api<Lease>, name: String) -> Self {
-        Self { api, name, optional: false, pause: PauseAnswer::default(), seen: None, renewed: None, status: None }
+        Self {
+            api,
+            name,
+            optional: false,
+            is_upstreams: false,
+            pause: PauseAnswer::default(),
+            seen: None,
+            renewed: None,
+            status: None,
+        }
     }
 
     /// The error for a Lease that cannot be read, taken or renewed, as `verb` says.
@@ -67,6 +78,12 @@ impl LeaseLock {
             Some(holder) if holder == config.identity => Ok(()),
             other => Err(LeadershipError::Taken { lease: self.name.clone(), holder: other.unwrap_or("nobody").into() }),
         }
+    }
+
+    /// Passes unless the last read showed another holder whose term has not run out.
+    pub(super) fn check_free(&self, config: &ElectionConfig) -> Result<(), LeadershipError> {
+        let held = |(holder, _): (&str, _)| LeadershipError::Held { lease: self.name.clone(), holder: holder.into() };
+        self.rival(config).map(held).map_or(Ok(()), Err)
     }
 
     pub(super) fn holder(&self) -> Option<&str> {
@@ -162,15 +179,17 @@ impl LeaseLock {
     pub(super) async fn release(&mut self, config: &ElectionConfig) -> Result<(), ApiError> {
         // A renewal that was cut short may have landed.
         self.read(config).await?;
-        if let Some((lease, _)) = self.seen.as_ref().filter(|_| self.holder() == Some(&config.identity)) {
-            let spec = lease.spec.clone().map(|spec| LeaseSpec {
-                holder_identity: None,
-                lease_duration_seconds: Some(1),
-                ..spec
-            });
-            let lease = Lease { metadata: lease.metadata.clone(), spec };
-            config.call(self.api.replace(&self.name, &PostParams::default(), &lease)).await?;
-        }
+        if self.holder() == Some(&config.identity) { self.vacate(config).await } else { Ok(()) }
+    }
+
+    /// Leaves the Lease without a holder, if it is still as it was last seen.
+    pub(super) async fn vacate(&mut self, config: &ElectionConfig) -> Result<(), ApiError> {
+        let Some((lease, _)) = &self.seen else { return Ok(()) };
+        let spec =
+            lease.spec.clone().map(|spec| LeaseSpec { holder_identity: None, lease_duration_seconds: Some(1), ..spec });
+        let lease = Lease { metadata: lease.metadata.clone(), spec };
+        let stored = config.call(self.api.replace(&self.name, &PostParams::default(), &lease)).await?;
+        (self.seen, self.renewed) = (Some((stored, Instant::now())), None);
         Ok(())
     }
 }

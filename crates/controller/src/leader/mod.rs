@@ -63,6 +63,7 @@ impl Election {
         let lock = |name| LeaseLock::new(Api::namespaced(client.clone(), &election.namespace), name);
         let mut locks = Vec::from_iter(names::leases(&settings.driver, jobs).into_iter().map(lock));
         locks.first_mut()?.status = status;
+        locks.iter_mut().skip(1).for_each(|lock| lock.is_upstreams = true);
         let of_records = names::records_lease(&settings.driver, &settings.namespace);
         let of_records = LeaseLock::new(Api::namespaced(client.clone(), names::RECORDS_LEASE_NAMESPACE), of_records);
         locks.insert(1, LeaseLock { optional: true, ..of_records });
@@ -74,7 +75,7 @@ impl Election {
             duration: election.lease_duration,
             idle: true,
         };
-        Some(Self { config, locks, sidecars: SidecarLeases::new(watched.map(lock).collect()) })
+        Some(Self { config, locks, sidecars: SidecarLeases::new(watched.map(lock).collect(), &settings.driver) })
     }
 
     /// The handback's stage, as our own Lease last showed it.
@@ -95,6 +96,7 @@ impl Election {
             let obstacle = self.campaign().await.err();
             seen(self.stage());
             if let Some(end) = self.term_end().filter(|end| obstacle.is_none() && *end > Instant::now()) {
+                self.sidecars.free_expired(&self.config).await;
                 return authority.extend(end);
             }
             if let Some(obstacle) =
@@ -121,9 +123,23 @@ impl Election {
         sidecars?;
         let (config, mut forbidden) = (&self.config, None);
         self.sidecars.check(config)?;
+        let mut reads = Vec::from_iter(reads.into_iter().map(Some));
+        let mut upstreams = self.locks.iter().zip(&mut reads).filter(|(lock, _)| lock.is_upstreams);
+        let upstream_obstacle = upstreams.find_map(|(lock, read)| match read.take()? {
+            Ok(()) => lock.check_free(config).err(),
+            Err(cause) => Some(lock.error("read", cause)),
+        });
         for (index, (lock, read)) in self.locks.iter_mut().zip(reads).enumerate() {
-            if let Some((rival, _)) = lock.rival(config).filter(|_| read.is_ok()) {
-                return Err(LeadershipError::Held { lease: lock.name.clone(), holder: rival.into() });
+            if lock.is_upstreams && upstream_obstacle.is_some() {
+                // With some of upstream's Leases we would keep those sidecars from working, and not work ourselves.
+                if lock.holder() == Some(&config.identity) {
+                    lock.release(config).await.map_err(|cause| lock.error("released", cause))?;
+                }
+                continue;
+            }
+            let read = read.unwrap_or(Ok(()));
+            if read.is_ok() {
+                lock.check_free(config)?;
             }
             let due = lock.renewed.is_none_or(|renewed| renewed.elapsed() >= config.renew_period());
             let (verb, result) = if read.is_ok() && due { ("taken", lock.write(config).await) } else { ("read", read) };
@@ -136,7 +152,7 @@ impl Election {
             let lease = self.locks.remove(index).name;
             warn!(lease, %error, "leading without this Lease, so a controller with another --leader-election-namespace could lead too; grant it in RBAC");
         }
-        Ok(())
+        upstream_obstacle.map_or(Ok(()), Err)
     }
 
     /// Keeps the Leases and `authority` alive until the handback's stage changes, or `authority` runs out. The error
@@ -149,7 +165,12 @@ impl Election {
             let renewal = async {
                 sleep(config.renew_period()).await;
                 let renewals = join_all(self.locks.iter_mut().map(|lock| lock.renew(config)));
-                tokio::join!(biased; renewals, self.sidecars.read(config)).0
+                let sidecars = async {
+                    if self.sidecars.read(config).await.is_ok() {
+                        self.sidecars.free_expired(config).await;
+                    }
+                };
+                tokio::join!(biased; renewals, sidecars).0
             };
             let Ok(results) = timeout_at(end, renewal).await else { break };
             results.into_iter().collect::<Result<(), _>>()?;

@@ -133,6 +133,14 @@ impl Cloud for Measured {
         self.cloud.release(disk, deleted, priority).await
     }
 
+    async fn all_disks(&self) -> CloudResult<Vec<(String, i64)>> {
+        self.measure(Read, self.cloud.all_disks()).await
+    }
+
+    async fn all_snapshots(&self) -> CloudResult<Vec<Snapshot>> {
+        self.measure(Read, self.cloud.all_snapshots()).await
+    }
+
     async fn disk(&self, disk: &DiskId, priority: Priority) -> CloudResult<Option<Disk>> {
         self.measure(Read, self.cloud.disk(disk, priority)).await
     }

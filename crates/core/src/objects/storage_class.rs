@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use diskmoor_types::{Attributes, Capabilities, SecretRef, Topology};
+use diskmoor_types::{Attributes, Capabilities, FILESYSTEMS, SecretRef, Topology};
 use k8s_openapi::api::storage::v1 as storage;
 
 use super::{
@@ -101,12 +101,20 @@ impl StorageClass {
                 }
             }
         }
-        let unknown = |fs_type: &&str| !capabilities.shared_filesystems && !["ext4", "xfs"].contains(fs_type);
+        let unknown = |fs_type: &&str| !capabilities.shared_filesystems && !FILESYSTEMS.contains(fs_type);
         if let Some(fs_type) = class.fs_type.as_deref().filter(unknown) {
-            class.validation_error =
-                Some(format!("parameter csi.storage.k8s.io/fstype is {fs_type:?}; use ext4 or xfs"));
+            class.validation_error = Some(format!(
+                "parameter csi.storage.k8s.io/fstype is {fs_type:?}; use one of {}",
+                FILESYSTEMS.join(", ")
+            ));
         }
         Some(class)
+    }
+
+    /// Whether a node with these labels is in one of the allowed topologies.
+    pub fn allows_node(&self, labels: &Attributes) -> bool {
+        let has_all = |allowed: &Topology| allowed.iter().all(|(key, value)| labels.get(key) == Some(value));
+        self.allowed_topologies.is_empty() || self.allowed_topologies.iter().any(has_all)
     }
 
     /// The Secret for one of the calls about `claim`'s volume. `purpose` is the start of its keys.

@@ -34,18 +34,22 @@ pub struct SnapshotCall {
     pub action: SnapshotAction,
     /// How many calls of this kind have failed in a row.
     pub failures: u32,
+    /// When the first of those failed.
+    pub failing_since: Option<Timestamp>,
     /// When the call ended, and how. `None` while it runs.
     pub end: Option<(Timestamp, SnapshotResult)>,
 }
 
 impl SnapshotCall {
     pub fn begin(action: SnapshotAction, last: Option<&Self>) -> Self {
-        let failures = last.filter(|last| last.is_like(&action)).map_or(0, |last| last.failures);
-        Self { action, failures, end: None }
+        let last = last.filter(|last| last.is_like(&action));
+        let (failures, failing_since) = last.map_or((0, None), |last| (last.failures, last.failing_since));
+        Self { action, failures, failing_since, end: None }
     }
 
     pub fn finish(&mut self, now: Timestamp, result: SnapshotResult) {
         self.failures = if result.is_ok() { 0 } else { self.failures.saturating_add(1) };
+        self.failing_since = self.failing_since.or(Some(now)).filter(|_| result.is_err());
         self.end = Some((now, result));
     }
 

@@ -3,9 +3,9 @@
 //! A content is annotated before its snapshot is asked for, and stays so until no request can make one that the
 //! status does not show. Until then it is not let go, and a request without an answer is repeated. So none is leaked.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, time::Duration};
 
-use diskmoor_types::{ErrorKind, SnapshotRequest};
+use diskmoor_types::{CloudError, ErrorKind, SnapshotRequest};
 use jiff::Timestamp;
 use k8s_openapi::serde_json::json;
 
@@ -26,6 +26,9 @@ use crate::{
     reason::{Blocked, Reason},
     view::{Round, SnapshotCalls, SnapshotView},
 };
+
+/// How long an error that may pass is kept out of `status.error`, which backup tools take as final.
+const PASSING_ERROR_GRACE: Duration = Duration::from_secs(300);
 
 const CREATION_FAILED: &str = "SnapshotCreationFailed";
 const CHECK_FAILED: &str = "SnapshotContentCheckandUpdateFailed";
@@ -225,12 +228,25 @@ impl SnapshotFacts<'_> {
                 self.store_failure(out, "SnapshotDeleteError", format!("The snapshot was not deleted: {error}"))
             }
             (SnapshotAction::Create { first, mark, .. }, Err(error)) if content.status.handle.is_none() => {
-                self.store_failure(out, CREATION_FAILED, format!("The snapshot was not taken: {error}"))?;
+                self.report_error(out, CREATION_FAILED, "The snapshot was not taken", error)?;
                 let left_nothing = error.proves_absence() || (*first && error.kind != ErrorKind::Uncertain);
                 if left_nothing && is_latest(content, mark) { self.clear_being_created(out) } else { Ok(()) }
             }
-            (_, Err(error)) => self.store_failure(out, CHECK_FAILED, format!("The snapshot cannot be read: {error}")),
+            (_, Err(error)) => self.report_error(out, CHECK_FAILED, "The snapshot cannot be read", error),
         }
+    }
+
+    /// Stores an error that is final or has lasted. Any other gives only an event.
+    fn report_error(&self, out: &mut PlanBuilder<'_>, reason: &'static str, what: &str, error: &CloudError) -> Flow {
+        let message = format!("{what}: {error}");
+        let failing = self.last_call.and_then(|call| Some((call.failing_since?, call.end.as_ref()?.0)));
+        let has_lasted =
+            failing.is_some_and(|(first, last)| last.duration_since(first).unsigned_abs() >= PASSING_ERROR_GRACE);
+        if error.kind == ErrorKind::Final || has_lasted {
+            return self.store_failure(out, reason, message);
+        }
+        out.emit(Kind::SnapshotContent, &self.content.meta, Event::warning(reason, message));
+        Ok(())
     }
 
     fn store_failure(&self, out: &mut PlanBuilder<'_>, reason: &'static str, message: String) -> Flow {

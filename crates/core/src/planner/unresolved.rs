@@ -66,7 +66,9 @@ fn explain_to_volume_attachments(objects: &VolumeObjects, attacher: &Attacher, o
                 continue;
             }
             (true, true) => format!(
-                "diskmoor cannot detach this volume: {cause}. Detach it in the cloud, then remove the finalizer."
+                "diskmoor cannot detach this volume: {cause}. In the cloud, detach its disk from the VM of node {}, then \
+                 remove the finalizer of VolumeAttachment {}.",
+                attachment.node, attachment.meta.name
             ),
             (false, _) => {
                 let own = objects.source_of(attachment).and_then(|source| source.validation_error.as_deref());

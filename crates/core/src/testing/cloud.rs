@@ -86,6 +86,7 @@ impl World {
             data_disks: self.holders.contains(node).then_some(entry).into_iter().collect(),
             size: None,
             deletion_unconfirmed: false,
+            backend_properties: Default::default(),
         }
     }
 }

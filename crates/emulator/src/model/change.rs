@@ -1,7 +1,7 @@
 //! Growing a disk, and changing its type or its performance.
 
 use super::{Disk, Model, OperationId, Work, disk::check_spec};
-use crate::{ArmError, DiskSku, DiskSpec, id::Id};
+use crate::{ArmError, Caching, DiskSku, DiskSpec, id::Id};
 
 /// The size above which all but Premium v2 and Ultra disks are stored in another way.
 const LARGE_GIB: u32 = 4096;
@@ -112,10 +112,16 @@ impl Model {
         let deallocated = |vm: &Id| self.vms.get(vm).is_some_and(|vm| vm.power.is_deallocated());
         let Some(holder) = self.owners(disk).into_iter().find(|owner| !deallocated(&owner.vm)) else { return Ok(()) };
         let old = &disk.spec;
+        let listed = self.vms.get(&holder.vm).and_then(|vm| vm.entry(&disk.id));
+        if new.size_gib >= LARGE_GIB && listed.is_some_and(|entry| entry.caching != Caching::None) {
+            let message = "Only Disk CachingType 'None' is supported for disk with size greater than 4095 GB.";
+            return Err(ArmError::new(400, "BadRequest", message));
+        }
         let change = if old.sku != new.sku {
             "change the account type of"
         } else if disk.is_shared() && old.size_gib != new.size_gib {
-            "resize"
+            let error = ArmError::only_while_detached("resize", disk.id.as_str(), &holder.uri);
+            return Err(error.inner_code("LiveResizeSharedDiskNotAllowed"));
         } else if disk.is_shared() && old.tier != new.tier {
             "change the tier of"
         } else if !old.sku.is_tunable() && old.size_gib <= LARGE_GIB && new.size_gib > LARGE_GIB {

@@ -118,6 +118,7 @@ impl VmRow {
             lun: entry.lun,
             caching: entry.caching,
             write_accelerator: entry.write_accelerator,
+            encryption_set: entry.encryption_set.clone(),
             to_be_detached: entry.to_be_detached,
         };
         VmModel { vm_id: self.vm_id.to_string(), state: self.state(), disks: self.entries.iter().map(listed).collect() }

@@ -61,7 +61,11 @@ pub(super) fn storage_profile(model: &Model, vm: &VmRow) -> Value {
             "createOption": "FromImage",
             "caching": "ReadWrite",
             "diskSizeGB": 128,
-            "managedDisk": {"id": os_disk_id.as_str(), "storageAccountType": "Premium_LRS"},
+            "managedDisk": without_nulls(json!({
+                "id": os_disk_id.as_str(),
+                "storageAccountType": "Premium_LRS",
+                "diskEncryptionSet": vm.spec.os_disk_encryption_set.as_ref().map(|id| json!({"id": id})),
+            })),
         },
         "dataDisks": vm.entries.iter().map(|entry| data_disk(model, entry)).collect::<Vec<_>>(),
     })

@@ -31,7 +31,7 @@ pub(super) fn check(installation: &Installation<'_>) -> Lines {
         }
         AccessState::Failing => {
             let span = access.since.map(|since| format!(" for {}", age(since, installation.now))).unwrap_or_default();
-            let remedy = "Correct its credentials, role or network. It reads its configuration only when it starts.";
+            let remedy = "Correct its credentials, role or network. It reads a changed secret by itself, and other keys only when it starts.";
             let line = Line::fail(format!("The leader's calls to {cloud} have been failing{span}:"), remedy);
             line.listing(Vec::from_iter(access.cause))
         }

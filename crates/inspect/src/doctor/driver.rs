@@ -16,7 +16,7 @@ pub(super) async fn check(installation: &Installation<'_>) -> Lines {
         ),
         Some(driver) if installation.setup.node_plugin && driver.spec.attach_required == Some(false) => Line::fail(
             format!("CSIDriver {name} has attachRequired: false, so Kubernetes asks for no attach."),
-            "Delete it, and upgrade the chart to restore it.",
+            format!("Delete CSIDriver {name}, and upgrade the chart to restore it."),
         ),
         Some(_) => Line::pass(format!("CSIDriver {name} is installed.")),
     };

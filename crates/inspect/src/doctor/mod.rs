@@ -2,6 +2,8 @@
 //!
 //! [`installation`] reads what several checks share. Each other module is one check, and gives one or more [`line`]s.
 
+mod azure_access;
+mod classes;
 mod cloud;
 mod crds;
 mod driver;
@@ -13,7 +15,7 @@ mod nodes;
 mod other_drivers;
 mod permissions;
 mod webhook;
-mod workload;
+pub(crate) mod workload;
 
 use std::process::ExitCode;
 
@@ -35,6 +37,9 @@ const SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Sign in to Azure with this azure.json, and check its identity's permissions and deny assignments
+    #[arg(long, value_name = "FILE")]
+    cloud_config: Option<std::path::PathBuf>,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -79,8 +84,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         ("webhook", webhook),
         ("nodes", nodes),
         ("inline", inline),
+        ("classes", classes::check(installation).await),
         ("upstream", other_drivers::check(installation)),
         ("cloud", cloud::check(installation)),
+        ("access", azure_access::check(args.cloud_config.as_deref()).await),
     ];
     let mut checks = Vec::new();
     for (check, result) in results {

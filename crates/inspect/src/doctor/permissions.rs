@@ -1,11 +1,12 @@
 //! The service accounts may do what the controller and the node plugin will ask. A test holds these lists to the chart.
 
+use diskmoor_cloud_azure::{SECRET_NAME, SECRET_NAMESPACE};
 use diskmoor_core::{names, objects::LeaderStatus};
 
 use super::{
     installation::Installation,
     line::{Line, Lines, or_pass},
-    workload::Workload,
+    workload::{Flags, Workload},
 };
 use crate::{
     cluster::Failure,
@@ -27,8 +28,7 @@ pub(super) async fn check(installation: &Installation<'_>) -> Lines {
         let needed = of_controller(&installation.setup, elected.then_some(&installation.lease_namespace));
         let (message, lacking) = review(installation, controller, needed).await?;
         faults.extend((!lacking.is_empty()).then(|| Line::fail(message + ":", REMEDY).listing(lacking)));
-        let (message, lacking) =
-            review(installation, controller, optional(&installation.setup, flags.get("cloud-config"))).await?;
+        let (message, lacking) = review(installation, controller, optional(&installation.setup, flags)).await?;
         let line = Line::warn(message + " that it can start without:", REMEDY);
         faults.extend((!lacking.is_empty()).then(|| line.listing(lacking)));
         accounts.push(controller.account.as_str());
@@ -109,7 +109,7 @@ fn of_controller(setup: &LeaderStatus, leases_in: Option<&String>) -> Vec<Right>
 }
 
 /// What the controller starts without.
-fn optional(setup: &LeaderStatus, cloud_config: Option<&str>) -> Vec<Right> {
+fn optional(setup: &LeaderStatus, flags: &Flags) -> Vec<Right> {
     let (each, snapshots) = (Right::each, "snapshot.storage.k8s.io");
     let read_crd = each(None, "apiextensions.k8s.io", "customresourcedefinitions", "get");
     let crds = diskmoor_api::crds().into_iter().filter_map(|crd| crd.metadata.name);
@@ -127,8 +127,10 @@ fn optional(setup: &LeaderStatus, cloud_config: Option<&str>) -> Vec<Right> {
             "patch",
         ));
     }
-    if setup.backend == "azure" && cloud_config.is_none() {
-        rights.push(named(each(Some("kube-system"), "", "secrets", "get"), "azure-cloud-provider"));
+    let secret = flags.get("cloud-config-secret-name").unwrap_or(SECRET_NAME);
+    if setup.backend == "azure" && flags.get("cloud-config").is_none() && !secret.is_empty() {
+        let namespace = flags.get("cloud-config-secret-namespace").unwrap_or(SECRET_NAMESPACE);
+        rights.push(named(each(Some(namespace), "", "secrets", "get"), secret));
     }
     rights.concat()
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use diskmoor_api::keys;
 use diskmoor_core::{names, objects::LeaderStatus};
 use diskmoor_types::Sidecars;
+use jiff::Timestamp;
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, Deployment},
@@ -165,11 +166,24 @@ fn own(template: &PodTemplateSpec, command: &str) -> Option<Flags> {
 
 fn upstream(template: &PodTemplateSpec) -> Option<Program> {
     containers(template).find(|container| has_image(container, "csi-attacher"))?;
+    containers(template).find_map(upstream_driver).map(Program::UpstreamController)
+}
+
+/// The driver's name, if the container runs an upstream driver.
+fn upstream_driver(container: &Container) -> Option<String> {
     let known = [("azuredisk-csi", keys::AZURE_DRIVER), ("cinder-csi-plugin", keys::CINDER_DRIVER)];
-    containers(template).find_map(|container| {
-        let (_, driver) = known.iter().find(|(image, _)| has_image(container, image))?;
-        Some(Program::UpstreamController(Flags::of(container).get("drivername").unwrap_or(driver).into()))
-    })
+    let (_, driver) = known.iter().find(|(image, _)| has_image(container, image))?;
+    Some(Flags::of(container).get("drivername").unwrap_or(driver).into())
+}
+
+/// Whether the pod runs the upstream driver's controller for `driver`, in a process that started before `time`.
+pub(crate) fn is_upstream_controller_from_before(pod: &Pod, driver: &str, time: Timestamp) -> bool {
+    let template = PodTemplateSpec { metadata: None, spec: pod.spec.clone() };
+    let is_driver = |name: &str| containers(&template).any(|it| it.name == name && upstream_driver(it).is_some());
+    let statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    let mut starts = statuses.filter(|it| is_driver(&it.name)).filter_map(|it| it.state.as_ref()?.running.as_ref());
+    matches!(upstream(&template), Some(Program::UpstreamController(name)) if name == driver)
+        && starts.any(|running| running.started_at.as_ref().is_none_or(|started| started.0 <= time))
 }
 
 fn other_plugin(template: &PodTemplateSpec) -> Option<Program> {

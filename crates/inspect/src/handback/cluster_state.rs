@@ -31,6 +31,8 @@ pub(super) struct ClusterState {
     pub(super) v2_classes: Vec<String>,
     /// Who leads upstream's V2, whose finalizers have the same names as ours.
     pub(super) v2_leader: Option<String>,
+    /// The pods of upstream's controller whose driver has run since before our leader's term, as `namespace/name`.
+    pub(super) stale_controllers: Vec<String>,
     /// Why each object that could not be read could not.
     pub(super) unreadable: Vec<String>,
 }
@@ -82,6 +84,7 @@ impl ClusterState {
             snapshots,
             v2_classes,
             v2_leader: None,
+            stale_controllers: Vec::new(),
         })
     }
 

@@ -77,6 +77,13 @@ impl Plan {
             let reason = format!("It is held by {holder}, so upstream's V2 is running and the records are its own.");
             plan.add(Action::Refuse, format!("lease/{}", names::V2_LEASE), reason, None);
         }
+        for pod in &cluster_state.stale_controllers {
+            let reason = format!(
+                "It has run upstream's controller since before diskmoor led, and would detach disks by the VMs' lists \
+                 that it remembers. Delete pod {pod}; a new one starts with none."
+            );
+            plan.add(Action::Refuse, format!("pod/{}", pod.rsplit('/').next().unwrap_or(pod)), reason, None);
+        }
         let kept = plan.judge_records(cluster_state);
         for volume in &cluster_state.volumes {
             plan.judge_volume(volume, &kept, now);

@@ -9,7 +9,10 @@ use anyhow::{Context, Result, bail};
 use diskmoor_api::keys::AZURE_DRIVER;
 use diskmoor_core::{names::V2_LEASE, objects::HandbackStage};
 use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::api::{
+    coordination::v1::{Lease, LeaseSpec},
+    core::v1::Pod,
+};
 use kube::{
     Api,
     api::{Patch, PatchParams, PostParams},
@@ -22,7 +25,8 @@ use super::{
     write,
 };
 use crate::{
-    cluster::{Cluster, Failure},
+    cluster::{Cluster, Failure, Query},
+    doctor::workload::is_upstream_controller_from_before,
     leaders::{Leader, live_holder},
     page::{clean, count},
 };
@@ -81,8 +85,22 @@ impl Handback<'_> {
     }
 
     pub(super) async fn plan(&self) -> Result<Plan> {
-        let cluster_state = ClusterState { v2_leader: self.v2_leader().await?, ..self.cluster_state().await? };
+        let cluster_state = ClusterState {
+            v2_leader: self.v2_leader().await?,
+            stale_controllers: self.stale_controllers().await?,
+            ..self.cluster_state().await?
+        };
         Ok(Plan::handing_back(&cluster_state, self.cluster.now().await?))
+    }
+
+    /// Upstream's driver reads a VM once, and then writes the VM's disk list from memory.
+    async fn stale_controllers(&self) -> Result<Vec<String>> {
+        let term = self.lease().await?.spec.and_then(|spec| spec.acquire_time).map_or(Timestamp::MAX, |time| time.0);
+        let stale = |pod: Pod| {
+            let name = format!("{}/{}", pod.metadata.namespace.as_deref()?, pod.metadata.name.as_deref()?);
+            is_upstream_controller_from_before(&pod, self.driver, term).then_some(name)
+        };
+        Ok(self.cluster.gather(Query::within(&self.leader.namespace), stale).await?)
     }
 
     /// Our own leader holds that Lease too.

@@ -17,6 +17,7 @@ fn by_family(size: &str) -> Option<u32> {
     let version = rest.split('_').find_map(|part| part.strip_prefix('v')?.parse().ok()).unwrap_or(1);
     Some(match (family, version) {
         _ if number == 0 => 1,
+        ("a", 2) if rest.contains("web") => 2,
         ("a", 1) if size.starts_with("basic_") || number <= 4 => 1 << number.min(4),
         ("a", 1) => 1 << (number - 3).min(5),
         // In the oldest families the number is a model: 1 to 5, and 11 to 15 with more memory.
@@ -45,15 +46,28 @@ fn by_family(size: &str) -> Option<u32> {
         // AMD's sizes, marked by an `a`, gained their slots one version after the others.
         ("d" | "e", 6) if rest.contains('a') => (2 * number).min(32),
         ("d" | "e", 7) if rest.contains("an") => (2 * number).min(32),
-        ("d" | "e", 6..) | ("dc" | "ec" | "f", 7..) | ("fx", 2) => match number {
-            1 => 4,
-            2 => 8,
-            3..32 => (3 * number).min(48),
-            _ => 64,
-        },
+        ("dc" | "ec", 6) if !rest.contains('e') => (2 * number).min(32),
+        // An F size's vCPU is a whole core, and counts twice.
+        ("f", 7..) if rest.contains('a') => of_nvme_size(2 * number, 7),
+        ("d" | "e", 7..) if !rest.contains(['n', 'p', 'b']) => of_nvme_size(number, 7),
+        ("f", 6) if !rest.contains('a') => of_nvme_size(number, 6),
+        ("d" | "e" | "dc" | "ec", 6..) | ("f", 7..) | ("fx", 2) => of_nvme_size(number, 6),
+        ("l", 4..) if !rest.contains('a') || version >= 5 => of_nvme_size(number, 6),
         ("a", 2) | ("b" | "d" | "dc" | "e" | "ec" | "f" | "fx" | "l", _) => (2 * number).min(32),
         _ => number.min(UNKNOWN),
     })
+}
+
+/// The count of most sizes from version 6 on. From version 7, two of them have two slots more.
+fn of_nvme_size(vcpus: u32, version: u32) -> u32 {
+    match (vcpus, version) {
+        (2, 7..) => 10,
+        (8, 7..) => 26,
+        (1, _) => 4,
+        (2, _) => 8,
+        (3..32, _) => (3 * vcpus).min(48),
+        _ => 64,
+    }
 }
 
 #[cfg(test)]
@@ -75,6 +89,11 @@ mod tests {
             ("Standard_D16s_v6", 48),
             ("Standard_D16as_v6", 32),
             ("Standard_E20s_v7", 48),
+            ("Standard_D2s_v7", 10),
+            ("Standard_F4as_v7", 26),
+            ("Standard_DC2es_v6", 8),
+            ("Standard_A4web_v2", 2),
+            ("Standard_L8s_v4", 24),
             ("Standard_B1s", 2),
             ("Standard_F4s", 16),
             ("Standard_NC24ads_A100_v4", 8),

@@ -216,7 +216,7 @@ async fn metadata_that_lags_behind_the_attach_is_waited_for() {
 }
 
 #[tokio::test]
-async fn a_device_is_never_returned_without_the_metadata_naming_this_disk_at_its_lun() {
+async fn a_device_is_not_returned_at_once_without_the_metadata_naming_this_disk_at_its_lun() {
     let vm = Vm::new(Duration::ZERO).await;
     vm.tree.scsi(DATA_CONTROLLER, "1:0:0:2", "sdc");
     vm.list(3, OURS);
@@ -247,4 +247,38 @@ async fn the_topology_has_an_empty_zone_outside_zones_and_both_keys_in_one() {
         json!(vm.azure.node_info().await.unwrap().topology),
         json!({"topology.disk.csi.azure.com/zone": "westeurope-2", "topology.kubernetes.io/zone": "westeurope-2"})
     );
+}
+
+#[tokio::test]
+async fn metadata_that_is_behind_holds_up_only_a_device_that_can_be_an_earlier_disks() {
+    let vm = Vm::new(WAIT_TIMEOUT).await;
+    let (ours, theirs, lun) = (vm.azure.disk_id(OURS), vm.azure.disk_id(THEIRS), Lun::new(2));
+    vm.tree.scsi(DATA_CONTROLLER, "1:0:0:2", "sdc");
+    vm.list(2, THEIRS);
+    assert!(matches!(vm.azure.look(&ours, lun, true).await, Err(Error::OtherDisk { .. })));
+    vm.azure.look(&theirs, lun, false).await.unwrap();
+    assert!(matches!(vm.azure.look(&ours, lun, true).await, Err(Error::OtherDisk { .. })));
+    vm.list(9, THEIRS);
+    assert!(matches!(vm.azure.look(&ours, lun, true).await, Err(Error::NotListed(_))));
+
+    let (device, new) = (vm.tree.host.dev.join("sdc"), vm.tree.host.dev.join("new"));
+    put(&new, "");
+    fs::rename(new, &device).unwrap();
+    vm.list(2, THEIRS);
+    assert_eq!(vm.azure.look(&ours, lun, true).await.unwrap(), device);
+    vm.compute.send_replace(json!("no VM"));
+    assert_eq!(vm.device("2").await.unwrap(), device);
+}
+
+#[tokio::test]
+async fn the_nodes_labels_give_its_zone_and_size_once_they_have_the_size() {
+    let vm = Vm::new(WAIT_TIMEOUT).await;
+    let info = |zone: &str, size: Option<&str>| {
+        let labels = [(WELL_KNOWN_ZONE_KEY, zone)].into_iter().chain(size.map(|size| (INSTANCE_TYPE_KEY, size)));
+        let info = vm.azure.node_info_of_labels(&labels.map(|(key, value)| (key.into(), value.into())).collect())?;
+        Some((info.topology[DRIVER_ZONE_KEY].clone(), info.slots))
+    };
+    assert_eq!(info("eastus-2", Some("Standard_D4s_v5")), Some(("eastus-2".into(), 8)));
+    assert_eq!(info("0", Some("Standard_D2s_v5")), Some((String::new(), 4)));
+    assert_eq!(info("eastus-2", None), None);
 }

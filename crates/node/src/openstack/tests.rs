@@ -183,3 +183,8 @@ async fn a_document_that_is_no_servers_is_refused_and_not_quoted() {
     let error = Guest::served(document("hunter2")).await.platform.node_info().await.unwrap_err().to_string();
     assert!(error.contains("does not describe a server") && !error.contains("hunter2"), "{error}");
 }
+
+#[test]
+fn a_zone_becomes_a_valid_label() {
+    assert_eq!(["nova", "Zone (A) 1", " é_east."].map(diskmoor_types::label_value), ["nova", "Zone-A-1", "east"]);
+}

@@ -16,12 +16,21 @@ use crate::{
     probe::probe,
     records::Grant,
     request::{Access, Files},
+    tuning::Tuning,
 };
 
 impl Volumes {
     /// Takes the request's faults too, since no failure may be final while the volume is mounted.
-    pub async fn stage(&self, disk: &DiskId, access: Result<Access>, staging: &Path) -> Result<()> {
-        let result = match access {
+    pub async fn stage(&self, disk: &DiskId, request: Result<(Access, Tuning)>, staging: &Path) -> Result<()> {
+        let access = async {
+            let (access, tuning) = request?;
+            if tuning != Tuning::None {
+                let (grant, device) = self.locate(disk).await?;
+                tuning.apply(&device, &grant.publish_context, &self.host).await?;
+            }
+            Ok(access)
+        };
+        let result = match access.await {
             Ok(Access::Block { .. }) => self.in_new_epoch(disk, || self.stage_block(disk)).await,
             Ok(Access::Files(files)) => self.in_new_epoch(disk, || self.stage_files(disk, &files, staging)).await,
             Err(error) => Err(error),
@@ -59,8 +68,7 @@ impl Volumes {
                 && !self.is_stale(disk, &staged_volume)?
                 && mount.serves(&device).await
             {
-                let kind =
-                    mount.filesystem.filter(|kind| files.filesystem.is_none_or(|it| it.is_ext() == kind.is_ext()));
+                let kind = mount.filesystem.filter(|kind| files.filesystem.is_none_or(|it| it.accepts(*kind)));
                 // A mount may be older than the record's `readOnly`.
                 let Some(kind) = kind.filter(|_| [read_only, files.options.read_only()].contains(&mount.read_only))
                 else {
@@ -126,11 +134,14 @@ impl Volumes {
         let plan = format::decide(found, content, files.filesystem, read_only);
         let plan = plan.map_err(|refusal| Error::Refused { device: device.path.clone(), refusal })?;
         match plan {
+            Plan::Make(_) if files.options.is_direct() => {
+                Err(Error::Refused { device: device.path.clone(), refusal: format::Refusal::DirectMount })
+            }
             Plan::Make(kind) => {
                 info!("formatting {} as {kind}", device.path.display());
                 kind.make(&device.path).await.map(|()| (grant, kind))
             }
-            Plan::Keep(kind) if read_only => Ok((grant, kind)),
+            Plan::Keep(kind) if read_only || files.options.is_direct() => Ok((grant, kind)),
             Plan::Keep(kind) => kind.check(&device.path).await.map(|()| (grant, kind)),
         }
     }

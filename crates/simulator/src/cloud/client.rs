@@ -138,6 +138,7 @@ fn show_vm(world: &World, id: &VmId) -> Option<Vm> {
         data_disks: entries,
         size: None,
         deletion_unconfirmed: false,
+        backend_properties: Default::default(),
     })
 }
 

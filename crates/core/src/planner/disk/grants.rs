@@ -66,6 +66,17 @@ pub(super) fn check_other_writers(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, 
         let is_due = is_new && !disk.holds_right_to_write(record);
         return if is_due { contention::check_replicas_unused(disk, out, record) } else { Ok(()) };
     };
+    let rival_node = NodeName::from(rival);
+    let rival = rival_node.as_str();
+    // A grant whose record has gone, as after a handback, ends as soon as the cloud shows the disk elsewhere.
+    if disk.record_on(rival).is_none() && disk.live_attachment_on(&rival_node).is_none() && !disk.attaches_by_publish()
+    {
+        match observe::on_node(disk, out, &rival_node, Freshness::Settled, Priority::Primary) {
+            Ok(seen) if is_held_only_elsewhere(disk, seen, &rival_node) => return Err(Blocked::disk_busy(rival).into()),
+            Err(Stop::AfterCloudRead) => return Err(Stop::AfterCloudRead),
+            _ => {}
+        }
+    }
     let going = disk.record_on(rival).is_some_and(|other| {
         let desired = disk.desired_state(other);
         matches!(desired, DesiredState::Detached | DesiredState::Demoted(_) | DesiredState::Attached(Role::Replica))
@@ -153,9 +164,13 @@ fn is_harmless_orphan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeN
         }
         None => {
             out.requeue_after(backoff::after_waiting(Duration::MAX));
-            let is_elsewhere = |holder| disk.node_of(holder).is_some_and(|other| other != node);
             observe::on_node(disk, out, node, Freshness::Settled, Priority::Primary)
-                .is_ok_and(|seen| seen.disk.iter().flat_map(|found| &found.attached_to).all(is_elsewhere))
+                .is_ok_and(|seen| is_held_only_elsewhere(disk, seen, node))
         }
     }
+}
+
+/// Whether every holder of the disk is known to be another node than `node`.
+fn is_held_only_elsewhere(disk: &DiskFacts<'_>, seen: NodeObservation<'_>, node: &NodeName) -> bool {
+    seen.holders().iter().all(|holder| disk.node_of(holder).is_some_and(|other| other != node))
 }

@@ -168,6 +168,11 @@ fn topology_requirement(
         topologies.sort_by_key(|topology| pv.node_affinity.as_ref().is_some_and(|terms| !terms.admit("", topology)));
     }
     topologies.extend(input.other_topologies.difference(&input.topologies).filter(is_allowed).cloned());
+    // An earlier provisioner may have begun the disk in an allowed zone that has no node.
+    if input.claim.selected_node.is_none() && !capabilities.attaches_by_publish() {
+        let has_node = |allowed: &&Topology| topologies.iter().any(|topology| fits(topology, allowed));
+        topologies.extend(Vec::from_iter(allowed.iter().filter(|allowed| !has_node(allowed)).cloned()));
+    }
     Ok(topologies)
 }
 

@@ -6,7 +6,6 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 use diskmoor_api::Role;
 use diskmoor_types::{AccessMode, Attributes, CloudError, Code, ErrorKind, Sidecars};
 use proptest::{prelude::*, sample::select};
-use serde_json::Value;
 
 use crate::{
     objects::PublishMode,

@@ -5,10 +5,8 @@ use std::{fmt::Debug, time::Duration};
 use diskmoor_api::{ReleaseOutcome, Role};
 use diskmoor_types::{AttachModel, CloudError, Code, ErrorKind};
 use proptest::{prelude::*, sample::select};
-use serde_json::Value;
 
 use crate::{
-    plan::Request,
     testing::{NODES, World},
     view::{DiskView, Pending},
 };

@@ -5,7 +5,6 @@ use std::{collections::BTreeSet, fmt::Debug, sync::Arc, time::Duration};
 use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, Topology, VolumeSpec};
 use jiff::Timestamp;
 use proptest::prelude::*;
-use serde_json::Value;
 
 use crate::{
     objects::{AzVolume, Meta, PendingPvc, Pv, ReclaimAction, StorageClass, VolumeState},

@@ -4,7 +4,6 @@ use std::{fmt::Debug, time::Duration};
 
 use diskmoor_types::{CloudError, Code, ErrorKind, Resized};
 use proptest::prelude::*;
-use serde_json::Value;
 
 use crate::{
     objects::{BoundPvc, PvcStatus, resize_status},

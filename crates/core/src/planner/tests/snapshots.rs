@@ -5,7 +5,6 @@ use std::{collections::VecDeque, fmt::Debug, time::Duration};
 use diskmoor_types::{CloudError, Code, ErrorKind, Snapshot};
 use jiff::Timestamp;
 use proptest::prelude::*;
-use serde_json::Value;
 
 use crate::{
     objects::{ClaimRef, Kind, Meta, SnapshotContent, SnapshotSource, SnapshotStatus},
@@ -157,6 +156,17 @@ fn the_timer_alone_polls_through_an_error_to_readiness_and_then_stops() {
     snapshot.run_for(60 * MINUTE);
     assert_eq!((snapshot.status().ready, &snapshot.status().error, snapshot.cloud.calls.len()), (Some(true), &None, 4));
     assert!(snapshot.cloud.calls.windows(2).all(|pair| pair[1] - pair[0] >= 0.75), "{:?}", snapshot.cloud.calls);
+}
+
+#[test]
+fn an_error_that_may_pass_reaches_the_status_only_after_minutes() {
+    for script in [&[Reply::Lost][..], &[Reply::Unready, Reply::Lost]] {
+        let mut snapshot = Snapshotting::new(script);
+        snapshot.run_for(4 * MINUTE);
+        assert_eq!(snapshot.status().error, None);
+        snapshot.run_for(10 * MINUTE);
+        assert!(snapshot.status().error.as_ref().unwrap().contains("timed out"));
+    }
 }
 
 #[test]

@@ -108,6 +108,7 @@ impl FakeVm {
                 data_disks,
                 size: None,
                 deletion_unconfirmed: false,
+                backend_properties: Default::default(),
             },
             attached: disks.into_iter().map(id).collect(),
             slots: 32,

@@ -55,8 +55,12 @@ pub(super) fn recover_detach(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft
         }
         _ if seen.vm_id.is_none() => {
             let message = format!(
-                "no VM was found for node {}, and the disk is attached to a VM that may be it; detach it in the cloud",
-                draft.record.node
+                "no VM was found for node {}, and the disk is attached to a VM that may be it; in the cloud, detach \
+                 disk {} from VM {}",
+                draft.record.node,
+                disk.id.name(),
+                Vec::from_iter(seen.holders().iter().filter(|vm| disk.node_of(vm).is_none()).map(|vm| vm.as_str()))
+                    .join(" or ")
             );
             result::fail_detach(
                 disk,
