@@ -11,6 +11,7 @@ use crate::{
     actions::vm_of,
     api::{Kind, Object},
     cloud::{FOREIGN_DISK, OUTSIDER},
+    cluster::staging::Staging,
     world::{DRIVER, World},
 };
 
@@ -113,8 +114,13 @@ impl World {
                     self.api.iter(Kind::Record).filter(|it| (vm_of(it.node()), it.disk()) == (node, disk));
                 *may_be_detached |= !can_ask || records.any(|it| !is_cleanup(it));
             }
-            for (disk, mount) in kubelet.mounts.iter_mut().filter(|(_, mount)| mount.is_live && !mount.may_be_detached)
-            {
+            let live = kubelet.mounts.iter_mut().filter(|(_, mount)| mount.is_live);
+            let under_way = kubelet.staging.iter_mut().filter_map(|(disk, staging)| match staging {
+                Staging::Granted(.., may_be_detached) => Some((disk, may_be_detached)),
+                Staging::Called => None,
+            });
+            let mounts = live.map(|(disk, mount)| (disk, &mut mount.may_be_detached)).chain(under_way);
+            for (disk, may_be_detached) in mounts.filter(|(_, may_be_detached)| !**may_be_detached) {
                 let forced = self
                     .record_on(node, disk)
                     .is_some_and(|it| it.has("status.fence") || it.note(keys::FORCE_DETACH).is_some());
@@ -122,7 +128,7 @@ impl World {
                     let attachment = self.api.get(Kind::Attachment, &names::volume_attachment(DRIVER, disk, node));
                     attachment.is_none_or(|attachment| attachment.is_deleting())
                 };
-                mount.may_be_detached =
+                *may_be_detached =
                     forced || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && released());
             }
         }

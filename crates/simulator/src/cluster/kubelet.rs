@@ -23,7 +23,7 @@ const LOST_HEARTBEAT: Duration = Duration::from_secs(12);
 pub(crate) struct Kubelet {
     /// The node's mounts, by disk.
     pub(crate) mounts: BTreeMap<String, Mount>,
-    pub(super) staging: BTreeMap<String, Staging>,
+    pub(crate) staging: BTreeMap<String, Staging>,
     pub(crate) plugin: Plugin,
     /// The kubelet restarts before its next unstage. It then knows nothing of that mount, which no pod has.
     pub(crate) will_forget: bool,

@@ -5,7 +5,7 @@ mod attach_detach;
 mod controllers;
 mod kubelet;
 mod plugin;
-mod staging;
+pub(crate) mod staging;
 
 use serde_json::json;
 

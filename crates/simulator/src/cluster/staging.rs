@@ -32,11 +32,12 @@ pub(crate) struct Mount {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Staging {
+pub(crate) enum Staging {
     /// The kubelet has seen the VolumeAttachment attached, and calls the plugin.
     Called,
     /// The plugin has read this record as Primary in this epoch, and mounts what is at this LUN if that is the disk.
-    Granted(String, i64, u8),
+    /// The flag becomes the mount's `may_be_detached`, since the mount is under way from here on.
+    Granted(String, i64, u8, bool),
 }
 
 impl World {
@@ -49,11 +50,19 @@ impl World {
             None => self.may_call_plugin(name, disk).then_some(Staging::Called),
             Some(_) if self.plugin_hangs(name) || !self.gets_round_to_it() => return,
             Some(Staging::Called) => self.read_grant(name, disk),
-            Some(Staging::Granted(record, epoch, lun)) => {
+            Some(Staging::Granted(record, epoch, lun, may_be_detached)) => {
                 if self.cloud.vms[name].attached.get(disk) == Some(&lun) {
-                    let listed_by = self.api.get(Kind::Node, name).map(|node| node.uid().to_owned());
-                    let mount =
-                        Mount { record, epoch, pod: pod.uid().into(), is_live: true, listed_by, ..Mount::default() };
+                    let listed_by =
+                        self.api.get(Kind::Node, name).map(|node| node.uid().to_owned()).filter(|_| !may_be_detached);
+                    let mount = Mount {
+                        record,
+                        epoch,
+                        pod: pod.uid().into(),
+                        is_live: true,
+                        listed_by,
+                        may_be_detached,
+                        ..Mount::default()
+                    };
                     self.mount(name, disk, mount);
                 }
                 None
@@ -94,7 +103,7 @@ impl World {
         }
         plugin.needs_epoch.remove(disk);
         let lun = record.text("status.detail.publish_context.LUN").parse().ok()?;
-        Some(Staging::Granted(record.uid().into(), epoch, lun))
+        Some(Staging::Granted(record.uid().into(), epoch, lun, false))
     }
 
     /// A mount that the kubelet forgot is used again only in its own epoch, and otherwise has to go first.
