@@ -86,7 +86,9 @@ pub(super) fn check_spec(spec: &DiskSpec) -> Result<(), ArmError> {
         ));
     }
     if spec.sku.is_zone_redundant() && spec.zone.is_some() {
-        return Err(ArmError::invalid("disk.zones", "A zone-redundant disk cannot be placed in a zone."));
+        let sku = serde_json::json!(spec.sku).to_string().replace('"', "'");
+        let message = format!("A disk with sku {sku} cannot be created in an availability zone.");
+        return Err(ArmError::new(400, "OperationNotAllowed", message));
     }
     check_performance(spec)
 }

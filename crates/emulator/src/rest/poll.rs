@@ -77,7 +77,7 @@ impl Service {
                 }
                 Work::Vm { .. } => self.vm_reply(self.model.vm(&operation.target)?, request),
                 Work::WriteDisk | Work::ChangeDisk(_) | Work::WriteSnapshot => {
-                    Reply::json(200, self.disk_or_snapshot(&operation.target)?)
+                    Reply::json(200, view::result(self.disk_or_snapshot(&operation.target)?))
                 }
                 Work::PowerOff | Work::DeleteDisk | Work::DeleteSnapshot => Reply::empty(200),
             },
@@ -104,7 +104,7 @@ impl Service {
             && operation.status == Status::Succeeded
             && let Ok(output) = self.disk_or_snapshot(&operation.target)
         {
-            body["properties"] = json!({"output": output});
+            body["properties"] = json!({"output": view::result(output)});
         }
         body
     }

@@ -230,3 +230,19 @@ pub(super) fn sku(name: &str, slots: u32) -> Value {
         "restrictions": [],
     })
 }
+
+/// A new disk or snapshot as the 202 shows it. What Azure works out during the operation is not there yet.
+pub(super) fn accepted(mut body: Value, is_snapshot: bool) -> Value {
+    body.as_object_mut().map(|members| members.remove("sku"));
+    let later = ["diskState", "diskSizeBytes", "uniqueId", "timeCreated", "completionPercent"];
+    if let Some(properties) = body["properties"].as_object_mut() {
+        properties.retain(|key, _| !(later.contains(&key.as_str()) || is_snapshot && key == "diskSizeGB"));
+    }
+    body
+}
+
+/// A disk or a snapshot as its operation's result shows it. It looks complete even while its data is being copied.
+pub(super) fn result(mut body: Value) -> Value {
+    body["properties"].as_object_mut().map(|properties| properties.remove("completionPercent"));
+    body
+}

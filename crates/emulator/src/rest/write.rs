@@ -25,7 +25,10 @@ impl Service {
         self.disturb(operation, call);
         let style = self.model.options.switches.first_reply;
         let reply = match style {
-            FirstReply::Ok => Reply::json(200, view::storage_profile(&self.model, self.model.vm(&path.id)?)),
+            FirstReply::Ok => {
+                let vm = self.model.vm(&path.id)?;
+                Reply::json(200, view::storage_profile(&self.model, vm)).header("etag", self.model.etag(vm))
+            }
             FirstReply::Accepted | FirstReply::LocationOnly => Reply::empty(202),
         };
         Ok(self.announce(reply, operation, style, Monitor::StorageProfile, request))
@@ -72,6 +75,7 @@ impl Service {
         let body = self.disk_or_snapshot(id)?;
         let Some(operation) = operation else { return Ok(Reply::json(200, body)) };
         self.disturb(operation, call);
+        let body = if request.method == "PUT" { view::accepted(body, id.is_snapshot()) } else { body };
         Ok(self.announce(Reply::json(202, body), operation, FirstReply::Accepted, Monitor::Disk, request))
     }
 

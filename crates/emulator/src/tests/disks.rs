@@ -59,12 +59,11 @@ fn the_highest_max_shares_depends_on_sku_and_size() {
 }
 
 #[test]
-fn a_disk_with_a_bad_name_size_zone_or_group_is_not_created() {
+fn a_disk_with_a_bad_name_size_or_group_is_not_created() {
     let rig = TestService::new();
     let put = |name: &str, body| rig.send("PUT", &in_group(&format!("disks/{name}")), body);
     put(&"x".repeat(81), body("Premium_LRS", 8, 1)).assert_error(400, "InvalidParameter", "disk.name");
     put("empty", body("Premium_LRS", 0, 1)).assert_error(400, "InvalidParameter", "diskSizeGB");
-    put("zrs", with(body("Premium_ZRS", 8, 1), "zones", json!(["1"]))).assert_error(400, "InvalidParameter", "zones");
     let elsewhere = id::Id::compute("nowhere", "disks/data");
     rig.send("PUT", elsewhere.as_str(), body("Premium_LRS", 8, 1)).assert_error(404, "ResourceGroupNotFound", "");
     assert_eq!(rig.get(in_group("disks")).at("/value"), json!([]));
@@ -128,4 +127,20 @@ fn a_backed_disk_is_a_sparse_file_from_its_put_to_its_delete() {
     assert_eq!(rig.outcome(&rig.send("DELETE", &disk, Value::Null)), "Succeeded");
     assert!(!file.exists());
     assert_eq!(rig.backing_failures(), [""; 0]);
+}
+
+#[test]
+fn the_replies_to_a_create_leave_out_what_azures_recorded_ones_do() {
+    let (rig, disk) = (TestService::new(), in_group("disks/copy"));
+    rig.configure(|options| options.hold_copies = true);
+    let ([source], mut copy) = (rig.disks(), body("Premium_LRS", 32, 1));
+    copy["properties"]["creationData"] = json!({"createOption": "Copy", "sourceResourceId": source});
+    let first = rig.send("PUT", &disk, copy);
+    assert_eq!([first.at("/sku"), first.at("/properties/diskState")], [Value::Null, Value::Null]);
+    rig.wait(2.0);
+    let result = rig.get(first.get("location").unwrap());
+    assert_eq!([&result, &rig.get(&disk)].map(|it| it.at("/properties/completionPercent")), [Value::Null, json!(0.0)]);
+
+    let zonal = with(body("StandardSSD_ZRS", 8, 1), "zones", json!(["1"]));
+    rig.send("PUT", &in_group("disks/zrs"), zonal).assert_error(400, "OperationNotAllowed", "availability zone");
 }

@@ -159,7 +159,13 @@ impl World {
     }
 
     fn check_removal(&mut self, record: &Object) {
-        if self.history.attach_began.contains_key(record.uid()) && record.state() != Some(State::Detached) {
+        // A restore of etcd can bring back a record for the same attachment, which then stands for it.
+        let has_twin = self.api.iter(Kind::Record).any(|other| {
+            let is_same_attachment = (other.disk(), other.node()) == (record.disk(), record.node());
+            other.uid() != record.uid() && is_same_attachment && other.state() == Some(State::Attached)
+        });
+        if self.history.attach_began.contains_key(record.uid()) && record.state() != Some(State::Detached) && !has_twin
+        {
             self.violate(Promise::RecordOutlivesAttach, format!("record {} goes before it is Detached", record.name()));
         }
     }
