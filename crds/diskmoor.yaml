@@ -697,6 +697,18 @@ spec:
                   By VM: until when a request to detach the disk that got no answer may still land. The disk is not attached to that
                   VM again before.
                 type: object
+              migration:
+                description: While the cloud converts the disk's data to another type of disk.
+                nullable: true
+                properties:
+                  percent:
+                    description: The progress that the last event has reported. Absent before the first event.
+                    format: uint8
+                    maximum: 255.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
               modify:
                 description: While it is asked to take on a VolumeAttributesClass.
                 nullable: true
@@ -1077,6 +1089,32 @@ spec:
                   - volumeId
                   type: object
                 type: array
+              vmSizeLimits:
+                description: "Written by the controller: what the cloud says of the size in status.vmSize."
+                nullable: true
+                properties:
+                  iops:
+                    description: The IOPS of all uncached disks together.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  maxDataDiskCount:
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  mibPerSecond:
+                    description: The throughput of all uncached disks together.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  vmSize:
+                    type: string
+                required:
+                - maxDataDiskCount
+                - vmSize
+                type: object
             required:
             - nodeName
             type: object
@@ -1215,6 +1253,10 @@ spec:
                 nullable: true
                 type: string
               statusMessage:
+                nullable: true
+                type: string
+              vmSize:
+                description: The size of the node's VM, where its number of slots depends on that.
                 nullable: true
                 type: string
             type: object

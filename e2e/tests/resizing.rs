@@ -185,3 +185,30 @@ async fn a_volume_attributes_class_applies_at_creation_and_waits_fails_or_applie
     assert_eq!(pv.spec.unwrap().volume_attributes_class_name, Some(fast));
     rig.event(&claim, "VolumeModifySuccessful").await;
 }
+
+#[tokio::test]
+async fn a_change_to_premium_v2_is_shown_by_upstreams_label_and_events_across_a_restart() {
+    let (mut rig, _node, claim, disk) = start().await;
+    rig.azure.configure(|options| options.hold_copies = true);
+    let labelled = async |rig: &Rig, wanted: bool| {
+        let has_label = async || {
+            let pv = rig.all::<PersistentVolume>().get(&disk.name).await.unwrap();
+            pv.labels().contains_key("disk.csi.azure.com/migration-in-progress")
+        };
+        rig.until("the label", async || if has_label().await == wanted { Ok(()) } else { Err(()) }).await;
+    };
+    let class = attributes_class(&rig, "v2", json!({"skuName": "PremiumV2_LRS"})).await;
+    patch(&rig.claims(), &claim, json!({"spec": {"volumeAttributesClassName": class}})).await;
+    rig.event(&claim, "SKUMigrationStarted").await;
+    labelled(&rig, true).await;
+
+    rig.azure.set_completion(&disk, 45).unwrap();
+    rig.restart(&[]).await;
+    assert!(rig.event(&claim, "SKUMigrationProgress").await.contains("45%"));
+    labelled(&rig, true).await;
+
+    rig.azure.set_completion(&disk, 100).unwrap();
+    rig.restart(&[]).await;
+    rig.event(&claim, "SKUMigrationCompleted").await;
+    labelled(&rig, false).await;
+}

@@ -208,3 +208,18 @@ async fn the_startup_taint_goes_once_the_plugin_has_registered_and_other_taints_
     rig.until("the taint to go", async || if has(&a, &startup).await { Err(()) } else { Ok(()) }).await;
     assert!(has(&a, "other").await && has(&unregistered, &startup).await);
 }
+
+#[tokio::test]
+async fn the_limits_of_the_size_that_a_plugin_reports_are_written_to_its_object() {
+    let rig = Rig::start().await;
+    let (unknown, node) = (rig.node("a").await, rig.node("b").await);
+    rig.plugin_reports(&unknown, json!({"vmSize": "Standard_Odd"})).await;
+    let limits = async |node: &Node| rig.driver_nodes().get(&node.name).await.unwrap().spec.vm_size_limits;
+    for (size, slots) in [("Standard_D2s_v5", 4), ("standard_d16s_v5", 32)] {
+        rig.plugin_reports(&node, json!({"vmSize": size})).await;
+        let written =
+            rig.until("the limits", async || limits(&node).await.filter(|it| it.vm_size == size).ok_or(())).await;
+        assert_eq!(written.max_data_disk_count, slots);
+    }
+    assert_eq!(limits(&unknown).await, None);
+}

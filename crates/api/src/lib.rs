@@ -26,10 +26,10 @@ pub use attachment::{
 pub use crd::crds;
 pub use node::{
     AzDriverNode, AzDriverNodeSpec, AzDriverNodeStatus, DiskReport, FencedDisk, IoFault, NodeCondition, ReleaseOutcome,
-    ReleaseReply, ReleaseRequest,
+    ReleaseReply, ReleaseRequest, VmSizeLimits,
 };
 pub use state::{Edge, ForbiddenTransition, State, TABLE};
 pub use volume::{
     Attempt, AttemptPhase, AzVolume, AzVolumeSpec, AzVolumeStatus, CapacityRange, Cleanup, Content, ContentSource,
-    Replicas, Secrets, Topology, TopologyRequirement, VolumeCapability, VolumeDetail, Writer,
+    Migration, Replicas, Secrets, Topology, TopologyRequirement, VolumeCapability, VolumeDetail, Writer,
 };

@@ -31,6 +31,23 @@ pub struct AzDriverNodeSpec {
     /// Written by the controller: disks that the plugin is asked to release. At most one request for each disk.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub release_requests: Vec<ReleaseRequest>,
+    /// Written by the controller: what the cloud says of the size in status.vmSize.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm_size_limits: Option<VmSizeLimits>,
+}
+
+/// What the cloud allows a VM of one size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VmSizeLimits {
+    pub vm_size: String,
+    pub max_data_disk_count: u32,
+    /// The IOPS of all uncached disks together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub iops: Option<u32>,
+    /// The throughput of all uncached disks together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mib_per_second: Option<u32>,
 }
 
 /// Asks the plugin to stop using a disk, and to say in status.disks whether anything on the node still has it open.
@@ -145,6 +162,9 @@ pub struct AzDriverNodeStatus {
     /// The disks that are staged, that were released lately, or that the controller has asked about.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<DiskReport>,
+    /// The size of the node's VM, where its number of slots depends on that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm_size: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -145,6 +145,9 @@ pub struct AzVolumeStatus {
     /// The cloud is still copying the data source to the disk, so the data source is not deleted yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub copying: bool,
+    /// While the cloud converts the disk's data to another type of disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub migration: Option<Migration>,
     /// Recent detaches of dangling attachments, kept to bound how often they are tried.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cleanups: Vec<Cleanup>,
@@ -169,6 +172,13 @@ pub struct VolumeDetail {
     pub content_source: Option<ContentSource>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accessible_topology: Option<Vec<Topology>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Migration {
+    /// The progress that the last event has reported. Absent before the first event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub percent: Option<u8>,
 }
 
 /// The work on one change to the disk.

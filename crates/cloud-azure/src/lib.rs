@@ -27,8 +27,8 @@ use async_trait::async_trait;
 use azure_core::http::HttpClient;
 use diskmoor_cloud::{Authority, Cloud, Secrets, traffic::Traffic};
 use diskmoor_types::{
-    Attributes, Capabilities, CloudError, Disk, DiskId, Expansion, Power, Priority, Resize, Resized, Snapshot,
-    SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
+    Attributes, Capabilities, CloudError, Disk, DiskId, Expansion, Modified, Power, Priority, Resize, Resized,
+    SizeLimits, Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
 };
 
 use crate::{
@@ -177,9 +177,9 @@ impl Cloud for AzureCloud {
         self.provisioner.all_snapshots().await
     }
 
-    async fn slots(&self, vm: &Vm) -> Option<u32> {
-        let target = VmRef::parse(vm.id.as_str()).ok()?;
-        self.skus.slots(target.subscription(), &self.inventory.region()?, vm.size.as_deref()?).await
+    async fn size_limits(&self, vm: &VmId, size: &str) -> Option<SizeLimits> {
+        let target = VmRef::parse(vm.as_str()).ok()?;
+        self.skus.limits(target.subscription(), &self.inventory.region()?, size).await
     }
 
     fn update_delay(&self, vm: &VmId, priority: Priority) -> Duration {
@@ -246,7 +246,7 @@ impl Cloud for AzureCloud {
         parameters: &Attributes,
         _: &Secrets,
         priority: Priority,
-    ) -> Result<(), CloudError> {
+    ) -> Result<Modified, CloudError> {
         self.provisioner.modify(disk, parameters, priority).await
     }
 

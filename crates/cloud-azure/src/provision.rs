@@ -21,7 +21,7 @@ use std::{
 };
 
 use diskmoor_types::{
-    Attributes, CloudError, Code, DiskId, ErrorKind, Priority, Resize, Resized, Snapshot, SnapshotRequest,
+    Attributes, CloudError, Code, DiskId, ErrorKind, Modified, Priority, Resize, Resized, Snapshot, SnapshotRequest,
     VolumeRequest, VolumeSpec,
 };
 use parking_lot::Mutex;
@@ -71,6 +71,8 @@ impl Provisioner {
         handle: &str,
         priority: Priority,
     ) -> Result<VolumeSpec, CloudError> {
+        let begun = self.begun_under_cut_name(wanted, handle, priority).await?;
+        let handle = begun.as_deref().unwrap_or(handle);
         let (disk_operation, _lock) = self.begin(DiskRef::parse(handle)?, Goal::Provisioned, priority).await;
         match disk_operation.create(wanted).await {
             Ok(volume_spec) => Ok(VolumeSpec { handle: handle.into(), ..volume_spec }),
@@ -81,6 +83,20 @@ impl Provisioner {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// The handle of a disk that the upstream driver has begun for this request under another name than ours.
+    async fn begun_under_cut_name(
+        &self,
+        wanted: &VolumeRequest,
+        handle: &str,
+        priority: Priority,
+    ) -> Result<Option<String>, CloudError> {
+        let Some(name) = spec(wanted, &self.home)?.cut_name else { return Ok(None) };
+        let disk = DiskRef { name, ..DiskRef::parse(handle)? };
+        let path = disk.path();
+        let found = DiskOperation { provisioner: self, disk, goal: Goal::Provisioned, priority }.read().await?;
+        Ok(found.is_some_and(|found| Mark::MadeFor(&wanted.pv).is_on(&found)).then_some(path))
     }
 
     pub(crate) async fn delete(
@@ -111,7 +127,7 @@ impl Provisioner {
         disk: &DiskId,
         parameters: &Attributes,
         priority: Priority,
-    ) -> Result<(), CloudError> {
+    ) -> Result<Modified, CloudError> {
         let (disk_operation, _lock) = self.begin(DiskRef::parse(disk.as_str())?, Goal::Modified, priority).await;
         disk_operation.modify(parameters).await
     }

@@ -1,11 +1,11 @@
-//! How many data disks each VM size takes, from Azure's SKU list.
+//! What each VM size allows its data disks, from Azure's SKU list.
 //!
 //! The list is large and slow, and an attach can do without it: Azure refuses one disk too many. So it is fetched
 //! in the background, once for all callers, who wait only briefly.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use diskmoor_types::Priority;
+use diskmoor_types::{Priority, SizeLimits};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::{
@@ -24,8 +24,8 @@ const WAIT: Duration = Duration::from_secs(3);
 const AFTER_FAILURE: Duration = Duration::from_secs(300);
 const AFTER_SUCCESS: Duration = Duration::from_secs(3600);
 
-/// Slots by size in lower case.
-type Sizes = HashMap<String, u32>;
+/// The limits by size in lower case.
+type Sizes = HashMap<String, SizeLimits>;
 
 #[derive(Clone)]
 struct Fetch {
@@ -44,13 +44,13 @@ impl Skus {
         Self { arm, by_subscription: Mutex::default() }
     }
 
-    pub(crate) async fn slots(&self, subscription: &str, region: &str, size: &str) -> Option<u32> {
+    pub(crate) async fn limits(&self, subscription: &str, region: &str, size: &str) -> Option<SizeLimits> {
         let size = size.to_ascii_lowercase();
         let mut fetch = {
             let mut fetches = self.by_subscription.lock();
             let last = fetches.get(subscription);
-            if let Some(slots) = last.and_then(|last| last.sizes.borrow().get(&size).copied()) {
-                return Some(slots);
+            if let Some(limits) = last.and_then(|last| last.sizes.borrow().get(&size).copied()) {
+                return Some(limits);
             }
             let known = last.map(|last| last.sizes.borrow().clone()).unwrap_or_default();
             let rest = if known.is_empty() { AFTER_FAILURE } else { AFTER_SUCCESS };
@@ -73,7 +73,9 @@ impl Skus {
         let arm = self.arm.clone();
         tokio::spawn(async move {
             match arm.list::<Sku>(call).await {
-                Ok(skus) => sender.send_modify(|sizes| sizes.extend(skus.into_iter().flatten().filter_map(Sku::slots))),
+                Ok(skus) => {
+                    sender.send_modify(|sizes| sizes.extend(skus.into_iter().flatten().filter_map(Sku::limits)))
+                }
                 Err(error) => tracing::warn!(%error, "going on without the number of disks that each VM size takes"),
             }
         });
@@ -86,20 +88,20 @@ impl Skus {
 struct Sku {
     resource_type: Option<String>,
     name: Option<String>,
-    capabilities: Option<DiskCount>,
+    capabilities: Option<Capabilities>,
 }
 
 impl Sku {
-    fn slots(self) -> Option<(String, u32)> {
+    fn limits(self) -> Option<(String, SizeLimits)> {
         self.resource_type.filter(|kind| kind.eq_ignore_ascii_case("virtualMachines"))?;
         Some((self.name?.to_ascii_lowercase(), self.capabilities?.0?))
     }
 }
 
-/// The one capability that is kept, of some thirty for each size.
+/// The capabilities that are kept, of some thirty for each size.
 #[derive(Deserialize)]
 #[serde(from = "Vec<Capability>")]
-struct DiskCount(Option<u32>);
+struct Capabilities(Option<SizeLimits>);
 
 #[derive(Deserialize)]
 struct Capability {
@@ -107,9 +109,39 @@ struct Capability {
     value: Option<String>,
 }
 
-impl From<Vec<Capability>> for DiskCount {
+impl From<Vec<Capability>> for Capabilities {
     fn from(capabilities: Vec<Capability>) -> Self {
-        let count = capabilities.into_iter().find(|it| it.name.as_deref() == Some("MaxDataDiskCount"));
-        Self(count.and_then(|it| it.value?.parse().ok()))
+        let number = |name: &str, unit: u64| {
+            let value = capabilities.iter().find(|it| it.name.as_deref() == Some(name))?.value.as_deref()?;
+            u32::try_from(value.parse::<u64>().ok()? / unit).ok()
+        };
+        Self(number("MaxDataDiskCount", 1).map(|slots| SizeLimits {
+            slots,
+            iops: number("UncachedDiskIOPS", 1),
+            mib_per_second: number("UncachedDiskBytesPerSecond", 1 << 20),
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn only_vm_sizes_count_and_one_may_lack_its_uncached_limits() {
+        let limits = |kind: &str, capabilities: &[(&str, &str)]| {
+            let listed: Value =
+                capabilities.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+            let sku = json!({"resourceType": kind, "name": "Size", "capabilities": listed, "restrictions": []});
+            serde_json::from_value::<Sku>(sku).unwrap().limits().map(|(_, it)| (it.slots, it.iops, it.mib_per_second))
+        };
+        let all =
+            [("MaxDataDiskCount", "16"), ("UncachedDiskIOPS", "12800"), ("UncachedDiskBytesPerSecond", "192000000")];
+        assert_eq!(limits("virtualMachines", &all), Some((16, Some(12_800), Some(183))));
+        assert_eq!(limits("virtualMachines", &all[..1]), Some((16, None, None)));
+        assert_eq!(limits("virtualMachines", &all[1..]), None);
+        assert_eq!(limits("disks", &all), None);
     }
 }

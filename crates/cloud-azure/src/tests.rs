@@ -120,6 +120,10 @@ impl AttachFixture {
         self.cloud.vm(&VmId::new(&vm.id), Primary).await.unwrap().unwrap()
     }
 
+    async fn slots(&self, vm: &Vm) -> Option<u32> {
+        Some(self.cloud.size_limits(&vm.id, vm.size.as_deref()?).await?.slots)
+    }
+
     async fn attaching(&self, disk: &str, lun: u8) -> Update {
         let disk = self.cloud.disk(&DiskId::new(disk), Primary).await.unwrap().unwrap();
         Update {

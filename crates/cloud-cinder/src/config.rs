@@ -67,6 +67,8 @@ impl Environment {
 pub struct Config {
     /// The name that marks new volumes and snapshots as this cluster's. It comes from a flag, and not from the file.
     pub cluster: String,
+    /// Volumes are made in the zone of their nodes, and tied to it.
+    pub with_topology: bool,
     /// Where it was read from.
     source: (PathBuf, Environment),
     /// Keystone's URL, which ends in `v3`.
@@ -135,6 +137,7 @@ impl Config {
         }
         let config = Self {
             cluster: DEFAULT_CLUSTER.into(),
+            with_topology: true,
             source: (path.into(), env.clone()),
             auth_url: auth_url(settings)?,
             credential: credential(settings)?,

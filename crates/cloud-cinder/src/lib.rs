@@ -28,8 +28,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use diskmoor_cloud::{Authority, Cloud, Secrets, traffic::Traffic};
 use diskmoor_types::{
-    Attributes, Capabilities, CloudError, Disk, DiskId, Expansion, Power, Priority, Resize, Resized, Snapshot,
-    SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
+    Attributes, Capabilities, CloudError, Disk, DiskId, Expansion, Power, Priority, Resize, Resized, SizeLimits,
+    Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
 };
 
 use crate::{
@@ -53,6 +53,7 @@ pub struct CinderCloud {
     region: Option<String>,
     attach_limit: Option<u32>,
     ignore_volume_zone: bool,
+    with_topology: bool,
     wait_timeout: Duration,
 }
 
@@ -63,7 +64,9 @@ impl CinderCloud {
             cluster: config.cluster.clone(),
             region: config.region.clone(),
             attach_limit: config.attach_limit,
-            ignore_volume_zone: config.ignore_volume_zone,
+            // Without topology a request allows no zone in particular, so the volume is tied to none.
+            ignore_volume_zone: config.ignore_volume_zone || !config.with_topology,
+            with_topology: config.with_topology,
             api: Api::new(config, authority)?,
             home: Home::new(),
             roots: RootVolumes::default(),
@@ -81,6 +84,7 @@ impl Cloud for CinderCloud {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             reapply: false,
+            topology: self.with_topology,
             other_topologies: self.ignore_volume_zone,
             more_shares: "use a volume whose type is multiattach",
             clone: true,
@@ -146,8 +150,8 @@ impl Cloud for CinderCloud {
         snapshots::all(self.calls(Priority::Background)).await
     }
 
-    async fn slots(&self, _: &Vm) -> Option<u32> {
-        self.attach_limit
+    async fn size_limits(&self, _: &VmId, _: &str) -> Option<SizeLimits> {
+        self.attach_limit.map(SizeLimits::of_slots)
     }
 
     fn update_delay(&self, _: &VmId, _: Priority) -> Duration {

@@ -116,7 +116,7 @@ impl Volume {
             max_shares: if self.multiattach { MULTIATTACH_SHARES } else { 1 },
             publish_context: BTreeMap::new(),
             backend_properties: BTreeMap::new(),
-            copying: false,
+            copy_percent: None,
         }
     }
 

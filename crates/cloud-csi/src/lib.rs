@@ -20,8 +20,8 @@ use async_trait::async_trait;
 use diskmoor_cloud::{Authority, Cloud, Secrets, traffic::Traffic, unsupported};
 use diskmoor_csi::v1::controller_client::ControllerClient;
 use diskmoor_types::{
-    Attributes, Capabilities, CloudError, Code, Disk, DiskId, ErrorKind, Power, Priority, Resize, Resized, Snapshot,
-    SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
+    Attributes, Capabilities, CloudError, Code, Disk, DiskId, ErrorKind, Modified, Power, Priority, Resize, Resized,
+    Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
 };
 
 use self::{
@@ -119,10 +119,6 @@ impl Cloud for CsiCloud {
         vms.iter().map(|vm| (vm.clone(), no_vms())).collect()
     }
 
-    async fn slots(&self, _: &Vm) -> Option<u32> {
-        None
-    }
-
     fn update_delay(&self, _: &VmId, _: Priority) -> Duration {
         Duration::ZERO
     }
@@ -205,8 +201,8 @@ impl Cloud for CsiCloud {
         parameters: &Attributes,
         secrets: &Secrets,
         _: Priority,
-    ) -> Result<(), CloudError> {
-        self.modify_volume(disk.as_str(), parameters, secrets).await
+    ) -> Result<Modified, CloudError> {
+        self.modify_volume(disk.as_str(), parameters, secrets).await.map(|()| Modified::default())
     }
 
     async fn create_snapshot(

@@ -100,6 +100,7 @@ impl CsiCloud {
             attributes: volume.volume_context.into_iter().collect(),
             fs_type: None,
             copying: false,
+            migrating: false,
             accessible_topology: places.map(|place| place.segments.into_iter().collect()).collect(),
         })
     }

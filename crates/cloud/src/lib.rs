@@ -15,8 +15,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
 use diskmoor_types::{
-    Attributes, Capabilities, CloudError, Code, Disk, DiskId, ErrorKind, Power, Priority, Resize, Resized, Snapshot,
-    SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
+    Attributes, Capabilities, CloudError, Code, Disk, DiskId, ErrorKind, Modified, Power, Priority, Resize, Resized,
+    SizeLimits, Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
 };
 
 pub use self::{
@@ -83,8 +83,11 @@ pub trait Cloud: Send + Sync + 'static {
         Err(unsupported("list its snapshots"))
     }
 
-    /// How many data disks the VM can take. `None` where the cloud does not say.
-    async fn slots(&self, vm: &Vm) -> Option<u32>;
+    /// The limits of `size`, which is the size of `vm`. `None` where the cloud does not say, or has not answered yet.
+    /// Repeating it makes no further call.
+    async fn size_limits(&self, _vm: &VmId, _size: &str) -> Option<SizeLimits> {
+        None
+    }
 
     /// How long an update of this VM would now have to wait for the call budget. Spends nothing.
     fn update_delay(&self, vm: &VmId, priority: Priority) -> Duration;
@@ -176,7 +179,7 @@ pub trait Cloud: Send + Sync + 'static {
 
     /// Applies the parameters of a VolumeAttributesClass. It can be repeated. `InvalidArgument` means that these
     /// cannot be had, and that nothing has changed; `FailedPrecondition` that the disk has to be detached.
-    async fn modify_disk(&self, _: &DiskId, _: &Attributes, _: &Secrets, _: Priority) -> Result<(), CloudError> {
+    async fn modify_disk(&self, _: &DiskId, _: &Attributes, _: &Secrets, _: Priority) -> Result<Modified, CloudError> {
         Err(unsupported("modify a disk"))
     }
 

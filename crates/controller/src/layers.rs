@@ -21,7 +21,18 @@ const CONTROLLER: &[&[&str]] = &[
     &["states"],
     &["cluster"],
     &["executor"],
-    &["audit", "csi", "heartbeats", "late_disks", "leader", "monitor", "reconciler", "startup_taint", "webhook"],
+    &[
+        "audit",
+        "csi",
+        "heartbeats",
+        "late_disks",
+        "leader",
+        "monitor",
+        "reconciler",
+        "startup_taint",
+        "vm_sizes",
+        "webhook",
+    ],
 ];
 
 /// Files and folders that only tests use, or that put the layers together.

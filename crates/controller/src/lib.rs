@@ -35,6 +35,7 @@ mod settings;
 mod startup_taint;
 mod states;
 mod telemetry;
+mod vm_sizes;
 mod webhook;
 
 use std::{fmt::Debug, sync::Arc};
@@ -234,6 +235,7 @@ impl Controller {
             .spawn(LateDisks { cluster: cluster.clone(), executor: executor.clone(), clock: self.clock }.run(interval));
         if self.config.capabilities.roles {
             tasks.spawn(startup_taint::remove_from_ready_nodes(cluster.clone()));
+            tasks.spawn(vm_sizes::write_limits(cluster.clone(), executor.clone()));
         }
         let lead = async {
             match election {

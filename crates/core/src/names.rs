@@ -55,6 +55,8 @@ pub const RESTORING_FINALIZER: &str = "provisioner.storage.kubernetes.io/volumes
 pub const MODIFY_SECRET_NAME: &str = "volume.kubernetes.io/controller-modify-secret-name";
 pub const MODIFY_SECRET_NAMESPACE: &str = "volume.kubernetes.io/controller-modify-secret-namespace";
 pub const PRE_RESIZE_CAPACITY: &str = "volume.alpha.kubernetes.io/pre-resize-capacity";
+/// The label of a PersistentVolume whose disk the cloud is converting to another type.
+pub(crate) const MIGRATION_IN_PROGRESS: &str = "disk.csi.azure.com/migration-in-progress";
 pub const NO_NODE_EXPANSION: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 pub const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";

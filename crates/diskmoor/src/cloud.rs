@@ -43,6 +43,10 @@ pub struct Args {
     /// On Cinder, the name that marks new volumes and snapshots as this cluster's
     #[arg(long, value_name = "NAME", default_value = cinder::DEFAULT_CLUSTER)]
     cluster: String,
+    /// On Cinder, tie each volume to the nodes of its zone
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, action = clap::ArgAction::Set)]
+    with_topology: bool,
 }
 
 fn secret_name(text: &str) -> Result<String, &'static str> {
@@ -84,7 +88,7 @@ fn cinder(args: Args, authority: Authority) -> anyhow::Result<Arc<dyn Cloud>> {
     let file = args.cloud_config.unwrap_or_else(|| env.default_file());
     info!("reading the cloud configuration from {}", file.display());
     let mut config = cinder::Config::read(&file, &env)?;
-    config.cluster = args.cluster;
+    (config.cluster, config.with_topology) = (args.cluster, args.with_topology);
     Ok(Arc::new(CinderCloud::new(config, authority)?))
 }
 

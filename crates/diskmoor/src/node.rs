@@ -56,6 +56,13 @@ pub struct Args {
     #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
     #[arg(num_args = 0..=1, action = clap::ArgAction::Set)]
     support_zone: bool,
+    /// Report the node's topology. On Cinder, turn it off together with the controller's flag of this name
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, action = clap::ArgAction::Set)]
+    with_topology: bool,
+    /// Topology to report beside the zone
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = segment)]
+    additional_topology: Vec<(String, String)>,
     /// On Azure, use the device at a disk's LUN without asking the instance metadata which disk that is
     #[arg(long)]
     trust_lun: bool,
@@ -99,6 +106,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
             reserved_slots: args.reserved_data_disk_slot_num,
             prefer_labels: args.get_node_info_from_labels,
             without_zone: !args.support_zone,
+            without_topology: !args.with_topology,
+            additional_topology: args.additional_topology,
         },
     };
     Ok(diskmoor_node::run(client, platform, settings, health, signals::shutdown()?).await?)
@@ -107,6 +116,11 @@ async fn serve(args: Args) -> anyhow::Result<()> {
 fn node_name(text: &str) -> Result<String, String> {
     let valid = diskmoor_types::is_object_name(text);
     valid.then(|| text.into()).ok_or_else(|| "use the name that `kubectl get nodes` shows".into())
+}
+
+fn segment(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()));
+    pair.filter(|(key, _)| !key.is_empty()).ok_or("write it as a Node's label, like example.com/rack=7")
 }
 
 fn endpoint(text: &str) -> Result<Url, String> {

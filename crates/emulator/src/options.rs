@@ -23,7 +23,7 @@ pub struct Options {
     pub disk_quota_gib: Option<u64>,
     /// New snapshots stay at a `completionPercent` of 0 until [`World::set_completion`](crate::World::set_completion).
     pub hold_snapshots: bool,
-    /// New disks that have a source go on copying until they are released.
+    /// New disks that have a source, and disks that become Premium v2, go on copying until they are released.
     pub hold_copies: bool,
     /// Items in one page of a list.
     pub page_size: usize,

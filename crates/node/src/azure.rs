@@ -119,7 +119,7 @@ fn node_info(zone: Option<String>, size: &str) -> NodeInfo {
     if let Some(zone) = zone {
         topology.extend([DRIVER_ZONE_KEY, WELL_KNOWN_ZONE_KEY].map(|key| (key.to_owned(), zone.clone())));
     }
-    NodeInfo { id: None, topology, slots: slots::of_size(size) }
+    NodeInfo { id: None, topology, slots: slots::of_size(size), vm_size: Some(size.into()) }
 }
 
 fn lun_in(publish_context: &BTreeMap<String, String>) -> Result<Lun> {

@@ -37,6 +37,7 @@ mod staged_volumes;
 mod sysfs;
 mod tool;
 mod tuning;
+mod vm_size;
 mod volumes;
 
 use std::{
@@ -135,13 +136,16 @@ pub async fn run(
         locks: Default::default(),
         flag_locks: Default::default(),
         unstaged: Default::default(),
+        vm_size: Default::default(),
     });
     let service = Arc::new(Service::new(client, settings.clone(), platform, volumes.clone()));
 
     // The kubelet calls the first socket as soon as it sees the second.
     let csi = Socket::bind(home.join("csi.sock"))?;
     let registrar = Registrar { driver: settings.driver.clone(), endpoint: csi.path().into(), health: health.clone() };
-    let registry = Socket::bind(settings.kubelet_dir.join(format!("plugins_registry/{}-reg.sock", settings.driver)))?;
+    let registry_path = settings.kubelet_dir.join(format!("plugins_registry/{}-reg.sock", settings.driver));
+    let registry = Socket::bind(registry_path.clone())?;
+    let follows_cloud = settings.node_info.max_volumes.is_none();
     let csi_routes = Routes::new(NodeServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(IdentityServer::from_arc(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
     let registry_routes = Routes::new(RegistrationServer::new(registrar).max_decoding_message_size(MAX_MESSAGE_BYTES));
@@ -155,6 +159,7 @@ pub async fn run(
         () = release_requests::follow(&volumes) => {}
         () = report.follow(&health, &volumes.staged_volumes, &volumes.disks) => {}
         () = report.prune(&records) => {}
+        () = volumes.vm_size.follow(&report, follows_cloud.then_some(&registry_path)) => {}
         () = fenced::follow(&volumes) => {}
         () = faults::follow(&volumes) => {}
         () = kill::follow(&volumes) => {}

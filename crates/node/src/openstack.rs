@@ -91,7 +91,7 @@ impl Platform for OpenStack {
     async fn node_info(&self) -> Result<NodeInfo> {
         let Server { uuid, availability_zone } = self.server().await?;
         let topology = BTreeMap::from([(CINDER_ZONE_KEY.into(), label_value(&availability_zone.unwrap_or_default()))]);
-        Ok(NodeInfo { id: Some(uuid.to_lowercase()), topology, slots: SLOTS })
+        Ok(NodeInfo { id: Some(uuid.to_lowercase()), topology, slots: SLOTS, vm_size: None })
     }
 
     async fn find(&self, disk: &DiskId, _: &BTreeMap<String, String>) -> Result<Option<PathBuf>> {

@@ -24,6 +24,8 @@ pub struct NodeInfo {
     pub id: Option<String>,
     pub topology: BTreeMap<String, String>,
     pub slots: u32,
+    /// The VM's size, if `slots` is only an estimate from its name.
+    pub vm_size: Option<String>,
 }
 
 #[async_trait::async_trait]

@@ -155,13 +155,14 @@ impl Node for Service {
     }
 
     async fn node_get_info(&self, _: Request<NodeGetInfoRequest>) -> Reply<NodeGetInfoResponse> {
-        let node_info = crate::node_info::read(&self.client, &self.settings, &*self.platform)
+        let node_info = crate::node_info::read(&self.client, &self.settings, &self.volumes)
             .await
             .inspect_err(|error| warn!("{error}"))?;
         Ok(Response::new(NodeGetInfoResponse {
             node_id: node_info.id.unwrap_or_else(|| self.settings.node.clone()),
             max_volumes_per_node: node_info.slots.into(),
-            accessible_topology: Some(Topology { segments: node_info.topology.into_iter().collect() }),
+            accessible_topology: Some(Topology { segments: node_info.topology.into_iter().collect() })
+                .filter(|it| !it.segments.is_empty()),
         }))
     }
 }

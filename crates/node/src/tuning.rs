@@ -6,6 +6,7 @@ use std::{
     io::Write,
 };
 
+use diskmoor_api::VmSizeLimits;
 use diskmoor_types::tuning::{is_device_setting, sysfs_path};
 use tracing::warn;
 
@@ -37,7 +38,7 @@ type Settings = Vec<(String, String)>;
 #[derive(Debug, PartialEq)]
 pub enum Tuning {
     None,
-    /// The settings follow from the disk's limits.
+    /// The settings follow from the limits of the disk and of the VM.
     Basic,
     Advanced(Settings),
 }
@@ -68,11 +69,12 @@ impl Tuning {
         self,
         device: &Device,
         publish_context: &BTreeMap<String, String>,
+        vm: Option<VmSizeLimits>,
         host: &HostPaths,
     ) -> Result<()> {
         let (settings, is_stated) = match self {
             Self::None => return Ok(()),
-            Self::Basic => (basic(publish_context, device.size().await? >> 30), false),
+            Self::Basic => (basic(publish_context, device.size().await? >> 30, vm), false),
             Self::Advanced(settings) => (settings, true),
         };
         for (file, value) in settings {
@@ -90,8 +92,8 @@ impl Tuning {
     }
 }
 
-/// The upstream driver's settings for a disk of this size. It tunes only Premium and Standard SSDs.
-fn basic(publish_context: &BTreeMap<String, String>, gib: u64) -> Settings {
+/// The upstream driver's settings for a disk of this size on this VM. It tunes only Premium and Standard SSDs.
+fn basic(publish_context: &BTreeMap<String, String>, gib: u64, vm: Option<VmSizeLimits>) -> Settings {
     let of_size = |sizes: &[(u64, u64, u64)]| sizes.iter().find(|size| gib <= size.0).map(|size| (size.1, size.2));
     let stated =
         |key: &str| publish_context.get(key)?.parse().ok().filter(|number: &u64| (1..1 << 32).contains(number));
@@ -101,7 +103,11 @@ fn basic(publish_context: &BTreeMap<String, String>, gib: u64) -> Settings {
         Some("PremiumV2") => stated("diskiopsreadwrite").zip(stated("diskmbpsreadwrite")),
         _ => None,
     };
-    let Some((iops, kb_per_second)) = limits.map(|(iops, mbps)| (iops, mbps * 1000)) else { return Settings::new() };
+    let Some((iops, mbps)) = limits else { return Settings::new() };
+    let (vm_iops, vm_mbps) = vm.map_or((None, None), |vm| (vm.iops, vm.mib_per_second));
+    let within =
+        |limit: Option<u32>, own: u64| limit.filter(|limit| *limit > 0).map_or(own, |limit| own.min(limit.into()));
+    let (iops, kb_per_second) = (within(vm_iops, iops), within(vm_mbps, mbps) * 1000);
     // The latencies of a small and of a large request, in microseconds.
     let (random, sequential) = match gib {
         ..=4096 => (2200, 3300),
@@ -136,11 +142,19 @@ mod tests {
     #[test]
     fn the_basic_profile_follows_the_disks_limits_and_leaves_a_hard_disk_alone() {
         let values = |sku: &str, gib| {
-            Vec::from_iter(basic(&[("skuname".into(), sku.into())].into(), gib).into_iter().map(|it| it.1))
+            Vec::from_iter(basic(&[("skuname".into(), sku.into())].into(), gib, None).into_iter().map(|it| it.1))
         };
         assert_eq!(values("Premium_LRS", 128), ["mq-deadline", "65", "11", "11", "8"]);
         assert_eq!(values("Premium_ZRS", 8192), ["mq-deadline", "42", "61", "61", "8"]);
         assert_eq!(values("Standard_LRS", 128), [""; 0]);
+    }
+
+    #[test]
+    fn the_basic_profile_keeps_within_a_small_vms_limits() {
+        let vm =
+            VmSizeLimits { vm_size: String::new(), max_data_disk_count: 4, iops: Some(3200), mib_per_second: Some(45) };
+        let settings = basic(&[("skuname".into(), "Premium_LRS".into())].into(), 1024, Some(vm));
+        assert_eq!(Vec::from_iter(settings.into_iter().map(|it| it.1)), ["mq-deadline", "19", "10", "10", "8"]);
     }
 
     #[test]

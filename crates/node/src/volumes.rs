@@ -26,6 +26,7 @@ use crate::{
     report::Report,
     staged_volume::StagedVolume,
     staged_volumes::StagedVolumes,
+    vm_size::VmSize,
 };
 
 pub use self::{publish::unpublish, size::usage};
@@ -39,6 +40,7 @@ pub struct Volumes {
     pub host: HostPaths,
     pub records: Records,
     pub report: Arc<Report>,
+    pub vm_size: VmSize,
     pub kubelet_dir: PathBuf,
     pub staged_volumes: StagedVolumes,
     pub released: ReleasedEpochs,

@@ -15,15 +15,15 @@ pub struct Disk {
     pub publish_context: Attributes,
     /// Whatever else the back end needs to attach this disk. Nothing else reads it.
     pub backend_properties: Attributes,
-    /// The disk can be used, and the cloud is still copying its source's data to it.
-    pub copying: bool,
+    /// How far the cloud has come, while it copies a source's data to the disk or converts it. The disk can be used.
+    pub copy_percent: Option<u8>,
 }
 
 impl Disk {
     /// A disk of which only its holders are known.
     pub fn new(id: DiskId, attached_to: Vec<VmId>) -> Self {
         let (publish_context, backend_properties) = Default::default();
-        Self { id, attached_to, max_shares: 1, publish_context, backend_properties, copying: false }
+        Self { id, attached_to, max_shares: 1, publish_context, backend_properties, copy_percent: None }
     }
 }
 
@@ -53,6 +53,22 @@ impl Vm {
     /// Whether this is a later VM at the address of the one with `unique_id`.
     pub fn replaces(&self, unique_id: Option<&str>) -> bool {
         unique_id.is_some_and(|id| !id.eq_ignore_ascii_case(&self.unique_id))
+    }
+}
+
+/// What the cloud allows a VM of one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SizeLimits {
+    pub slots: u32,
+    /// The IOPS of all its uncached disks together, where the cloud states them.
+    pub iops: Option<u32>,
+    /// The throughput of all its uncached disks together, where the cloud states it.
+    pub mib_per_second: Option<u32>,
+}
+
+impl SizeLimits {
+    pub fn of_slots(slots: u32) -> Self {
+        Self { slots, iops: None, mib_per_second: None }
     }
 }
 

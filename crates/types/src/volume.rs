@@ -80,6 +80,15 @@ pub struct VolumeSpec {
     pub accessible_topology: Vec<Topology>,
     /// The disk has been made, and the cloud is still copying its source's data to it.
     pub copying: bool,
+    /// The disk's data comes from a disk of another type, and the cloud converts it in the background.
+    pub migrating: bool,
+}
+
+/// The result of applying a VolumeAttributesClass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Modified {
+    /// The disk has a new type, and the cloud converts its data in the background.
+    pub migrating: bool,
 }
 
 /// A request to grow a disk.

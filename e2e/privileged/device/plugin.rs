@@ -7,9 +7,11 @@ use diskmoor_csi::{
     registration::{InfoRequest, RegistrationStatus, registration_client::RegistrationClient},
     v1::{identity_client::IdentityClient, *},
 };
+use kube::api::Patch;
+use serde_json::json;
 use tonic::Code;
 
-use super::rig::{DRIVER, NODE, PluginRig, assert_refused, connect, eventually};
+use super::rig::{DRIVER, NODE, PluginRig, assert_refused, connect, eventually, until};
 
 fn registry_socket(rig: &PluginRig) -> PathBuf {
     rig.path(&format!("kubelet/plugins_registry/{DRIVER}-reg.sock"))
@@ -76,6 +78,21 @@ async fn the_report_is_not_written_when_nothing_has_changed() {
     volume.publish("second").await.unwrap();
     let reasons = "one each to create it, to describe the plugin, and to list the volume as staged and as opened";
     assert!(rig.report_writes() <= 4, "{} writes, not {reasons}", rig.report_writes());
+}
+
+#[tokio::test]
+async fn the_clouds_slot_count_replaces_the_estimate_by_a_new_registration_and_outlives_a_restart() {
+    let rig = PluginRig::start().await;
+    let slots =
+        async || rig.node().await.node_get_info(NodeGetInfoRequest {}).await.unwrap().into_inner().max_volumes_per_node;
+    assert_eq!(slots().await, 8);
+    let size = until("the size", async || rig.report().await.vm_size.ok_or(())).await;
+    let patch = Patch::Merge(json!({"spec": {"vmSizeLimits": {"vmSize": size, "maxDataDiskCount": 11}}}));
+    rig.reports.patch(NODE, &Default::default(), &patch).await.unwrap();
+    rig.until_logged("-reg.sock was removed; making it again").await;
+    assert_eq!(slots().await, 11);
+    rig.restart().await;
+    assert_eq!(slots().await, 11);
 }
 
 #[tokio::test]

@@ -142,14 +142,16 @@ impl DiskModel {
 
     pub(crate) fn into_disk(self, id: DiskId) -> Disk {
         let (holders, accelerator) = (self.holders(), self.tag("writeAcceleratorEnabled").map(str::to_owned));
-        let (copying, properties) = (self.is_partial(), self.properties);
+        let copy_percent =
+            self.properties.completion_percent.filter(|_| self.is_partial()).map(|percent| percent as u8);
+        let properties = self.properties;
         let number = |value: Option<u64>| value.map(|value| value.to_string());
         let sku = self.sku.and_then(|sku| sku.name);
         let encryption_set = properties.encryption.and_then(|it| it.disk_encryption_set_id);
         Disk {
             id,
             attached_to: holders,
-            copying,
+            copy_percent,
             max_shares: properties.max_shares.unwrap_or(1).max(1),
             // The keys that upstream's node plugin looks for.
             publish_context: present([

@@ -2,7 +2,9 @@
 //!
 //! Whether a change needs the disk detached is left to Azure, which moves those limits from time to time.
 
-use diskmoor_types::{Attributes, CloudError, Code, DiskId, ErrorKind, ProvisioningState, Resize, Resized};
+use std::sync::OnceLock;
+
+use diskmoor_types::{Attributes, CloudError, Code, DiskId, ErrorKind, Modified, ProvisioningState, Resize, Resized};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -42,13 +44,15 @@ impl DiskOperation<'_> {
         Ok(Resized { bytes: bytes(&grown.await?), node_expansion: true })
     }
 
-    pub(super) async fn modify(&self, parameters: &Attributes) -> Result<(), CloudError> {
+    pub(super) async fn modify(&self, parameters: &Attributes) -> Result<Modified, CloudError> {
         const PERFORMANCE: [&str; 2] = ["diskIOPSReadWrite", "diskMBpsReadWrite"];
         let parameters = Parameters::read(OVERRIDES, parameters)?;
         let wanted_sku = parameters.choice("skuName", skus(self.provisioner.home.dialect))?;
         let wanted = [parameters.number(PERFORMANCE[0])?, parameters.number(PERFORMANCE[1])?];
+        let first_sku = OnceLock::new();
         let modified = self.patch(|found| {
             let (mut patch, present) = (Patch { body: json!({}), shown: true }, found.sku().unwrap_or_default());
+            first_sku.get_or_init(|| present.to_owned());
             let sku = wanted_sku.unwrap_or(present);
             if present.ends_with("_ZRS") && !sku.ends_with("_ZRS") {
                 let why = "the volume's node affinity needs a ZRS disk; restore a snapshot to a claim of another class";
@@ -71,7 +75,10 @@ impl DiskOperation<'_> {
             Code::OutOfRange => CloudError { code: Code::InvalidArgument, ..error },
             _ => error,
         };
-        modified.await.map(drop).map_err(infeasible)
+        let found = modified.await.map_err(infeasible)?;
+        // After an interrupted attempt the disk has the new type at once, and only its progress shows the conversion.
+        let is_new = first_sku.get().is_some_and(|sku| sku != PREMIUM_V2) || found.is_partial();
+        Ok(Modified { migrating: wanted_sku == Some(PREMIUM_V2) && is_new })
     }
 
     /// Growth fails a snapshot that is still being copied. The planner knows only of VolumeSnapshots.

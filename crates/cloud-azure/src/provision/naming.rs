@@ -61,6 +61,12 @@ pub(super) fn name(request: &VolumeRequest, parameters: &Parameters) -> String {
     stated.and_then(|name| shortened(&name)).unwrap_or_else(|| valid_name(&request.pv))
 }
 
+/// The name that the upstream driver gives the disk, if it cuts a long one where [`name`] adds a digest.
+pub(super) fn cut_name(request: &VolumeRequest, parameters: &Parameters) -> Option<String> {
+    let whole = expand(parameters.get("diskName")?.value, &variables(request));
+    shortened(whole.get(..LONGEST_NAME).filter(|_| whole.len() > LONGEST_NAME)?)
+}
+
 /// A name that Azure takes for a disk or a snapshot. It is always the same for one `name`, and differs between two.
 pub(super) fn valid_name(name: &str) -> String {
     shortened(name).unwrap_or_else(|| format!("pvc-disk-dynamic-{}", digest(name)))

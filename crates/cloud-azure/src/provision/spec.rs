@@ -40,6 +40,8 @@ pub(super) struct DiskSpec {
     /// The body of the PUT.
     pub(super) body: Value,
     pub(super) source: Option<DiskRef>,
+    /// The name that the upstream driver would have given the disk, if that is another.
+    pub(super) cut_name: Option<String>,
 }
 
 impl DiskSpec {
@@ -99,8 +101,9 @@ pub(super) fn spec(request: &VolumeRequest, home: &Defaults) -> Result<DiskSpec,
         fs_type: parameters.choice_in_any_case("fsType", &FILESYSTEMS)?.map(str::to_owned),
         accessible_topology: placement.accessible_topology,
         copying: false,
+        migrating: sku == PREMIUM_V2 && source.as_ref().is_some_and(|source| source.kind == Kind::Snapshot),
     };
-    Ok(DiskSpec { volume_spec, body, source })
+    Ok(DiskSpec { volume_spec, body, source, cut_name: naming::cut_name(request, parameters) })
 }
 
 fn source(original: &ContentSource) -> Result<DiskRef, CloudError> {

@@ -17,7 +17,7 @@ impl AttachFixture {
     }
 
     async fn modify(&self, disk: &str, parameters: &[(&str, &str)]) -> Result<(), CloudError> {
-        self.cloud.modify_disk(&DiskId::new(disk), &attributes(parameters), Secrets::NONE, Primary).await
+        self.cloud.modify_disk(&DiskId::new(disk), &attributes(parameters), Secrets::NONE, Primary).await.map(drop)
     }
 }
 

@@ -270,3 +270,18 @@ async fn a_class_may_set_the_tag_for_the_volumes_name_and_gains_no_other_volumes
     rig.destroy(&tagged).await.unwrap();
     assert_eq!(rig.writes(), ["PUT", "DELETE"]);
 }
+
+#[tokio::test]
+async fn a_disk_that_upstream_began_under_a_cut_name_is_taken_by_its_own_claim_alone() {
+    let (rig, cut) = (AttachFixture::new().await, "N".repeat(80));
+    let begun = volume_request("a", &[("diskName", &cut)]);
+    rig.create(&begun).await.unwrap();
+    let mut handles = Vec::new();
+    for pv in ["a", "b"] {
+        let request = volume_request(pv, &[("diskName", &format!("{cut}-${{pv.metadata.name}}"))]);
+        handles
+            .push(rig.cloud.create_disk(&request, &rig.handle(&request), Secrets::NONE, Primary).await.unwrap().handle);
+    }
+    assert_eq!(Vec::from_iter(handles.iter().map(|handle| *handle == rig.handle(&begun))), [true, false]);
+    assert_eq!(rig.writes(), ["PUT", "PUT"]);
+}

@@ -91,7 +91,7 @@ fn sku_calls(rig: &AttachFixture) -> usize {
 async fn eventual_slots(rig: &AttachFixture, vm: &Vm) -> u32 {
     let asking = async {
         loop {
-            match rig.cloud.slots(vm).await {
+            match rig.slots(vm).await {
                 Some(slots) => return slots,
                 None => tokio::time::sleep(Duration::from_millis(5)).await,
             }
@@ -106,8 +106,8 @@ async fn many_callers_share_one_fetch_of_the_sku_list_even_without_a_configured_
     let small = rig.read(&rig.add_vm(VmSpec::uniform("pool", 0).size("Standard_D2s_v5"))).await;
     let unlisted = rig.read(&rig.add_vm(VmSpec::standalone("odd").size("Standard_Odd"))).await;
     assert_eq!(join_all((0..20).map(|_| eventual_slots(&rig, &small))).await, [4; 20]);
-    assert_eq!(rig.cloud.slots(&rig.read(&rig.vm).await).await, Some(16));
-    assert_eq!(rig.cloud.slots(&unlisted).await, None);
+    assert_eq!(rig.slots(&rig.read(&rig.vm).await).await, Some(16));
+    assert_eq!(rig.slots(&unlisted).await, None);
     assert_eq!(sku_calls(&rig), 1);
 }
 
@@ -117,7 +117,7 @@ async fn a_failed_sku_list_gives_no_number_and_is_asked_for_again_only_later() {
     let vm = rig.read(&rig.vm).await;
     let refusal = rig.inject(Fault::reject(ArmError::forbidden("skus/read", "/")).on(CallKind::Read).once());
     for _ in 0..3 {
-        assert_eq!(rig.cloud.slots(&vm).await, None);
+        assert_eq!(rig.slots(&vm).await, None);
         until(|| refusal.hits() > 0).await;
     }
     assert_eq!(sku_calls(&rig), 1);
@@ -130,7 +130,7 @@ async fn a_slow_sku_list_holds_up_nobody_and_is_used_when_it_comes() {
     let rig = AttachFixture::new().await;
     let vm = rig.read(&rig.vm).await;
     let slow = rig.inject(Fault::hold_request().on(CallKind::Read));
-    let (slots, ()) = tokio::join!(rig.cloud.slots(&vm), async {
+    let (slots, ()) = tokio::join!(rig.slots(&vm), async {
         until(|| slow.hits() > 0).await;
         pass_time(4).await;
     });

@@ -43,7 +43,7 @@ async fn the_shipped_roles_grant_exactly_the_clients_calls_and_the_default_one_s
     for vm in [rig.vm.clone(), rig.add_vm(VmSpec::uniform("pool", 0))] {
         rig.cloud.find_vm(&vm.computer_name, Primary).await.unwrap().unwrap();
         rig.cloud.list_vms(&[VmId::new(&vm.id)]).await;
-        rig.cloud.slots(&rig.read(&vm).await).await.unwrap();
+        rig.slots(&rig.read(&vm).await).await.unwrap();
         // A repeated attach is sent as a list.
         for update in [rig.attaching(&handle, 0).await, rig.attaching(&handle, 0).await, detaching(&handle, false)] {
             rig.cloud.update(&rig.read(&vm).await, &update, Primary).await.unwrap();

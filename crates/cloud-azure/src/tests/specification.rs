@@ -92,7 +92,7 @@ async fn make_every_call(fixture: &AttachFixture) {
         .unwrap();
     for vm in [fixture.vm.clone(), fixture.add_vm(VmSpec::uniform("pool", 0))] {
         cloud.find_vm(&vm.computer_name, Primary).await.unwrap().unwrap();
-        cloud.slots(&fixture.read(&vm).await).await.unwrap();
+        fixture.slots(&fixture.read(&vm).await).await.unwrap();
         // A repeated attach is sent as a list.
         for update in
             [fixture.attaching(&handle, 0).await, fixture.attaching(&handle, 0).await, detaching(&handle, true)]

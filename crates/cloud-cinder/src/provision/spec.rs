@@ -144,6 +144,7 @@ impl<'a> DiskSpec<'a> {
             fs_type: self.fs_type.clone(),
             accessible_topology: zones.into_iter().map(|zone| [(CINDER_ZONE_KEY.into(), zone)].into()).collect(),
             copying: false,
+            migrating: false,
         }
     }
 }

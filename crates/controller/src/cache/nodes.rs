@@ -92,6 +92,15 @@ impl Cache {
         tainted.map(|(name, _)| name).filter(is_registered).map(Into::into).collect()
     }
 
+    /// Each node whose plugin reports a VM size that its AzDriverNode has no limits for, with its VM and that size.
+    pub(crate) fn sizes_without_limits(&self) -> Vec<(String, VmId, String)> {
+        let lacking = self.driver_nodes.iter().filter_map(|(name, driver_node)| {
+            let size = driver_node.size_without_limits.clone()?;
+            Some((name.into(), self.nodes.get(name)?.vm.clone()?, size))
+        });
+        lacking.collect()
+    }
+
     pub(crate) fn has_driver_node(&self, node: &str) -> bool {
         self.driver_nodes.get(node).is_some()
     }

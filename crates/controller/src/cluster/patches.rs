@@ -59,6 +59,9 @@ fn metadata(edit: &MetadataPatch) -> Value {
     if let Some(finalizers) = &edit.finalizers {
         patch["metadata"]["finalizers"] = json!(finalizers);
     }
+    for key in &edit.dropped_labels {
+        patch["metadata"]["labels"][key] = Value::Null;
+    }
     for key in &edit.dropped_annotations {
         patch["metadata"]["annotations"][key] = Value::Null;
     }

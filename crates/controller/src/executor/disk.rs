@@ -43,8 +43,7 @@ impl Executor {
                 (DiskOutput::Resized(Resized { bytes: resized.bytes.max(resize.required_bytes), ..resized }), "resized")
             }
             DiskAction::Change(VolumeChange::Modify(parameters)) => {
-                cloud.modify_disk(&disk()?, parameters, secrets, priority).await?;
-                (DiskOutput::Modified, "modified")
+                (DiskOutput::Modified(cloud.modify_disk(&disk()?, parameters, secrets, priority).await?), "modified")
             }
             DiskAction::Delete { made_for } => {
                 cloud.delete_disk(&disk()?, made_for.as_deref(), secrets, priority).await?;

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use diskmoor_cloud::{Cloud, Secrets, traffic::Traffic};
 use diskmoor_types::{
-    Attributes, Capabilities, CloudError, Disk, DiskId, ErrorKind, Power, Priority, Resize, Resized, Snapshot,
-    SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
+    Attributes, Capabilities, CloudError, Disk, DiskId, ErrorKind, Modified, Power, Priority, Resize, Resized,
+    SizeLimits, Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeCapability, VolumeRequest, VolumeSpec,
 };
 use tokio::time::Instant;
 use tracing::{Instrument, Span, debug_span, field::Empty};
@@ -174,8 +174,8 @@ impl Cloud for Measured {
         if disks.is_empty() { holders.await } else { self.measure(Audit, holders).await }
     }
 
-    async fn slots(&self, vm: &Vm) -> Option<u32> {
-        self.cloud.slots(vm).await
+    async fn size_limits(&self, vm: &VmId, size: &str) -> Option<SizeLimits> {
+        self.cloud.size_limits(vm, size).await
     }
 
     fn update_delay(&self, vm: &VmId, priority: Priority) -> Duration {
@@ -247,7 +247,13 @@ impl Cloud for Measured {
         self.measure(Resize, self.cloud.resize_disk(disk, resize, secrets, at)).await
     }
 
-    async fn modify_disk(&self, disk: &DiskId, class: &Attributes, secrets: &Secrets, at: Priority) -> CloudResult<()> {
+    async fn modify_disk(
+        &self,
+        disk: &DiskId,
+        class: &Attributes,
+        secrets: &Secrets,
+        at: Priority,
+    ) -> CloudResult<Modified> {
         self.measure(Modify, self.cloud.modify_disk(disk, class, secrets, at)).await
     }
 

@@ -10,6 +10,8 @@ use diskmoor_types::{DiskId, Uid};
 
 use super::Meta;
 
+const LONGEST_VM_SIZE: usize = 100;
+
 /// An AzDriverNode.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DriverNode {
@@ -27,6 +29,8 @@ pub struct DriverNode {
     /// The plugin's report on each disk, with its `volume_id` left empty.
     pub disks: BTreeMap<DiskId, DiskReport>,
     pub requests: Vec<ReleaseRequest>,
+    /// The VM size that the plugin reports, while the spec lacks its limits.
+    pub size_without_limits: Option<String>,
 }
 
 impl DriverNode {
@@ -36,6 +40,7 @@ impl DriverNode {
         let reports_disks =
             status.reports_disks_since.is_some() && status.reports_disks_since == status.last_heartbeat_time;
         status.disks.retain(|_| reports_disks);
+        let answered = object.spec.vm_size_limits.map(|limits| limits.vm_size);
         Self {
             meta: Meta::of(&object.metadata),
             by_plugin,
@@ -50,6 +55,9 @@ impl DriverNode {
                 .map(|mut it| (DiskId::new(&std::mem::take(&mut it.volume_id)), it))
                 .collect(),
             requests: object.spec.release_requests,
+            size_without_limits: status
+                .vm_size
+                .filter(|size| size.len() <= LONGEST_VM_SIZE && answered.as_ref() != Some(size)),
         }
     }
 
@@ -61,9 +69,20 @@ impl DriverNode {
         has_booted || self.cleaned.contains(&entry.uid)
     }
 
-    /// Whether two versions of the object are the same but for `disks`, `requests` and their resourceVersions.
+    /// Whether two versions of the object are the same but for `disks`, `requests`, the VM size and their resourceVersions.
     pub fn differs_only_by_disks(&self, other: &Self) -> bool {
-        let Self { meta, by_plugin, fenced, cleaned, faults, opened, reports_disks, disks: _, requests: _ } = self;
+        let Self {
+            meta,
+            by_plugin,
+            fenced,
+            cleaned,
+            faults,
+            opened,
+            reports_disks,
+            disks: _,
+            requests: _,
+            size_without_limits: _,
+        } = self;
         (&meta.uid, meta.deleting, by_plugin, reports_disks)
             == (&other.meta.uid, other.meta.deleting, &other.by_plugin, &other.reports_disks)
             && (fenced, cleaned, faults, opened) == (&other.fenced, &other.cleaned, &other.faults, &other.opened)

@@ -21,6 +21,8 @@ pub struct Pv {
     pub bytes: i64,
     /// An annotation notes the size before a resize that a node has yet to follow.
     pub awaits_node_expansion: bool,
+    /// A label says that the cloud is converting the disk to another type.
+    pub is_migrating: bool,
     /// The name of the VolumeAttributesClass.
     pub attributes_class: Option<String>,
     /// The name of the StorageClass, unless the volume's own annotations say which Secret its deletion needs.
@@ -115,6 +117,7 @@ impl Pv {
             attributes_class,
             secret_class,
             awaits_node_expansion: note(names::PRE_RESIZE_CAPACITY).is_some(),
+            is_migrating: lookup(&object.metadata.labels, names::MIGRATION_IN_PROGRESS) == Some("true"),
             meta: Meta::of(&object.metadata),
             claim,
             released: phase.as_deref() == Some("Released"),

@@ -4,7 +4,7 @@ use std::{fmt::Debug, sync::Arc};
 
 use diskmoor_api::{Attempt, AttemptPhase, AzVolumeStatus};
 use diskmoor_types::{
-    Attributes, CloudError, Code, ErrorKind, Priority, Resize, Resized, SecretRef, VolumeRequest, VolumeSpec,
+    Attributes, CloudError, Code, ErrorKind, Modified, Priority, Resize, Resized, SecretRef, VolumeRequest, VolumeSpec,
 };
 
 use crate::objects::AzVolume;
@@ -33,7 +33,7 @@ pub enum DiskAction {
 pub enum DiskOutput {
     Created(Box<VolumeSpec>),
     Resized(Resized),
-    Modified,
+    Modified(Modified),
     Deleted,
 }
 

@@ -12,6 +12,7 @@ use crate::objects::Meta;
 pub struct MetadataPatch {
     pub finalizers: Option<Vec<String>>,
     pub labels: Attributes,
+    pub dropped_labels: Vec<&'static str>,
     pub annotations: Attributes,
     pub dropped_annotations: Vec<&'static str>,
     /// A record's new `spec.role`, which changes together with its labels.

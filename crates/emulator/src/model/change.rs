@@ -70,7 +70,10 @@ impl Model {
     }
 
     pub(super) fn finish_change(&mut self, id: &Id, spec: &DiskSpec) {
-        let Some(disk) = self.disks.get(id) else { return };
+        let Some(disk) = self.disks.get_mut(id) else { return };
+        if disk.spec.sku != spec.sku && spec.sku == DiskSku::PremiumV2Lrs {
+            disk.completion = Some(if self.options.hold_copies { 0.0 } else { 100.0 });
+        }
         if disk.spec.size_gib != spec.size_gib {
             self.spoil_pending_snapshots(id);
         }

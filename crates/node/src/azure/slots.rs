@@ -1,4 +1,5 @@
-//! How many data disks a VM size takes. The metadata does not say, but within a family it follows from the name.
+//! Estimates how many data disks a VM size takes, until the controller has passed on the cloud's number. The metadata does
+//! not say, but within a family it follows from the name.
 //!
 //! Where sizes of one family differ, the rule takes the lowest: a count that is too high strands pods.
 

@@ -241,7 +241,10 @@ async fn sixteen_calls_at_once_share_their_reads_of_the_metadata() {
 async fn the_topology_has_an_empty_zone_outside_zones_and_both_keys_in_one() {
     let vm = Vm::new(WAIT_TIMEOUT).await;
     let topology = [(DRIVER_ZONE_KEY.into(), String::new())].into();
-    assert_eq!(vm.azure.node_info().await.unwrap(), NodeInfo { id: None, topology, slots: 8 });
+    assert_eq!(
+        vm.azure.node_info().await.unwrap(),
+        NodeInfo { id: None, topology, slots: 8, vm_size: Some("Standard_D4s_v5".into()) }
+    );
     vm.compute.send_modify(|compute| compute["zone"] = json!("2"));
     assert_eq!(
         json!(vm.azure.node_info().await.unwrap().topology),

@@ -162,7 +162,7 @@ async fn the_identity_is_from_the_config_drive_and_otherwise_from_the_metadata_s
     let topology = [("topology.cinder.csi.openstack.org/zone".into(), "az-1".into())].into();
     assert_eq!(
         guest.platform.node_info().await.unwrap(),
-        NodeInfo { id: Some(FROM_SERVICE.into()), topology, slots: 256 }
+        NodeInfo { id: Some(FROM_SERVICE.into()), topology, slots: 256, vm_size: None }
     );
 
     let (drive, image) = (guest.platform.host.dev.join("vdb"), image(&document(ON_DRIVE)));

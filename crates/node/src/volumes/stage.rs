@@ -26,7 +26,7 @@ impl Volumes {
             let (access, tuning) = request?;
             if tuning != Tuning::None {
                 let (grant, device) = self.locate(disk).await?;
-                tuning.apply(&device, &grant.publish_context, &self.host).await?;
+                tuning.apply(&device, &grant.publish_context, self.vm_size.limits(&self.report), &self.host).await?;
             }
             Ok(access)
         };

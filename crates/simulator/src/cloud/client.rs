@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use diskmoor_cloud::{Cloud, Secrets};
 use diskmoor_types::{
     Attributes, Capabilities, CloudError, Code, DataDisk, Disk, DiskId, ErrorKind, Expansion, Lun, Power, Priority,
-    ProvisioningState, Resize, Resized, Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeRequest, VolumeSpec,
+    ProvisioningState, Resize, Resized, SizeLimits, Snapshot, SnapshotRequest, Update, Vm, VmId, VolumeRequest,
+    VolumeSpec,
 };
 use tokio::time::sleep;
 
@@ -113,7 +114,7 @@ fn show_disk(world: &World, id: &DiskId) -> Option<Disk> {
         max_shares,
         publish_context,
         backend_properties: traits,
-        copying: false,
+        copy_percent: None,
     })
 }
 
@@ -191,8 +192,8 @@ impl Cloud for Client {
         all.unwrap_or_else(|error| ids.iter().map(|id| (id.clone(), Err(error.clone()))).collect())
     }
 
-    async fn slots(&self, _: &Vm) -> Option<u32> {
-        Some(self.slots.into())
+    async fn size_limits(&self, _: &VmId, _: &str) -> Option<SizeLimits> {
+        Some(SizeLimits::of_slots(self.slots.into()))
     }
 
     fn update_delay(&self, vm: &VmId, priority: Priority) -> Duration {

@@ -142,7 +142,7 @@ impl VmWorker {
         }));
         let held: BTreeMap<_, _> = held.await.into_iter().collect();
         let slots = match vm.as_ref().filter(|_| self.queue.ops().iter().any(|queued| queued.op.is_attach())) {
-            Some(vm) => cloud.slots(vm).await,
+            Some(vm) => cloud.size_limits(id, vm.size.as_deref().unwrap_or_default()).await.map(|limits| limits.slots),
             None => None,
         };
         let reserved = cluster.cache.read().reserved_luns(self.node());

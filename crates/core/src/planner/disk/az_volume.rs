@@ -7,7 +7,7 @@ use diskmoor_api::{AzVolumeStatus, Replicas, State, VolumeDetail, keys};
 use super::{
     change,
     disk_plan::DiskPlan,
-    grants, observe, reclaim,
+    grants, migration, observe, reclaim,
     rules::{DesiredState, DiskFacts},
 };
 use crate::{
@@ -37,6 +37,7 @@ pub(super) fn plan_all(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, mut replica
     let needed = disk.pv_pending_deletion().is_some()
         || disk.is_deletion_called()
         || !out.changes.is_empty()
+        || migration::is_labelled(disk)
         || disk.records.iter().any(is_wanted);
     if needed {
         out.create_volume(disk);
@@ -97,7 +98,11 @@ fn decide(
     if status.copying {
         // The copy counts as running until a read of the disk shows it complete, or the disk gone.
         out.requeue_after(COPY_POLL);
-        status.copying = !observe::disk_alone(disk, out).is_ok_and(|found| found.is_none_or(|found| !found.copying));
+        status.copying =
+            !observe::disk_alone(disk, out).is_ok_and(|found| found.is_none_or(|found| found.copy_percent.is_none()));
+    }
+    if first {
+        migration::report(disk, out, status);
     }
     delete_if_unused(disk, out, volume, status)?;
 

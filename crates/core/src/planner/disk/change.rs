@@ -96,9 +96,15 @@ fn store_result(disk: &DiskFacts<'_>, draft: &mut VolumeDraft<'_>, result: &Disk
         Ok(output) => {
             *attempt = Attempt::new(attempt.target.clone());
             attempt.phase = AttemptPhase::Done;
-            if let DiskOutput::Resized(resized) = output {
-                let detail = status.detail.get_or_insert_with(VolumeDetail::default);
-                (detail.capacity_bytes, detail.node_expansion_required) = (resized.bytes, resized.node_expansion);
+            match output {
+                DiskOutput::Resized(resized) => {
+                    let detail = status.detail.get_or_insert_with(VolumeDetail::default);
+                    (detail.capacity_bytes, detail.node_expansion_required) = (resized.bytes, resized.node_expansion);
+                }
+                DiskOutput::Modified(modified) if modified.migrating => {
+                    status.migration.get_or_insert_default();
+                }
+                _ => {}
             }
         }
         Err(error) => {

@@ -11,6 +11,7 @@ mod dangling;
 mod disk_plan;
 mod epochs;
 mod grants;
+mod migration;
 mod observe;
 mod reclaim;
 mod release;

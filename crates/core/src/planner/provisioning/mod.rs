@@ -173,6 +173,7 @@ impl<'a> Provisioning<'a> {
                 .filter_map(|it| it.segments)
                 .collect(),
             copying: false,
+            migrating: false,
         };
         out.create(new_objects::pv(&self.config.driver, &input.claim, class, spec).map_err(ProvisionBlocker::Secret)?);
         out.check_no_create_refused()
@@ -207,6 +208,7 @@ impl<'a> Provisioning<'a> {
             made.accessible_topology.iter().map(|it| diskmoor_api::Topology { segments: Some(it.clone()) });
         draft.settle(VolumeState::Created);
         draft.status.copying = made.copying;
+        draft.status.migration = made.migrating.then(Default::default);
         // A copy is formatted only if it reads as blank.
         draft.status.content =
             (stored.request.source.is_none() || !Safeguard::CopyHasData.stands()).then_some(Content::Blank);

@@ -60,7 +60,7 @@ fn attach(number: u8) -> QueuedOp {
         max_shares: 1,
         publish_context: BTreeMap::new(),
         backend_properties: BTreeMap::new(),
-        copying: false,
+        copy_percent: None,
     };
     op(number, AttachmentAction::Attach { disk, context: BTreeMap::new(), unused: false })
 }
