@@ -297,3 +297,25 @@ async fn classes_and_volumes_that_cannot_be_served_are_named_with_nothing_instal
     assert_eq!(line["details"].as_array().unwrap().len(), 1);
     finds(&rig, "classes", "warn", &format!("persistentvolume/{}: its fsType", disk.name)).await;
 }
+
+#[tokio::test]
+async fn an_identitys_missing_write_and_a_lockdown_are_found_by_reads_with_nothing_installed() {
+    let rig = Rig::idle(Options::default()).await;
+    let command =
+        format!("doctor --driver-name {} -o json --cloud-config {}", rig.driver, rig.config.azure_json.display());
+    let lines = async || {
+        let report = operator::run_with(rig.plane().kubeconfig(), &command, rig.config.env()).await.json();
+        Vec::from_iter(report["checks"].as_array().unwrap().iter().filter(|it| it["check"] == "access").cloned())
+    };
+    assert_eq!(lines().await[0]["status"], "pass");
+
+    rig.azure.configure(|options| {
+        options.listed_actions =
+            ["*/read", "Microsoft.Compute/disks/*", "Microsoft.Compute/virtualMachine*"].map(Into::into).into();
+        options.lists_lockdown = true;
+    });
+    let [missing, denied] = &lines().await[..] else { panic!("two faults are expected") };
+    assert_eq!(missing["details"], json!(["Microsoft.Compute/snapshots/write", "Microsoft.Compute/snapshots/delete"]));
+    assert!(denied["status"] == "fail" && denied["details"].to_string().contains("lockdown denies"), "{denied}");
+    assert!(!rig.azure.journal().iter().any(|call| call.is_write()));
+}

@@ -25,6 +25,10 @@ pub struct Options {
     pub hold_snapshots: bool,
     /// New disks that have a source, and disks that become Premium v2, go on copying until they are released.
     pub hold_copies: bool,
+    /// The actions that the list of the caller's permissions shows. No call is checked against them.
+    pub listed_actions: Vec<String>,
+    /// A deny assignment on all but reads is listed for each resource group, as after AKS's lockdown. It is not enforced.
+    pub lists_lockdown: bool,
     /// Items in one page of a list.
     pub page_size: usize,
     pub token_lifetime: Duration,
@@ -49,6 +53,8 @@ impl Default for Options {
             disk_quota_gib: None,
             hold_snapshots: false,
             hold_copies: false,
+            listed_actions: vec!["*".into()],
+            lists_lockdown: false,
             page_size: 50,
             token_lifetime: Duration::from_secs(3600),
             keep_bodies: false,

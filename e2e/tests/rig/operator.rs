@@ -1,6 +1,6 @@
 //! Runs the operator's commands, with a kubeconfig and nothing else.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tokio::process::Command;
@@ -23,8 +23,12 @@ impl Run {
 
 /// `words` are split at spaces.
 pub async fn run(kubeconfig: &Path, words: &str) -> Run {
+    run_with(kubeconfig, words, Vec::new()).await
+}
+
+pub async fn run_with(kubeconfig: &Path, words: &str, env: Vec<(&str, PathBuf)>) -> Run {
     let mut command = Command::new(env!("CARGO_BIN_EXE_diskmoor"));
-    command.args(words.split(' ')).env_clear().env("KUBECONFIG", kubeconfig).kill_on_drop(true);
+    command.args(words.split(' ')).env_clear().envs(env).env("KUBECONFIG", kubeconfig).kill_on_drop(true);
     let output = tokio::time::timeout(super::waits::WAIT_TIMEOUT, command.output()).await.expect(words).unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Run { code: output.status.code().unwrap(), out, err }

@@ -44,6 +44,10 @@ impl Service {
                 let sizes = model.sizes.iter().filter(|_| here).map(|size| (size.0.as_str(), size));
                 self.page(sizes, request, |(name, slots)| view::sku(name, *slots))
             }
+            Read::Permissions => json!({"value": [{"actions": model.options.listed_actions, "notActions": []}]}),
+            Read::DenyAssignments => {
+                json!({"value": Vec::from_iter(model.options.lists_lockdown.then(view::lockdown))})
+            }
         };
         Ok(Reply::json(200, body))
     }

@@ -53,6 +53,8 @@ pub(super) enum Read {
         scale_set: Id,
     },
     Skus,
+    Permissions,
+    DenyAssignments,
 }
 
 pub(super) struct VmPath {
@@ -86,6 +88,13 @@ impl Route {
             }
             (_, ["subscriptions", _, "resourcegroups", _, "providers", "microsoft.compute", rest @ ..]) => {
                 Arm::in_group(method, rest, &spelled).map(Self::Arm)
+            }
+            ("GET", ["subscriptions", _, "resourcegroups", _, "providers", "microsoft.authorization", kind]) => {
+                match *kind {
+                    "permissions" => Some(Self::Arm(Arm::Read(Read::Permissions))),
+                    "denyassignments" => Some(Self::Arm(Arm::Read(Read::DenyAssignments))),
+                    _ => None,
+                }
             }
             _ => None,
         };
@@ -174,7 +183,9 @@ impl Arm {
 
     pub fn charge(&self) -> Charge {
         let (arm, policy, resource) = match self {
-            Self::Read(Read::Skus) => return Charge { arm: Bucket::ArmReads, compute: None },
+            Self::Read(Read::Skus | Read::Permissions | Read::DenyAssignments) => {
+                return Charge { arm: Bucket::ArmReads, compute: None };
+            }
             Self::Read(Read::Vm(vm) | Read::InstanceView(vm)) => {
                 (Bucket::ArmReads, if vm.uniform { Policy::GetInstance } else { Policy::GetVm }, vm.id.folded())
             }

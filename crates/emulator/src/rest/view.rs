@@ -231,6 +231,17 @@ pub(super) fn sku(name: &str, slots: u32) -> Value {
     })
 }
 
+/// A deny assignment for every principal, whom Azure names by the nil UUID.
+pub(super) fn lockdown() -> Value {
+    json!({"type": "Microsoft.Authorization/denyAssignments", "properties": {
+        "denyAssignmentName": "node resource group lockdown",
+        "permissions": [{"actions": ["*"], "notActions": ["*/read"]}],
+        "principals": [{"id": uuid::Uuid::nil().to_string(), "type": "SystemDefined"}],
+        "excludePrincipals": [],
+        "isSystemProtected": true,
+    }})
+}
+
 /// A new disk or snapshot as the 202 shows it. What Azure works out during the operation is not there yet.
 pub(super) fn accepted(mut body: Value, is_snapshot: bool) -> Value {
     body.as_object_mut().map(|members| members.remove("sku"));
