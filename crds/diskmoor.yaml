@@ -1057,6 +1057,11 @@ spec:
                 type: array
               nodeName:
                 type: string
+              protected:
+                description: |-
+                  Written by the controller: the node writes to a disk that asks for failover, or lately did. The controller then
+                  probes the node, and the plugin reports status.scheduledEvents.
+                type: boolean
               releaseRequests:
                 description: "Written by the controller: disks that the plugin is asked to release. At most one request for each disk."
                 items:
@@ -1252,6 +1257,30 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              scheduledEvents:
+                description: What the cloud has announced for the node's VM, while spec.protected is set.
+                items:
+                  properties:
+                    eventType:
+                      description: >-
+                        Azure's types of Scheduled Events. A Freeze pauses the VM, and every other type
+                        ends its processes.
+                      enum:
+                      - Freeze
+                      - Reboot
+                      - Redeploy
+                      - Preempt
+                      - Terminate
+                      type: string
+                    notBefore:
+                      description: By the cloud's clock. Absent once the event has started.
+                      format: date-time
+                      nullable: true
+                      type: string
+                  required:
+                  - eventType
+                  type: object
+                type: array
               statusMessage:
                 nullable: true
                 type: string

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use diskmoor_emulator::{Options, Profile, Throttling, VmSpec};
-use diskmoor_sandbox::{NodeSpec, SimulatedNode};
+use diskmoor_sandbox::{NodeSpec, PROBE_PORT, SimulatedNode};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 
 use crate::{
@@ -17,7 +17,7 @@ pub const HEARTBEAT: Duration = Duration::from_secs(10);
 pub async fn start(profile: Profile) -> Rig {
     let options = Options { profile, throttling: Throttling::enforced(), ..Options::default() };
     // The rig turns election off unless it is named.
-    Rig::with(options, &["--leader-election", Rig::WEBHOOK]).await
+    Rig::with(options, &["--leader-election", Rig::WEBHOOK, &format!("--probe-port={PROBE_PORT}")]).await
 }
 
 pub async fn steer(rig: &Rig) {

@@ -1,13 +1,16 @@
 //! From a node's last heartbeat to its StatefulSet pod's disk being attached on another node.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
 
 use diskmoor_api::keys::{FAILOVER, REPLICAS};
 use diskmoor_emulator::{Power, Profile};
-use diskmoor_sandbox::SimulatedNode;
+use diskmoor_sandbox::{SimulatedNode, Unreachable, node_address};
 use futures::future::join_all;
 use k8s_openapi::api::{coordination::v1::Lease, core::v1 as core, storage::v1::VolumeAttachment};
-use kube::{Api, runtime::watcher::Config};
+use kube::{Api, api::Patch, runtime::watcher::Config};
 use serde_json::json;
 
 use crate::{
@@ -22,15 +25,24 @@ const RUNS: usize = 3;
 struct Case {
     name: &'static str,
     replica: bool,
-    power: Power,
+    loss: Loss,
     target: f64,
 }
 
-const CASES: [Case; 3] = [
-    Case { name: "Failover with a replica", replica: true, power: Power::Running, target: 30.0 },
-    Case { name: "Failover with a replica, VM off", replica: true, power: Power::Stopped, target: 17.0 },
-    Case { name: "Failover without a replica", replica: false, power: Power::Running, target: 40.0 },
+const CASES: [Case; 4] = [
+    Case { name: "Failover with a replica", replica: true, loss: Loss::Network, target: 14.0 },
+    Case { name: "Failover with a replica, VM off", replica: true, loss: Loss::Power, target: 17.0 },
+    Case { name: "Failover with a replica, only the kubelet silent", replica: true, loss: Loss::Kubelet, target: 45.0 },
+    Case { name: "Failover without a replica", replica: false, loss: Loss::Network, target: 30.0 },
 ];
+
+/// What the node loses. Only with `Kubelet` does it go on answering probes.
+#[derive(Clone, Copy, PartialEq)]
+enum Loss {
+    Kubelet,
+    Network,
+    Power,
+}
 
 /// A pod that runs on `old`, with two other nodes to go to.
 struct Run {
@@ -39,6 +51,7 @@ struct Run {
     disk: Disk,
     pod: String,
     old: (SimulatedNode, Node),
+    address: Ipv4Addr,
     others: [(SimulatedNode, Node); 2],
 }
 
@@ -55,17 +68,22 @@ impl Run {
         let rig = cluster::start(Profile::Recorded).await;
         cluster::steer(&rig).await;
         let old = cluster::node(&rig, "a").await;
+        let address = node_address();
+        let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": address}]}});
+        rig.all::<core::Node>().patch_status(&old.1.name, &Default::default(), &Patch::Merge(status)).await.unwrap();
+        // Only a node that has a plugin is probed.
+        rig.plugin_reports(&old.1, json!({"statusMessage": "simulated"})).await;
         let replicas = u32::from(case.replica);
         let disk = rig.claimed_disk("d", 1 + replicas, json!({FAILOVER: "true", REPLICAS: replicas.to_string()})).await;
         let pod = rig.database("db", &[&disk], json!({})).await;
         rig.runs_on(&pod, &old.1).await;
         let others = [cluster::node(&rig, "b").await, cluster::node(&rig, "c").await];
         rig.replicas_of(&disk, replicas as usize).await;
-        Self { case, rig, disk, pod, old, others }
+        Self { case, rig, disk, pod, old, address, others }
     }
 
     async fn time(self) -> Duration {
-        let Self { case, rig, disk, pod, old: (kubelet, old), others } = self;
+        let Self { case, rig, disk, pod, old: (kubelet, old), address, others } = self;
         let only_old = || Config::default().fields(&format!("metadata.name={}", old.name));
         let mut nodes = Feed::<core::Node>::open(rig.all(), only_old()).await;
         let mut pods = Feed::open(rig.pods(), Config::default()).await;
@@ -75,7 +93,11 @@ impl Run {
 
         let (_, renewed) = renewals.applied("a heartbeat", |lease| lease.spec?.renew_time).await;
         drop(kubelet);
-        rig.azure.set_power(&old, case.power).unwrap();
+        let _unreachable =
+            if case.loss == Loss::Kubelet { None } else { Some(Unreachable::at(address).await.unwrap()) };
+        if case.loss == Loss::Power {
+            rig.azure.set_power(&old, Power::Stopped).unwrap();
+        }
         // From when it was sent, which is a little before anyone saw it.
         let start = Instant::now() - jiff::Timestamp::now().duration_since(renewed.0).unsigned_abs();
 
@@ -87,7 +109,7 @@ impl Run {
 
         let (_, node) = others.iter().find(|(_, node)| node.name == new.spec.node_name).unwrap();
         assert!(rig.azure.is_attached(node, &disk), "the disk is reported on {}, and is not there", node.name);
-        assert!(case.power.is_off() || !rig.azure.is_attached(&old, &disk), "the old node was not fenced");
+        assert!(case.loss == Loss::Power || !rig.azure.is_attached(&old, &disk), "the old node was not fenced");
         let last = leases.get(&old.name).await.unwrap().spec.unwrap().renew_time;
         assert_eq!(last, Some(renewed), "the node sent another heartbeat");
 

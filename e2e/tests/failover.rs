@@ -1,5 +1,6 @@
 //! A node falls silent. The real scheduler, StatefulSet and attach-detach controllers do their parts.
 
+mod detection;
 mod evidence;
 
 use std::time::Duration;

@@ -48,10 +48,13 @@ pub const REPLICA_NODES: &str = "diskmoor.io/replica-nodes";
 /// In the same places: a label selector for those nodes.
 pub const REPLICA_NODE_SELECTOR: &str = "diskmoor.io/replica-node-selector";
 /// In the same places, else on the StorageClass: `"true"` lets the controller fence a silent node and force-delete the
-/// claim's pod. Only on the PersistentVolume or the StorageClass does it also allow a power-off.
+/// claim's pod. Only on the PersistentVolume or the StorageClass does it also allow a power-off. With `"observe"`, an
+/// event says when that would have happened.
 pub const FAILOVER: &str = "diskmoor.io/failover";
 /// The NoSchedule taint on a node from which disks were taken, until it is back and clean. Its value is the driver.
 pub const FENCED_TAINT: &str = "diskmoor.io/fenced";
+/// The NoSchedule taint on a node whose pods are evicted before the cloud stops its VM. Its value is the driver.
+pub const MAINTENANCE_TAINT: &str = "diskmoor.io/maintenance";
 
 /// The slot, in `status.detail.publish_context` and in a VolumeAttachment's `attachmentMetadata`.
 pub const LUN: &str = "LUN";

@@ -25,8 +25,8 @@ pub use attachment::{
 };
 pub use crd::crds;
 pub use node::{
-    AzDriverNode, AzDriverNodeSpec, AzDriverNodeStatus, DiskReport, FencedDisk, IoFault, NodeCondition, ReleaseOutcome,
-    ReleaseReply, ReleaseRequest, VmSizeLimits,
+    AzDriverNode, AzDriverNodeSpec, AzDriverNodeStatus, DiskReport, EventType, FencedDisk, IoFault, NodeCondition,
+    ReleaseOutcome, ReleaseReply, ReleaseRequest, ScheduledEvent, VmSizeLimits,
 };
 pub use state::{Edge, ForbiddenTransition, State, TABLE};
 pub use volume::{

@@ -34,6 +34,10 @@ pub struct AzDriverNodeSpec {
     /// Written by the controller: what the cloud says of the size in status.vmSize.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vm_size_limits: Option<VmSizeLimits>,
+    /// Written by the controller: the node writes to a disk that asks for failover, or lately did. The controller then
+    /// probes the node, and the plugin reports status.scheduledEvents.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub protected: bool,
 }
 
 /// What the cloud allows a VM of one size.
@@ -165,6 +169,28 @@ pub struct AzDriverNodeStatus {
     /// The size of the node's VM, where its number of slots depends on that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vm_size: Option<String>,
+    /// What the cloud has announced for the node's VM, while spec.protected is set.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scheduled_events: Vec<ScheduledEvent>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ScheduledEvent {
+    pub event_type: EventType,
+    /// By the cloud's clock. Absent once the event has started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_before: Option<Time>,
+}
+
+/// Azure's types of Scheduled Events. A Freeze pauses the VM, and every other type ends its processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum EventType {
+    Freeze,
+    Reboot,
+    Redeploy,
+    Preempt,
+    Terminate,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

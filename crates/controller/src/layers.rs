@@ -28,6 +28,7 @@ const CONTROLLER: &[&[&str]] = &[
         "late_disks",
         "leader",
         "monitor",
+        "probes",
         "reconciler",
         "startup_taint",
         "vm_sizes",

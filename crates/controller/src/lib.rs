@@ -28,6 +28,7 @@ mod layers;
 mod leader;
 mod leadership;
 mod monitor;
+mod probes;
 mod queue;
 mod reconciler;
 mod relist;
@@ -69,7 +70,7 @@ pub use crate::{
     clock::Clock,
     leader::LeadershipError,
     monitor::{Monitor, ProbeFailure},
-    settings::{CsiLists, Dependencies, ElectionSettings, Settings},
+    settings::{CsiLists, Dependencies, ElectionSettings, Prober, Settings},
     telemetry::ROOT_MARK,
 };
 
@@ -95,14 +96,22 @@ pub async fn run(
     monitor: Monitor,
     shutdown: impl Future<Output = ()> + Send,
 ) -> Result<(), Error> {
-    let (client, identity) = (connect(config.clone())?, leader::identity());
-    let dependencies = Dependencies { client, cloud, authority, identity, clock: Clock::default() };
+    let mut without_retries = config.clone();
+    without_retries.default_retry = false;
+    let dependencies = Dependencies {
+        client: connect(config)?,
+        plain_client: connect(without_retries)?,
+        prober: settings.probe_port.map(|port| Arc::new(probes::TcpProber { port: port.get() }) as _),
+        cloud,
+        authority,
+        identity: leader::identity(),
+        clock: Clock::default(),
+    };
     let controller = Controller::new(&dependencies, settings, monitor);
     let status = controller.start_monitoring();
     // The client's own retries would outlast a renewal's deadline.
-    let mut config = config;
-    config.default_retry = false;
-    let election = controller.election(&Dependencies { client: connect(config)?, ..dependencies }, Some(status));
+    let client = dependencies.plain_client.clone();
+    let election = controller.election(&Dependencies { client, ..dependencies }, Some(status));
     controller.run_boxed(election, Box::pin(shutdown)).await
 }
 
@@ -125,6 +134,7 @@ struct Controller {
     identity: String,
     clock: Clock,
     monitor: Monitor,
+    prober: Option<Arc<dyn Prober>>,
     cluster: Arc<Cluster>,
     executor: Arc<Executor>,
 }
@@ -149,6 +159,7 @@ impl Controller {
             (Arc::new(Leadership::new(dependencies.authority.clone())), Arc::new(Relist::default()));
         let cluster = Arc::new(Cluster {
             client: dependencies.client.clone(),
+            plain_client: dependencies.plain_client.clone(),
             namespace: settings.namespace.clone(),
             states: States::new(cache.clone(), leadership.clone(), relist.clone()).into(),
             events: Events::new(dependencies, telemetry.clone()),
@@ -158,7 +169,7 @@ impl Controller {
             telemetry,
         });
         let executor = Executor::new(cloud, settings.cloud_timeout, cluster.clone(), clock).into();
-        Self { settings, config, identity, clock, monitor, cluster, executor }
+        Self { settings, config, identity, clock, monitor, prober: dependencies.prober.clone(), cluster, executor }
     }
 
     /// Lets the monitor see this controller, and gives the status for the leader's Lease.
@@ -219,6 +230,9 @@ impl Controller {
         let _webhook = webhook::start(cluster, self.settings.webhook);
         if self.config.capabilities.roles {
             tasks.spawn(heartbeats::monitor(cluster.clone()));
+            if let Some(prober) = &self.prober {
+                tasks.spawn(probes::probe_nodes(cluster.clone(), prober.clone()));
+            }
         }
         self.monitor.set_ready();
 
@@ -235,6 +249,7 @@ impl Controller {
             .spawn(LateDisks { cluster: cluster.clone(), executor: executor.clone(), clock: self.clock }.run(interval));
         if self.config.capabilities.roles {
             tasks.spawn(startup_taint::remove_from_ready_nodes(cluster.clone()));
+            tasks.spawn(probes::review_protected_nodes(cluster.clone()));
             tasks.spawn(vm_sizes::write_limits(cluster.clone(), executor.clone()));
         }
         let lead = async {

@@ -1,9 +1,17 @@
 //! What a controller is started with.
 
-use std::{fmt::Debug, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fmt::Debug,
+    net::{IpAddr, SocketAddr},
+    num::NonZeroU16,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use diskmoor_cloud::{Authority, Cloud};
 use diskmoor_core::config::FailoverConfig;
+use futures::future::BoxFuture;
 
 use crate::clock::Clock;
 
@@ -22,6 +30,8 @@ pub struct Settings {
     pub cloud_timeout: Duration,
     pub audit_interval: Duration,
     pub failover: FailoverConfig,
+    /// The port at which [`run`](crate::run) probes nodes, if it does.
+    pub probe_port: Option<NonZeroU16>,
     pub allow_inline_volumes: bool,
 }
 
@@ -34,12 +44,22 @@ pub struct ElectionSettings {
 /// All that the controller takes from its surroundings.
 pub struct Dependencies {
     pub client: kube::Client,
+    /// A client that repeats no request, for calls whose refusal is an answer or whose deadline is short.
+    pub plain_client: kube::Client,
+    /// `None` sends no probes.
+    pub prober: Option<Arc<dyn Prober>>,
     pub cloud: Arc<dyn Cloud>,
     /// The authority that `cloud` checks before each request.
     pub authority: Authority,
     /// This process's name in Leases and events.
     pub identity: String,
     pub clock: Clock,
+}
+
+/// Finds out whether a node's kernel is running.
+pub trait Prober: Send + Sync {
+    /// Whether the node has answered, or `None` if the probe could not be sent. The caller sets the deadline.
+    fn probe(&self, address: IpAddr) -> BoxFuture<'static, Option<bool>>;
 }
 
 /// Which of its list calls the CSI Controller service offers. Sidecars repeat them, and each lists the cloud.

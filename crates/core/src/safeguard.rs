@@ -12,6 +12,10 @@ pub enum Safeguard {
     CurrentWatch,
     /// Nodes' silences are compared by the controller's clock.
     OwnClock,
+    /// Unanswered probes count only if the node answered them until its last heartbeat.
+    WorkingProbes,
+    /// Unanswered probes do not count while the cloud has announced a freeze of the VM.
+    AnnouncedFreeze,
     /// A Primary is demoted in place only on its plugin's word that it has released the disk.
     UnstageEvidence,
     /// Nobody mounts a disk while another node that has it attached may have it mounted.

@@ -1,6 +1,12 @@
 //! `diskmoor controller`: its flags, and the wiring of Kubernetes, the cloud and signals.
 
-use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, pin::pin, time::Duration};
+use std::{
+    net::SocketAddr,
+    num::{NonZeroU16, NonZeroUsize},
+    path::PathBuf,
+    pin::pin,
+    time::Duration,
+};
 
 use clap::{ArgAction, ValueEnum};
 use diskmoor_api::keys;
@@ -51,6 +57,9 @@ pub struct Args {
     /// How long a node may be silent before the disks that opted in to failover are fenced
     #[arg(long, value_name = "DURATION", default_value = "35s", value_parser = duration)]
     fence_after: Duration,
+    /// The TCP port at which nodes with protected disks are probed. Nothing has to listen there. 0 turns probes off
+    #[arg(long, value_name = "PORT", default_value = "9")]
+    probe_port: u16,
     /// How a node that may still be running is kept from writing
     #[arg(long, value_enum, default_value = "detach")]
     fence_method: Method,
@@ -127,6 +136,7 @@ async fn control(args: Args, monitor: Monitor) -> anyhow::Result<()> {
         cloud_timeout: args.cloud_timeout,
         audit_interval: args.audit_interval,
         allow_inline_volumes: args.allow_inline_volumes,
+        probe_port: NonZeroU16::new(args.probe_port),
         failover: FailoverConfig {
             fence_after: args.fence_after,
             method: match args.fence_method {

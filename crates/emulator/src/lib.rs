@@ -44,6 +44,7 @@ pub use catalogue::ArmError;
 pub use config::ConfigFiles;
 pub use fault::{Effect, Fault};
 pub use journal::{Bodies, Call, CallKind};
+pub use model::EventType;
 pub use options::{
     BadDisk, Concurrent, FirstReply, Latencies, ManagedBy, Options, Post, Profile, Repeat, Switches, UniformEtag,
 };

@@ -3,13 +3,17 @@
 //! Nothing here counts against a bucket or appears in the journal. VMs and disks are named by resource id,
 //! in any case.
 
-use std::{path::PathBuf, sync::Arc, time::Instant};
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Attachment, Call, DiskSpec, Error, Fault, Injected, LOCATION, Moment, Options, Power, Profile, Result, Snapshot,
-    Vm, VmModel, VmSpec, id::Id, identity::Credential, model::ImageSpec, rest::Service,
+    Attachment, Call, DiskSpec, Error, EventType, Fault, Injected, LOCATION, Moment, Options, Power, Profile, Result,
+    Snapshot, Vm, VmModel, VmSpec, id::Id, identity::Credential, model::ImageSpec, rest::Service,
 };
 
 /// A cheap handle on the emulated cloud. [`Emulator`](crate::Emulator) dereferences to it.
@@ -102,6 +106,16 @@ impl World {
     /// devices when it runs again. A hibernated one is not cut off, since its writers can resume.
     pub fn set_power(&self, vm: impl AsRef<str>, power: Power) -> Result<()> {
         Ok(self.now().model.set_power(&id(vm), power)?)
+    }
+
+    /// Lists an event among the Scheduled Events of the VM and its scale set. It counts as started once `notice` has passed.
+    pub fn schedule_event(&self, vm: impl AsRef<str>, event_type: EventType, notice: Duration) -> Result<()> {
+        Ok(self.now().model.schedule_event(&id(vm), event_type, notice)?)
+    }
+
+    /// Takes the VM's Scheduled Events off the list.
+    pub fn end_events(&self, vm: impl AsRef<str>) {
+        self.now().model.end_events(&id(vm));
     }
 
     /// The VM's power state, or `None` if it is gone. One that is still stopping is running.

@@ -4,6 +4,7 @@
 //! there can be an earlier disk's.
 
 mod bus;
+mod events;
 mod metadata;
 mod slots;
 #[cfg(test)]
@@ -16,10 +17,13 @@ use std::{
     time::Duration,
 };
 
-use diskmoor_api::keys;
+use diskmoor_api::{ScheduledEvent, keys};
 use diskmoor_types::{DiskId, Lun};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, sleep, timeout},
+};
 use url::Url;
 
 use self::metadata::Metadata;
@@ -46,6 +50,7 @@ pub struct Azure {
     found: Mutex<HashMap<u8, (DiskId, DeviceIdentity)>>,
     host: HostPaths,
     metadata: Metadata,
+    vm_name: OnceCell<String>,
     wait_timeout: Duration,
 }
 
@@ -63,6 +68,7 @@ impl Azure {
             found: Mutex::default(),
             host,
             metadata: Metadata::new(metadata_endpoint)?,
+            vm_name: OnceCell::new(),
             wait_timeout: WAIT_TIMEOUT,
         })
     }
@@ -148,6 +154,13 @@ impl Platform for Azure {
     fn node_info_of_labels(&self, labels: &BTreeMap<String, String>) -> Option<NodeInfo> {
         let zone = labels.get(WELL_KNOWN_ZONE_KEY).filter(|zone| zone.contains('-'));
         Some(node_info(zone.cloned(), labels.get(INSTANCE_TYPE_KEY)?))
+    }
+
+    async fn scheduled_events(&self) -> Result<Vec<ScheduledEvent>> {
+        let name =
+            self.vm_name.get_or_try_init(async || Ok::<_, Error>(self.metadata.read().await?.name.clone())).await?;
+        let document = self.metadata.scheduled_events().await;
+        document.and_then(|document| events::of_vm(&document, name)).map_err(|cause| Error::Metadata(cause.to_string()))
     }
 
     fn zone_key(&self) -> &'static str {

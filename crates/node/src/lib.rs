@@ -31,6 +31,7 @@ mod released;
 mod replicas;
 mod report;
 mod request;
+mod scheduled_events;
 mod service;
 mod staged_volume;
 mod staged_volumes;
@@ -160,6 +161,7 @@ pub async fn run(
         () = report.follow(&health, &volumes.staged_volumes, &volumes.disks) => {}
         () = report.prune(&records) => {}
         () = volumes.vm_size.follow(&report, follows_cloud.then_some(&registry_path)) => {}
+        () = scheduled_events::follow(&report, &*volumes.platform) => {}
         () = fenced::follow(&volumes) => {}
         () = faults::follow(&volumes) => {}
         () = kill::follow(&volumes) => {}

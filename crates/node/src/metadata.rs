@@ -30,6 +30,8 @@ pub enum MetadataError {
     NotAVm,
     #[error("it does not describe a server")]
     NotAServer,
+    #[error("its answer is no list of Scheduled Events")]
+    NotEvents,
 }
 
 pub async fn fetch(request: reqwest::RequestBuilder) -> Result<Vec<u8>, MetadataError> {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
+use diskmoor_api::ScheduledEvent;
 use diskmoor_types::{DiskId, Lun};
 
 use crate::{device::Device, error::Result};
@@ -38,6 +39,11 @@ pub trait Platform: Send + Sync {
     /// The same from the Node's labels, where those have all of it.
     fn node_info_of_labels(&self, _labels: &BTreeMap<String, String>) -> Option<NodeInfo> {
         None
+    }
+
+    /// What the cloud has announced for this VM.
+    async fn scheduled_events(&self) -> Result<Vec<ScheduledEvent>> {
+        Ok(Vec::new())
     }
 
     /// The driver's own topology key.

@@ -210,7 +210,7 @@ impl Report {
             let mut patch =
                 json!({"metadata": {"resourceVersion": object.metadata.resource_version}, "status": status});
             // An empty list is not serialised, and a merge would keep the old one. A null removes it.
-            for list in ["opened", "cleaned", "faults", "disks"] {
+            for list in ["opened", "cleaned", "faults", "disks", "scheduledEvents"] {
                 patch["status"][list] = patch["status"][list].take();
             }
             self.api.patch_status(&self.node, &PatchParams::default(), &Patch::Merge(patch)).await?;

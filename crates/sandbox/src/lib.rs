@@ -12,6 +12,7 @@ mod interrupt;
 mod node;
 pub mod objects;
 mod plugin;
+mod probes;
 mod process;
 mod sandbox;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use home::{Home, Launch, Removal};
 pub use interrupt::interrupted;
 pub use node::SimulatedNode;
 pub use objects::NodeSpec;
+pub use probes::{PROBE_PORT, Unreachable, node_address};
 pub use process::{Process, log_tail};
 pub use rustix::process::Signal;
 pub use sandbox::Sandbox;

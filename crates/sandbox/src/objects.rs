@@ -1,6 +1,10 @@
 //! Plain Kubernetes objects with just the fields that attaching a disk involves. Callers change what they need.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
 use diskmoor_api::keys::{AZURE_DRIVER, CINDER_DRIVER};
 use diskmoor_types::CINDER_ZONE_KEY;
@@ -31,6 +35,8 @@ pub struct NodeSpec {
     pub heartbeat: Duration,
     /// The records' namespace, if a simulated node plays the node plugin's part too.
     pub plugin_namespace: Option<String>,
+    /// The Node's InternalIP. Without one it is not probed.
+    pub address: Option<Ipv4Addr>,
 }
 
 impl NodeSpec {
@@ -56,6 +62,7 @@ impl Default for NodeSpec {
             slots: None,
             heartbeat: Duration::from_secs(5),
             plugin_namespace: None,
+            address: None,
         }
     }
 }
@@ -75,6 +82,7 @@ pub fn node(spec: &NodeSpec) -> Node {
         },
         "spec": {"providerID": (!spec.provider_id.is_empty()).then_some(&spec.provider_id)},
         "status": {
+            "addresses": spec.address.map(|address| json!([{"type": "InternalIP", "address": address}])),
             "capacity": room,
             "allocatable": room,
             "conditions": [ready_condition()],

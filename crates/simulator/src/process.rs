@@ -12,6 +12,7 @@ use crate::{
     api,
     checks::Promise,
     cloud::Client,
+    cluster::Network,
     world::{AUDIT_INTERVAL, CLOUD_TIMEOUT, DRIVER, NAMESPACE, Shared, World, trace},
 };
 
@@ -87,6 +88,8 @@ impl World {
         let skew = SignedDuration::from_millis(self.rng.i64(-500..500));
         let dependencies = Dependencies {
             client: api::client(shared, process),
+            plain_client: api::client(shared, process),
+            prober: Some(Arc::new(Network(shared.clone()))),
             cloud: Arc::new(Client::new(shared, process, &self.cloud)),
             identity: format!("controller-{process}"),
             clock: Clock::starting_at(self.timestamp() + skew),
@@ -104,6 +107,7 @@ impl World {
             cloud_timeout: CLOUD_TIMEOUT,
             audit_interval: AUDIT_INTERVAL,
             allow_inline_volumes: false,
+            probe_port: None,
             failover: FailoverConfig { fence_after, method, at_once: 3, own_node: None },
         };
         let shared = shared.clone();

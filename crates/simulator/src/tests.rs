@@ -23,16 +23,6 @@ fn the_first_seeds_keep_every_promise() {
     );
 }
 
-/// Each of these seeds runs as its comment says only for as long as the models draw the same numbers.
-#[test]
-fn rare_courses_keep_every_promise() {
-    // A stale cache shows a deleted claim as waiting, and a create lands late. A write is sent just before an outage ends.
-    // A second outage begins as requests hang in the first.
-    for seed in [229_663, 248_157, 289_153] {
-        assert_eq!(run(seed, false).violation, None, "seed {seed}");
-    }
-}
-
 #[test]
 fn a_search_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
     let run = |seed, traced| Safeguard::Ownership.removed_for(|| run_in(seed, traced, Some(&[MOVE]), |_| {}));
@@ -45,7 +35,6 @@ fn a_search_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
 
 #[test]
 fn a_seed_replays_exactly_with_or_without_a_trace_and_another_differs() {
-    // Seeds 34 and 138 have a long outage of the API server, after which every watch is woken at once.
     let digests = [3, 34, 138].map(|seed| {
         let [first, again] = [false, true].map(|traced| run(seed, traced));
         assert_eq!((first.digest, &first.coverage), (again.digest, &again.coverage), "seed {seed}");
@@ -95,6 +84,10 @@ removals! {
     comparing_nodes_clocks_is_caught: OwnClock breaks NothingDestructiveOnACache
         in ["a node's clock jumps", "every node is cut off"];
     judging_silence_by_a_stalled_watch_is_caught: CurrentWatch breaks WaitsExplainThemselves in [LAG];
+    counting_probes_that_a_firewall_drops_is_caught: WorkingProbes breaks NothingDestructiveOnACache
+        in ["a firewall drops a node's probes", "a heartbeat is lost"];
+    ignoring_an_announced_freeze_is_caught: AnnouncedFreeze breaks NothingDestructiveOnACache
+        in ["the cloud announces a freeze and pauses the VM"];
     trusting_a_restored_primary_is_caught: Contention breaks OneWriter in ["etcd is restored to before a move"];
     a_demotion_without_evidence_is_caught: UnstageEvidence breaks OneWriter
         in ["a kubelet restarts between unpublish and unstage"];

@@ -6,6 +6,7 @@ mod faults;
 mod fenced;
 mod formatting;
 mod lifecycle;
+mod notices;
 mod plugin;
 mod read_only;
 mod rig;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     time::Duration,
 };
 
@@ -9,7 +10,7 @@ use diskmoor_api::FenceStep;
 use diskmoor_core::{
     config::FailoverConfig,
     objects::Registration,
-    view::{Heartbeats, Key, Liveness, Member, NodeObjects, NodeState},
+    view::{Heartbeats, Key, Liveness, Member, NodeInfos, NodeObjects, NodeState},
 };
 use diskmoor_types::NodeName;
 use jiff::Timestamp;
@@ -54,9 +55,14 @@ impl Leases {
 fn members<'a>(
     nodes: &'a Store<NodeEntry>,
     registrations: &'a Store<Registration>,
-) -> impl Iterator<Item = Member<'a>> {
+    node_infos: &'a NodeInfos,
+) -> impl Iterator<Item = Member<'a>> + Clone {
     let ours = nodes.iter().filter(|(name, node)| node.csi_id.is_some() || registrations.get(name).is_some());
-    ours.map(|(name, node)| Member { name, fenced: node.scheduling.is_fenced() })
+    ours.map(|(name, node)| Member {
+        name,
+        zone: node_infos.get(name).map_or("", |info| &info.zone),
+        fenced: node.scheduling.is_fenced(),
+    })
 }
 
 impl Cache {
@@ -72,9 +78,21 @@ impl Cache {
         self.leases.heartbeats.note_read(name, renew_time, self.leases.now());
     }
 
+    /// The nodes whose AzDriverNodes are marked as protected, each with its address if it has one.
+    pub(crate) fn protected_nodes(&self) -> Vec<(NodeName, Option<IpAddr>)> {
+        let marked = self.driver_nodes.iter().filter(|(_, driver_node)| driver_node.protected);
+        marked.map(|(name, _)| (name.into(), self.nodes.get(name).and_then(|node| node.address))).collect()
+    }
+
+    pub(crate) fn note_probe(&mut self, node: &str, answered: bool) {
+        if self.nodes.get(node).is_some() {
+            self.leases.heartbeats.note_probe(node, answered, self.leases.now());
+        }
+    }
+
     /// The nodes that are suspect now. It also notes a mass outage, and so has to be called often.
     pub(crate) fn suspect_nodes(&mut self) -> BTreeSet<String> {
-        self.leases.heartbeats.suspects(members(&self.nodes, &self.registrations), self.leases.now())
+        self.leases.heartbeats.suspects(members(&self.nodes, &self.registrations, &self.node_infos), self.leases.now())
     }
 
     /// The nodes that have an unconfirmed fence, and when the latest of those began.
@@ -92,9 +110,13 @@ impl Cache {
         records.any(|record| record.meta.uid == uid && record.fence_step() == Some(step))
     }
 
-    /// The node's key, if a failover of it may be due, is under way or has left something to clear up.
+    /// The node's key, if a failover or a maintenance of it may be due, is under way or has left something to clear up.
     pub(super) fn failover_of(&self, node: &str) -> Option<Key> {
-        let marked = self.nodes.get(node).is_none_or(|node| node.scheduling.is_fenced())
+        let marked = self
+            .nodes
+            .get(node)
+            .is_none_or(|node| node.scheduling.is_fenced() || node.scheduling.awaits_maintenance())
+            || self.driver_nodes.get(node).is_some_and(|it| !it.scheduled_events.is_empty())
             || self.leases.heartbeats.is_suspect(node, self.leases.now())
             || self.driver_nodes.get(node).is_some_and(|it| !it.fenced.is_empty() || !it.meta.finalizers.is_empty())
             || !self.fenced_by_node.get(node).is_empty();
@@ -116,8 +138,14 @@ impl Cache {
         let liveness = Liveness {
             silence: heartbeats.silence(name, now),
             heard_ago: heartbeats.heard_ago(name, now),
-            outage_stats: heartbeats.outage_stats(name, members(&self.nodes, &self.registrations), now),
+            outage_stats: heartbeats.outage_stats(
+                name,
+                members(&self.nodes, &self.registrations, &self.node_infos),
+                now,
+            ),
             since_mass_outage: heartbeats.since_mass_outage(now),
+            since_wider_outage: heartbeats.since_wider_outage(now),
+            reachability: heartbeats.reachability(name, now),
         };
         NodeObjects {
             name: name.clone(),

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    net::IpAddr,
     sync::Arc,
 };
 
@@ -27,6 +28,7 @@ pub(crate) struct NodeEntry {
     uid: String,
     pub(super) scheduling: Arc<NodeScheduling>,
     pub(super) boot_id: String,
+    pub(super) address: Option<IpAddr>,
     pub(super) vm: Option<VmId>,
     pub(super) csi_id: Option<String>,
     pub(super) in_use: BTreeSet<DiskId>,
@@ -167,6 +169,7 @@ impl Cached for Node {
         Some(NodeEntry {
             uid,
             boot_id: fields.boot_id,
+            address: fields.address,
             vm: fields.provider_id.and_then(|id| cache.ids.vm_id(&id).ok()),
             csi_id: fields.csi_id,
             in_use: listed.iter().filter_map(|(_, disk)| disk.clone()).collect(),
@@ -260,7 +263,7 @@ impl Cached for DriverNodeObject {
         let changed = |disk: &&DiskId| before.disks.get(disk) != after.disks.get(disk);
         keys.extend(before.disks.keys().chain(after.disks.keys()).filter(changed).cloned().map(Key::Disk));
         // Each stage and unstage is reported, and concerns no other disk of the node.
-        if !before.differs_only_by_disks(&after) {
+        if before.differs_for_all_disks(&after) {
             keys.extend(cache.keys_on(name));
         }
         let is_faulty = |driver_node: &Option<Arc<DriverNode>>| {

@@ -98,7 +98,7 @@ impl<T> Store<T> {
         self.slots.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone())
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Arc<T>)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Arc<T>)> + Clone {
         self.slots.iter().map(|(name, slot)| (&**name, &slot.value))
     }
 

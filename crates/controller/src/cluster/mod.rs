@@ -2,6 +2,7 @@
 
 pub(crate) mod drift;
 mod events;
+pub(crate) mod evictions;
 mod patches;
 pub(crate) mod peers;
 mod pods;
@@ -29,6 +30,8 @@ pub(crate) use self::{read::DetachRefusal, write::Applied};
 /// The API server together with the cache of its objects.
 pub(crate) struct Cluster {
     pub(crate) client: Client,
+    /// A client that repeats no request.
+    pub(crate) plain_client: Client,
     /// Where the AzVolumes and AzVolumeAttachments are.
     pub(crate) namespace: String,
     pub(crate) cache: SharedCache,

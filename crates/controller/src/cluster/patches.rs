@@ -47,6 +47,7 @@ pub(super) fn request(meta: &Meta, edit: &Edit) -> EditRequest {
         Edit::NodeVolumesInUse(names) => merge(json!({"status": {"volumesInUse": names}})),
         Edit::FencedDisks(list) => merge(fenced(meta, list)),
         Edit::ReleaseRequests(list) => merge(json!({"spec": {"releaseRequests": list}})),
+        Edit::Protected(protected) => merge(json!({"spec": {"protected": protected.then_some(true)}})),
         Edit::PvcStatus(status) => merge(claim_status(status)),
         Edit::PvCapacity { bytes, before } => merge(capacity(*bytes, *before)),
         Edit::PvAttributesClass(class) => merge(json!({"spec": {"volumeAttributesClassName": class}})),

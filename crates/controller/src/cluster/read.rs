@@ -33,10 +33,19 @@ impl Cluster {
                     pods::read_with_claims(self, node),
                     self.refresh::<Node>(&node.node),
                     self.refresh::<Lease>(&node.node),
+                    self.refresh_driver_node(&node.node),
                     self.refresh_all::<RecordObject>(&node.records),
                 )?;
                 Ok(FreshRead { controllers, claims, ..set.covers() })
             }
+        }
+    }
+
+    /// A node writes its own AzDriverNode, so one that cannot be parsed must not keep that node from being fenced.
+    async fn refresh_driver_node(&self, node: &str) -> Result<(), ApiError> {
+        match self.refresh::<DriverNodeObject>(node).await {
+            Err(ApiError::Unreadable { .. }) => Ok(()),
+            result => result,
         }
     }
 

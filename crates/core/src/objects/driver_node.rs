@@ -5,7 +5,7 @@ use std::{
     fmt::Debug,
 };
 
-use diskmoor_api::{AzDriverNode, DiskReport, FencedDisk, ReleaseRequest};
+use diskmoor_api::{AzDriverNode, DiskReport, EventType, FencedDisk, ReleaseRequest, ScheduledEvent};
 use diskmoor_types::{DiskId, Uid};
 
 use super::Meta;
@@ -31,6 +31,8 @@ pub struct DriverNode {
     pub requests: Vec<ReleaseRequest>,
     /// The VM size that the plugin reports, while the spec lacks its limits.
     pub size_without_limits: Option<String>,
+    pub protected: bool,
+    pub scheduled_events: Vec<ScheduledEvent>,
 }
 
 impl DriverNode {
@@ -40,6 +42,7 @@ impl DriverNode {
         let reports_disks =
             status.reports_disks_since.is_some() && status.reports_disks_since == status.last_heartbeat_time;
         status.disks.retain(|_| reports_disks);
+        status.scheduled_events.retain(|_| reports_disks);
         let answered = object.spec.vm_size_limits.map(|limits| limits.vm_size);
         Self {
             meta: Meta::of(&object.metadata),
@@ -55,6 +58,8 @@ impl DriverNode {
                 .map(|mut it| (DiskId::new(&std::mem::take(&mut it.volume_id)), it))
                 .collect(),
             requests: object.spec.release_requests,
+            protected: object.spec.protected,
+            scheduled_events: status.scheduled_events,
             size_without_limits: status
                 .vm_size
                 .filter(|size| size.len() <= LONGEST_VM_SIZE && answered.as_ref() != Some(size)),
@@ -69,22 +74,15 @@ impl DriverNode {
         has_booted || self.cleaned.contains(&entry.uid)
     }
 
-    /// Whether two versions of the object are the same but for `disks`, `requests`, the VM size and their resourceVersions.
-    pub fn differs_only_by_disks(&self, other: &Self) -> bool {
-        let Self {
-            meta,
-            by_plugin,
-            fenced,
-            cleaned,
-            faults,
-            opened,
-            reports_disks,
-            disks: _,
-            requests: _,
-            size_without_limits: _,
-        } = self;
-        (&meta.uid, meta.deleting, by_plugin, reports_disks)
-            == (&other.meta.uid, other.meta.deleting, &other.by_plugin, &other.reports_disks)
-            && (fenced, cleaned, faults, opened) == (&other.fenced, &other.cleaned, &other.faults, &other.opened)
+    pub fn has_announced_freeze(&self) -> bool {
+        self.scheduled_events.iter().any(|event| event.event_type == EventType::Freeze)
+    }
+
+    /// Whether two versions of the object differ in something that concerns every disk of the node.
+    pub fn differs_for_all_disks(&self, other: &Self) -> bool {
+        let flags = |it: &Self| (it.meta.deleting, it.by_plugin, it.reports_disks, it.protected);
+        (&self.meta.uid, flags(self)) != (&other.meta.uid, flags(other))
+            || (&self.fenced, &self.cleaned, &self.faults, &self.opened)
+                != (&other.fenced, &other.cleaned, &other.faults, &other.opened)
     }
 }

@@ -1,6 +1,6 @@
 //! The Node and its CSINode.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, net::IpAddr};
 
 use diskmoor_api::keys;
 use diskmoor_types::Attributes;
@@ -19,6 +19,8 @@ pub struct NodeFields {
     /// The node's CSI id, from the annotation that the kubelet writes beside the CSINode.
     pub csi_id: Option<String>,
     pub boot_id: String,
+    /// Where the node can be probed.
+    pub address: Option<IpAddr>,
     /// `status.volumesInUse`, each with its handle if it is a volume of our driver.
     pub in_use: Vec<(String, Option<String>)>,
 }
@@ -34,7 +36,10 @@ impl NodeFields {
             (name.clone(), name.strip_prefix(&csi_prefix).or(in_tree).map(Into::into))
         });
         let ids = lookup(&object.metadata.annotations, "csi.volume.kubernetes.io/nodeid");
+        let addresses = status.and_then(|status| status.addresses.as_ref()).into_iter().flatten();
+        let internal = addresses.filter(|it| it.type_ == "InternalIP").filter_map(|it| it.address.parse().ok());
         Self {
+            address: internal.map(|address: IpAddr| address.to_canonical()).find(can_be_a_nodes),
             ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
             provider_id: object.spec.as_ref().and_then(|spec| spec.provider_id.clone()),
             csi_id: ids.and_then(|ids| k8s_openapi::serde_json::from_str::<Attributes>(ids).ok()?.remove(driver)),
@@ -45,6 +50,15 @@ impl NodeFields {
             in_use: in_use.collect(),
         }
     }
+}
+
+/// A kubelet writes its own address, and must not be able to aim probes at the instance metadata or at a whole network.
+fn can_be_a_nodes(address: &IpAddr) -> bool {
+    let is_special = match address {
+        IpAddr::V4(address) => address.is_link_local() || address.is_broadcast(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !is_special && !address.is_unspecified() && !address.is_multicast()
 }
 
 /// What the scheduler would see of a Node.
@@ -70,6 +84,10 @@ impl NodeScheduling {
     pub fn is_fenced(&self) -> bool {
         self.taints.iter().any(|taint| taint.key == keys::FENCED_TAINT)
     }
+
+    pub fn awaits_maintenance(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == keys::MAINTENANCE_TAINT)
+    }
 }
 
 /// How the driver's node plugin registered with its kubelet.
@@ -85,5 +103,25 @@ impl Registration {
         let entry = object.spec.drivers.into_iter().find(|entry| entry.name == driver)?;
         let slots = entry.allocatable.and_then(|room| room.count?.try_into().ok());
         Some(Self { slots, node_id: entry.node_id, topology_keys: entry.topology_keys.unwrap_or_default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_node_is_probed_at_its_first_internal_address_that_a_node_can_have() {
+        let address = |listed: &[(&str, &str)]| {
+            let addresses: Value = listed.iter().map(|(kind, text)| json!({"type": kind, "address": text})).collect();
+            let node = from_value(json!({"status": {"addresses": addresses}})).unwrap();
+            NodeFields::of(&node, "driver").address.map(|address| address.to_string())
+        };
+        assert_eq!(address(&[("ExternalIP", "192.0.2.1"), ("InternalIP", "10.0.0.4")]).unwrap(), "10.0.0.4");
+        for special in ["169.254.1.1", "::ffff:169.254.1.1", "fe80::1", "0.0.0.0", "224.0.0.1", "node-a"] {
+            assert_eq!(address(&[("InternalIP", special)]), None, "{special}");
+        }
     }
 }

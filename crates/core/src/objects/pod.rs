@@ -23,6 +23,8 @@ pub struct Pod {
     /// The pod's metadata without its version, so that a change of status alone is no change.
     pub meta: Meta,
     pub node: NodeName,
+    /// A controller owns the pod, and would replace it.
+    pub has_controller: bool,
     /// The pod's claims, as `namespace/name`, sorted.
     pub claims: Vec<String>,
     /// The claims that no container can write to.
@@ -97,6 +99,7 @@ impl Pod {
         Some(Self {
             meta: Meta { version: String::new(), ..Meta::of_namespaced(&metadata) },
             node: node.into(),
+            has_controller: metadata.owner_references.iter().flatten().any(|owner| owner.controller == Some(true)),
             claims: Vec::from_iter(claims),
             read_only_claims,
             inline_disk,

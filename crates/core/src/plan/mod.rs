@@ -10,7 +10,7 @@ use diskmoor_types::{NodeName, Priority};
 use jiff::Timestamp;
 
 use crate::{
-    objects::Pod,
+    objects::{Meta, Pod},
     ops::{CallId, CloudQuery, CsiReply, PowerQuery},
     view::ReadSet,
 };
@@ -50,6 +50,8 @@ pub enum Request {
     CancelDiskOp,
     /// Stops leading, because the node to be fenced is this controller's own.
     StepDown,
+    /// Evicts a pod, if its disruption budgets allow that.
+    Evict(Box<Meta>),
     /// Finds the pods that this pod has an affinity to.
     ListAffinityPeers(Box<Pod>),
     /// Reads objects from the API server, after the plan's writes.

@@ -70,6 +70,8 @@ pub enum Edit {
     FencedDisks(Vec<FencedDisk>),
     /// An AzDriverNode's `spec.releaseRequests`.
     ReleaseRequests(Vec<ReleaseRequest>),
+    /// An AzDriverNode's `spec.protected`.
+    Protected(bool),
     PvcStatus(Box<PvcStatus>),
     PvCapacity {
         bytes: i64,
@@ -90,7 +92,7 @@ impl Edit {
             Self::VolumeStatus(_) => Kind::AzVolume,
             Self::VolumeAttachmentStatus(_) => Kind::VolumeAttachment,
             Self::NodeTaints(_) | Self::NodeVolumesInUse(_) => Kind::Node,
-            Self::FencedDisks(_) | Self::ReleaseRequests(_) => Kind::DriverNode,
+            Self::FencedDisks(_) | Self::ReleaseRequests(_) | Self::Protected(_) => Kind::DriverNode,
             Self::PvcStatus(_) => Kind::Pvc,
             Self::PvCapacity { .. } | Self::PvAttributesClass(_) => Kind::Pv,
             Self::ContentStatus(..) => Kind::SnapshotContent,

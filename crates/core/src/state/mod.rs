@@ -15,7 +15,7 @@ use std::{
 };
 
 use diskmoor_types::{NodeName, Uid, VmId};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use self::{cloud_read::CloudRead, operations::Operations, rewordings::Rewordings, sent_events::SentEvents};
 use crate::{
@@ -54,7 +54,8 @@ pub struct KeyState {
     cloud_read: CloudRead,
     suspected_drift: BTreeSet<NodeName>,
     csi_calls: Vec<Arc<CsiCall>>,
-    peers: LastRead<Peers>,
+    /// The last search for each pod's peers, oldest first.
+    peers: LastRead<Vec<Peers>>,
     power: LastRead<PowerReading>,
     sent_events: SentEvents,
     rewordings: Rewordings,
@@ -164,6 +165,9 @@ pub struct MoreNodes<'a> {
     pub vms: &'a [VmId],
 }
 
+/// How long the peers of one pod are kept beside those of another.
+const PEERS_KEPT: SignedDuration = SignedDuration::from_mins(5);
+
 impl KeyState {
     /// Takes in one input, and says whether it was news.
     pub fn handle(&mut self, input: Input, now: Instant) -> bool {
@@ -179,7 +183,7 @@ impl KeyState {
             Input::SnapshotOpDone(uid, at, result) => self.operations.end_snapshot_call(&uid, at, result),
             Input::CloudRead(observation) => self.cloud_read.end(observation.map(|it| *it), now),
             Input::PowerRead(reading) => self.power = LastRead { result: Some(*reading), running: false },
-            Input::PeersListed(peers) => self.peers = LastRead { result: peers, running: false },
+            Input::PeersListed(found) => self.note_peers(found),
             Input::ApiRead(fresh) => self.reconcile.get_or_insert_default().fresh = *fresh,
             Input::WriteFailed { kind, name, create_refusal } => {
                 let reconcile = self.reconcile.get_or_insert_default();
@@ -201,6 +205,14 @@ impl KeyState {
             }
         }
         true
+    }
+
+    fn note_peers(&mut self, found: Option<Peers>) {
+        self.peers.running = false;
+        let Some(found) = found else { return };
+        let known = self.peers.result.get_or_insert_default();
+        known.retain(|earlier| earlier.pod != found.pod && found.read_at.duration_since(earlier.read_at) < PEERS_KEPT);
+        known.push(found);
     }
 
     /// The view for the next round. `cached` gives the key's objects. A fresh read serves this one view.
@@ -230,7 +242,7 @@ impl KeyState {
                     observation,
                     suspected_drift: self.suspected_drift.clone(),
                     csi_calls: self.csi_calls.clone(),
-                    peers: self.peers.result.clone(),
+                    peers: self.peers.result.iter().flatten().last().cloned(),
                 };
                 View::Disk(DiskView { objects: *objects, pending, round }.into())
             }
@@ -238,7 +250,8 @@ impl KeyState {
                 View::Provisioning(ProvisioningView { objects: *objects, disk_ops, round }.into())
             }
             CachedObjects::Node(objects) => {
-                View::Node(NodeView { objects: *objects, power: self.power.result.clone(), round }.into())
+                let (power, peers) = (self.power.result.clone(), self.peers.result.clone().unwrap_or_default());
+                View::Node(NodeView { objects: *objects, power, peers, round }.into())
             }
             CachedObjects::SnapshotContent(snapshots) => View::SnapshotContent(snapshots, snapshot_calls),
             CachedObjects::DataSource(source) => View::DataSource(source),
@@ -280,7 +293,11 @@ impl KeyState {
                 self.csi_calls.retain(|call| call.id != *id || !reply.is_final());
                 false
             }
-            Request::CancelCloudRead | Request::CancelDiskOp | Request::StepDown | Request::ReadApi(_) => false,
+            Request::CancelCloudRead
+            | Request::CancelDiskOp
+            | Request::StepDown
+            | Request::Evict(_)
+            | Request::ReadApi(_) => false,
         };
         (!running).then_some(request)
     }

@@ -113,6 +113,7 @@ impl World {
             Edit::VolumeStatus(status) => Arc::make_mut(&mut self.disk.volumes[0]).status = Some(*status),
             Edit::FencedDisks(list) => self.driver_node(&meta.name).fenced = list,
             Edit::ReleaseRequests(list) => self.driver_node(&meta.name).requests = list,
+            Edit::Protected(protected) => self.driver_node(&meta.name).protected = protected,
             Edit::PvcStatus(status) if self.drops_resize_status => {
                 self.pvc().status = PvcStatus { resize_status: None, allocated_bytes: None, ..*status };
             }

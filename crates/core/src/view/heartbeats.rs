@@ -12,6 +12,7 @@ use std::{
 
 use jiff::Timestamp;
 
+use super::probes::{Probes, Reachability};
 use crate::{config::FailoverConfig, safeguard::Safeguard};
 
 /// The longest gap between two moments of being current. A longer one may have kept heartbeats from the API server, or
@@ -32,6 +33,9 @@ pub struct Heartbeats {
     earlier_periods: Duration,
     undelivered: Option<Undelivered>,
     last_mass_outage: Option<Duration>,
+    /// The last moment of a mass outage that was not confined to one zone.
+    last_wider_outage: Option<Duration>,
+    probes: Probes,
 }
 
 /// A node's last sign of life.
@@ -57,8 +61,16 @@ struct Undelivered {
 
 impl Heartbeats {
     pub fn new(config: FailoverConfig) -> Self {
-        let (beats, earlier_periods) = (BTreeMap::new(), Duration::ZERO);
-        Self { config, beats, period: None, earlier_periods, undelivered: None, last_mass_outage: None }
+        Self {
+            config,
+            beats: BTreeMap::new(),
+            period: None,
+            earlier_periods: Duration::ZERO,
+            undelivered: None,
+            last_mass_outage: None,
+            last_wider_outage: None,
+            probes: Probes::default(),
+        }
     }
 
     /// Takes in the node's Lease, and says whether that is a renewal.
@@ -70,6 +82,7 @@ impl Heartbeats {
         if known == Some(renew_time) {
             return false;
         }
+        self.probes.note_heartbeat(node, now);
         let (current_for, heard_at) = (self.current_for(), known.map(|_| now));
         self.beats.insert(node.into(), Heartbeat { renew_time, at: now, current_for, heard_at, confirmed_at: None });
         known.is_some()
@@ -81,10 +94,20 @@ impl Heartbeats {
         if let Some(beat) = self.beats.get_mut(node) {
             (beat.at, beat.current_for, beat.confirmed_at) = (now, current_for, None);
         }
+        self.probes.forget(node);
     }
 
     pub fn forget(&mut self, node: &str) {
         self.beats.remove(node);
+        self.probes.forget(node);
+    }
+
+    pub fn note_probe(&mut self, node: &str, answered: bool, now: Duration) {
+        self.probes.note_result(node, answered, now);
+    }
+
+    pub fn reachability(&self, node: &str, now: Duration) -> Reachability {
+        self.probes.reachability(node, now)
     }
 
     /// The node whose Lease should be read next, to check the watch. It is the one most likely to have a renewal that a
@@ -148,13 +171,21 @@ impl Heartbeats {
     }
 
     /// The suspect nodes. This also notes a mass outage among `members`, and so has to be called often.
-    pub fn suspects<'a>(&mut self, members: impl Iterator<Item = Member<'a>>, now: Duration) -> BTreeSet<String> {
+    pub fn suspects<'a>(
+        &mut self,
+        members: impl Iterator<Item = Member<'a>> + Clone,
+        now: Duration,
+    ) -> BTreeSet<String> {
         let suspect = |(_, beat): &(&String, &Heartbeat)| self.silence_of(beat, now) >= self.config.suspect_after();
         let suspects: Vec<(&String, &Heartbeat)> = self.beats.iter().filter(suspect).collect();
         let names = suspects.iter().map(|(node, _)| (*node).clone()).collect();
         let latest = suspects.iter().max_by_key(|(_, beat)| beat.moment());
-        if latest.is_some_and(|(node, _)| self.outage_stats(node, members, now).is_mass_outage()) {
+        let outage_stats = latest.map(|(node, _)| self.outage_stats(node, members, now));
+        if let Some(outage_stats) = outage_stats.filter(OutageStats::is_mass_outage) {
             self.last_mass_outage = Some(now);
+            if !outage_stats.is_confined_to_zone() {
+                self.last_wider_outage = Some(now);
+            }
         }
         names
     }
@@ -164,6 +195,11 @@ impl Heartbeats {
         Some(now.saturating_sub(self.last_mass_outage?))
     }
 
+    /// The same for a mass outage that was not confined to one zone.
+    pub fn since_wider_outage(&self, now: Duration) -> Option<Duration> {
+        Some(now.saturating_sub(self.last_wider_outage?))
+    }
+
     /// Counts the members, without those that fell silent long before `node`.
     ///
     /// A controller cannot know when the nodes that it has never heard fell silent. They count as having done so when
@@ -171,20 +207,24 @@ impl Heartbeats {
     pub fn outage_stats<'a>(
         &self,
         node: &str,
-        members: impl Iterator<Item = Member<'a>>,
+        members: impl Iterator<Item = Member<'a>> + Clone,
         now: Duration,
     ) -> OutageStats {
         let mut outage_stats = OutageStats::default();
         let Some(own) = self.beats.get(node) else { return outage_stats };
+        let zone = members.clone().find(|member| member.name == node).map(|it| it.zone).filter(|zone| !zone.is_empty());
         for member in members {
             let Some(beat) = self.beats.get(member.name) else { continue };
             let silence = self.silence_of(beat, now);
             let suspect = silence >= self.config.suspect_after();
             let long_before = beat.moment() + TOGETHER <= own.moment() || (member.fenced && beat.heard_at.is_none());
             if !suspect || !long_before {
-                outage_stats.nodes += 1;
-                outage_stats.late += usize::from(silence >= self.config.late_after());
-                outage_stats.suspect += usize::from(suspect);
+                let in_zone = zone == Some(member.zone);
+                let counts = if in_zone { &mut outage_stats.zone } else { &mut outage_stats.others };
+                counts.nodes += 1;
+                counts.late += usize::from(silence >= self.config.late_after());
+                counts.suspect += usize::from(suspect);
+                outage_stats.zone_answers |= in_zone && self.reachability(member.name, now) == Reachability::Answers;
             }
         }
         outage_stats
@@ -202,13 +242,24 @@ impl Heartbeat {
 #[derive(Clone, Copy)]
 pub struct Member<'a> {
     pub name: &'a str,
+    /// Empty for a node in no zone.
+    pub zone: &'a str,
     /// The node has a failover's taint.
     pub fenced: bool,
 }
 
-/// How many of the driver's nodes are silent together.
+/// How many of the driver's nodes are silent together with one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct OutageStats {
+    /// The nodes in that node's zone, if it is in one.
+    pub(crate) zone: NodeCounts,
+    pub(crate) others: NodeCounts,
+    /// A node in the zone answers probes.
+    pub(crate) zone_answers: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct NodeCounts {
     pub(crate) nodes: usize,
     pub(crate) late: usize,
     pub(crate) suspect: usize,
@@ -217,16 +268,26 @@ pub struct OutageStats {
 impl OutageStats {
     /// Whether so many nodes are silent that the fault is more likely in the network or the control plane.
     pub fn is_mass_outage(&self) -> bool {
-        self.are_many(self.suspect)
+        self.are_many(self.zone.suspect + self.others.suspect)
     }
 
     /// Whether so many nodes are late that the next few seconds may show a mass outage.
     pub fn may_be_mass_outage(&self) -> bool {
-        self.are_many(self.late)
+        self.are_many(self.zone.late + self.others.late)
+    }
+
+    /// Whether every node of the zone is late and none answers a probe, while most other nodes send heartbeats.
+    pub fn is_zone_lost(&self) -> bool {
+        let Self { zone, others, zone_answers } = self;
+        zone.nodes > 0 && zone.late == zone.nodes && !zone_answers && others.late * 2 < others.nodes
+    }
+
+    fn is_confined_to_zone(&self) -> bool {
+        self.zone.nodes > 0 && self.others.suspect * 2 < self.others.nodes
     }
 
     fn are_many(&self, silent: usize) -> bool {
-        silent >= 2 && silent * 2 >= self.nodes
+        silent >= 2 && silent * 2 >= self.zone.nodes + self.others.nodes
     }
 }
 

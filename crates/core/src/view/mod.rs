@@ -9,6 +9,7 @@ mod key;
 mod node;
 mod node_info;
 pub mod options;
+mod probes;
 mod provisioning;
 mod read_set;
 mod round;
@@ -20,8 +21,8 @@ use std::{fmt::Debug, sync::Arc};
 use diskmoor_types::PvName;
 
 pub use self::{
-    data_source::*, disk::*, heartbeats::*, key::*, node::*, node_info::*, provisioning::*, read_set::*, round::*,
-    snapshot::*, volume_objects::*,
+    data_source::*, disk::*, heartbeats::*, key::*, node::*, node_info::*, probes::*, provisioning::*, read_set::*,
+    round::*, snapshot::*, volume_objects::*,
 };
 
 /// The view of one key.

@@ -5,9 +5,9 @@ use std::{collections::BTreeSet, fmt::Debug, sync::Arc, time::Duration};
 use diskmoor_types::{DiskId, NodeName};
 use jiff::Timestamp;
 
-use super::{DiskObjects, OutageStats, Round};
+use super::{DiskObjects, OutageStats, Reachability, Round};
 use crate::{
-    objects::{ClaimRef, DriverNode, Meta, NodeScheduling, Pod},
+    objects::{ClaimRef, DriverNode, Meta, NodeScheduling, Peers, Pod},
     ops::PowerReading,
 };
 
@@ -19,6 +19,8 @@ pub struct NodeView {
     pub objects: NodeObjects,
     /// The last reading of the power state of the node's VM.
     pub power: Option<PowerReading>,
+    /// The last search for the peers of each pod that has had one.
+    pub peers: Vec<Peers>,
     pub round: Round,
 }
 
@@ -56,7 +58,7 @@ pub struct NodeState {
     pub in_use: Vec<(String, Option<DiskId>)>,
 }
 
-/// What the heartbeats say of one node, by the controller's own clock.
+/// What heartbeats and probes say of one node, by the controller's own clock.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Liveness {
     /// The time since the node's last heartbeat, as far as we could have heard one. `None` without a Lease.
@@ -66,4 +68,7 @@ pub struct Liveness {
     pub outage_stats: OutageStats,
     /// The time since the last moment of a mass outage, if there has been one.
     pub since_mass_outage: Option<Duration>,
+    /// The same for a mass outage that was not confined to one zone.
+    pub since_wider_outage: Option<Duration>,
+    pub reachability: Reachability,
 }

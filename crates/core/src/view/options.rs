@@ -23,8 +23,8 @@ pub enum OptionError {
     NotANumber { key: String, text: String },
     #[error("{key} has {0:?}; write a label selector, such as \"pool=db\"", key = keys::REPLICA_NODE_SELECTOR)]
     NotASelector(String),
-    #[error("{key} is {0:?}; write \"true\" or \"false\"", key = keys::FAILOVER)]
-    NotTrueOrFalse(String),
+    #[error("{key} is {0:?}; write \"true\", \"observe\" or \"false\"", key = keys::FAILOVER)]
+    NotAFailoverMode(String),
 }
 
 /// How many replicas a volume asks for, and where.
@@ -89,13 +89,33 @@ pub fn replicas(disk: &DiskObjects) -> Result<Option<ReplicaRequest>, OptionErro
     Ok((count.is_some() || nodes.is_some()).then_some(ReplicaRequest { count, nodes, selector }))
 }
 
+/// What a volume asks to have done when its node is lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailoverMode {
+    Off,
+    /// Nothing but an event that says when the node would have been fenced.
+    Observe,
+    On,
+}
+
+pub fn failover_mode(disk: &DiskObjects) -> Result<FailoverMode, OptionError> {
+    let Some(text) = option(disk, keys::FAILOVER)? else { return Ok(FailoverMode::Off) };
+    match text.to_lowercase().as_str() {
+        "true" => Ok(FailoverMode::On),
+        "observe" => Ok(FailoverMode::Observe),
+        "false" => Ok(FailoverMode::Off),
+        _ => Err(OptionError::NotAFailoverMode(text.into())),
+    }
+}
+
 /// Whether the volume has opted in to failover.
 pub fn failover(disk: &DiskObjects) -> Result<bool, OptionError> {
-    match option(disk, keys::FAILOVER)? {
-        Some(text) if is_true(text) => Ok(true),
-        Some(text) if !text.eq_ignore_ascii_case("false") => Err(OptionError::NotTrueOrFalse(text.into())),
-        _ => Ok(false),
-    }
+    Ok(failover_mode(disk)? == FailoverMode::On)
+}
+
+/// Whether the loss of a node that writes to the volume has to be noticed.
+pub fn is_watched(disk: &DiskObjects) -> bool {
+    !disk.is_multi_node() && failover_mode(disk).is_ok_and(|mode| mode != FailoverMode::Off)
 }
 
 /// Whether a failover of this disk may stop a VM, with everyone's pods on it. A tenant can edit a claim, so only the

@@ -7,7 +7,11 @@ use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
 use diskmoor_types::{DiskId, NodeName, PvName, Uid};
 
-use super::{DiskView, FreshRead, NodeObjects, ProvisioningObjects, VolumeObjects, node::MAX_OTHER_CLAIMS, options};
+use super::{
+    DiskView, FreshRead, NodeObjects, ProvisioningObjects, VolumeObjects,
+    node::MAX_OTHER_CLAIMS,
+    options::{self, FailoverMode},
+};
 use crate::{
     config::Config,
     objects::{ClaimRef, Pv, ReclaimAction, VolumeAttachment},
@@ -60,7 +64,7 @@ pub struct PendingPodSearch {
     pub nodes: Vec<NodeName>,
 }
 
-/// The objects to read for one node, beside its Node, its Lease and a list of its pods.
+/// The objects to read for one node, beside its Node, its Lease, its AzDriverNode and a list of its pods.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeReadSet {
     pub node: NodeName,
@@ -109,7 +113,10 @@ impl ReadSet {
 
     pub fn of_node(objects: &NodeObjects) -> Self {
         let records = objects.disks.iter().filter_map(|disk| disk.record_on(&objects.name));
-        let opted_in = objects.disks.iter().filter(|disk| options::failover(disk) == Ok(true));
+        let opted_in = objects
+            .disks
+            .iter()
+            .filter(|disk| options::failover_mode(disk).is_ok_and(|mode| mode != FailoverMode::Off));
         let own_pvcs: Vec<String> = opted_in.flat_map(|disk| disk.claims()).map(ClaimRef::key).collect();
         let protected =
             objects.pods.iter().filter(|pod| own_pvcs.iter().any(|key| pod.claims.binary_search(key).is_ok()));

@@ -3,6 +3,7 @@
 
 mod change;
 mod disk;
+mod events;
 mod fabric;
 mod operation;
 mod power;
@@ -17,6 +18,7 @@ use std::{
 };
 
 pub(crate) use disk::Disk;
+pub use events::EventType;
 pub(crate) use operation::{Operation, OperationId, Status, Work};
 pub(crate) use snapshot::{Image, ImageSpec};
 pub(crate) use update::{Change, Leaving, Wanted};
@@ -34,6 +36,7 @@ pub(crate) struct Model {
     /// Data-disk slots, by VM size.
     pub sizes: BTreeMap<String, u32>,
     pub fabric: fabric::Attachments,
+    pub events: events::ScheduledEvents,
     /// The resource groups, in lower case.
     groups: BTreeSet<String>,
     running: BTreeMap<OperationId, Operation>,
@@ -54,6 +57,7 @@ impl Model {
             snapshots: BTreeMap::new(),
             sizes: vm::SIZES.iter().map(|(name, slots)| ((*name).to_owned(), *slots)).collect(),
             fabric: fabric::Attachments::default(),
+            events: events::ScheduledEvents::default(),
             groups: BTreeSet::from([RESOURCE_GROUP.to_ascii_lowercase()]),
             running: BTreeMap::new(),
             ended: BTreeMap::new(),

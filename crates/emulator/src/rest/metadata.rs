@@ -1,10 +1,11 @@
-//! Each VM's instance metadata, at `/{computer name}/metadata/instance`.
+//! Each VM's instance metadata, at `/{computer name}/metadata/instance`, and its Scheduled Events beside that.
 //!
 //! Azure tells VMs apart by where a request comes from. Here they share one socket, so the path does it.
 
 use std::time::Duration;
 
 use axum::http::Method;
+use jiff::fmt::rfc2822::DateTimePrinter;
 use serde_json::{Value, json};
 
 use super::{Reply, Request, Service};
@@ -40,12 +41,44 @@ impl Service {
         }
         served.push(now);
 
+        if path.trim_end_matches('/') == "metadata/scheduledevents" {
+            return Reply::json(200, self.scheduled_events(vm));
+        }
         let document = json!({"compute": compute(&self.model, vm)});
         let part = path.trim_end_matches('/').strip_prefix("metadata/instance").and_then(|part| document.pointer(part));
         match part.filter(|part| !part.is_string()) {
             Some(part) => Reply::json(200, part.clone()),
             None => refuse(404, "Not found"),
         }
+    }
+
+    /// A VM is shown the events of its whole scale set.
+    fn scheduled_events(&self, vm: &VmRow) -> Value {
+        let (events, now) = (&self.model.events, self.model.now);
+        let shown = events.listed.iter().filter_map(|event| {
+            let affected = self.model.vms.get(&event.vm);
+            let affected =
+                affected.filter(|it| it.id == vm.id || (it.scale_set.is_some() && it.scale_set == vm.scale_set))?;
+            let (status, not_before) = match now < event.not_before {
+                true => (
+                    "Scheduled",
+                    DateTimePrinter::new().timestamp_to_rfc9110_string(&self.wall_clock(event.not_before)).ok()?,
+                ),
+                false => ("Started", String::new()),
+            };
+            Some(json!({
+                "EventId": event.id.to_string(),
+                "EventType": event.event_type,
+                "ResourceType": "VirtualMachine",
+                "Resources": [affected.name()],
+                "EventStatus": status,
+                "NotBefore": not_before,
+                "EventSource": "Platform",
+                "DurationInSeconds": -1,
+            }))
+        });
+        let started = events.listed.iter().filter(|event| event.not_before <= now).count();
+        json!({"DocumentIncarnation": events.changes + started, "Events": Vec::from_iter(shown)})
     }
 }
 

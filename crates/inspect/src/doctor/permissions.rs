@@ -95,6 +95,7 @@ fn of_controller(setup: &LeaderStatus, leases_in: Option<&String>) -> Vec<Right>
             each(records, GROUP, "azdrivernodes", "get create patch delete"),
             each(None, "", "nodes nodes/status", "patch"),
             each(None, "", "pods", "delete"),
+            each(None, "", "pods/eviction", "create"),
             each(None, STORAGE, "volumeattachments", "delete"),
             each(Some("kube-node-lease"), LEASES, "leases", READ),
         ]);

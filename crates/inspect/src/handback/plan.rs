@@ -233,7 +233,10 @@ impl Plan {
         }
         for (name, host) in cluster_state.hosts.iter().filter(|(name, _)| !unclean.contains(name)) {
             let mut left = host.taints.clone();
-            left.retain(|taint| taint.key != keys::FENCED_TAINT || taint.value.as_ref() != Some(&cluster_state.driver));
+            left.retain(|taint| {
+                ![keys::FENCED_TAINT, keys::MAINTENANCE_TAINT].contains(&&*taint.key)
+                    || taint.value.as_ref() != Some(&cluster_state.driver)
+            });
             if left.len() < host.taints.len() {
                 let write = Write::Taints(host.meta.clone(), left);
                 self.add(Action::Untaint, format!("node/{name}"), "It has no fenced disk left.", Some(write));

@@ -17,6 +17,8 @@ use crate::{
 };
 
 const SPACING: Duration = Duration::from_millis(250);
+/// The first request for Scheduled Events can take two minutes.
+const EVENTS_TIMEOUT: Duration = Duration::from_secs(130);
 
 #[derive(Deserialize)]
 struct Instance {
@@ -26,6 +28,9 @@ struct Instance {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Compute {
+    /// The VM's name. That of a uniform instance is like `pool_3`.
+    #[serde(default)]
+    pub name: String,
     pub location: String,
     /// The VM's zone, which is empty if it is in none.
     #[serde(default)]
@@ -54,14 +59,17 @@ struct Reading {
 pub struct Metadata {
     client: reqwest::Client,
     url: String,
+    events_url: String,
     latest: Mutex<Option<Reading>>,
 }
 
 impl Metadata {
     pub fn new(endpoint: &Url) -> reqwest::Result<Self> {
         let client = metadata::client()?;
-        let url = format!("{}/metadata/instance?api-version=2021-10-01", endpoint.as_str().trim_end_matches('/'));
-        Ok(Self { client, url, latest: Mutex::default() })
+        let endpoint = endpoint.as_str().trim_end_matches('/');
+        let url = format!("{endpoint}/metadata/instance?api-version=2021-10-01");
+        let events_url = format!("{endpoint}/metadata/scheduledevents?api-version=2020-07-01");
+        Ok(Self { client, url, events_url, latest: Mutex::default() })
     }
 
     /// The answer to a request that began after this call did. Callers that wait together share one.
@@ -77,6 +85,10 @@ impl Metadata {
         let started = Instant::now();
         let outcome = self.fetch().await.map(Arc::new);
         latest.insert(Reading { started, outcome }).outcome.clone().map_err(|cause| Error::Metadata(cause.to_string()))
+    }
+
+    pub async fn scheduled_events(&self) -> Result<Vec<u8>, MetadataError> {
+        metadata::fetch(self.client.get(&self.events_url).header("Metadata", "true").timeout(EVENTS_TIMEOUT)).await
     }
 
     async fn fetch(&self) -> Result<Compute, MetadataError> {

@@ -8,7 +8,10 @@ use serde_json::json;
 use super::Action;
 use crate::{
     api::Kind,
-    world::{Actor::Operator, DRIVER, World, trace},
+    world::{
+        Actor::{Kubernetes, Operator},
+        DRIVER, World, trace,
+    },
 };
 
 const STALE_SUFFIX: &str = "-stale";
@@ -29,6 +32,26 @@ pub(super) const ACTIONS: &[Action] = &[
     ("a heartbeat is lost", 2, |world, _| {
         let name = world.any_node()?;
         world.kubelets.get_mut(&name).map(|kubelet| kubelet.loses_heartbeat = true)
+    }),
+    ("a firewall drops a node's probes", 1, |world, _| {
+        let name = world.any_node()?;
+        trace!(world, "node {name} gets no probes");
+        world.kubelets.get_mut(&name)?.heartbeats_behind_firewall.get_or_insert(0);
+        Some(())
+    }),
+    ("the cloud announces a freeze and pauses the VM", 2, |world, _| {
+        let (name, until) = (world.any_node()?, world.now() + world.millis(5_000..20_000));
+        let is_protected = world.api.get(Kind::Report, &name)?.has("spec.protected");
+        let is_free = world.kubelets.get(&name)?.frozen_until.is_none() && world.api.down_until <= world.now();
+        (is_protected && is_free && world.is_responsive(&name)).then_some(())?;
+        trace!(world, "VM {name} is frozen until {:.1} s", until.as_secs_f64());
+        world.patch(
+            Kubernetes,
+            Kind::Report,
+            &name,
+            &json!({"status": {"scheduledEvents": [{"eventType": "Freeze"}]}}),
+        );
+        world.kubelets.get_mut(&name).map(|kubelet| kubelet.frozen_until = Some(until))
     }),
     ("a node's clock jumps", 1, |world, _| {
         let (name, seconds) = (world.any_node()?, world.pick([-86_400, -180, -15, 15, 180, 86_400])?);

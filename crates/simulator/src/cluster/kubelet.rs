@@ -6,6 +6,7 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{
+    network,
     plugin::Plugin,
     staging::{Mount, Staging},
 };
@@ -18,6 +19,7 @@ use crate::{
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// The kubelet's timeout for a heartbeat, and the time that its next one takes.
 const LOST_HEARTBEAT: Duration = Duration::from_secs(12);
+const FREEZE_NOTICE_STAYS: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct Kubelet {
@@ -28,6 +30,12 @@ pub(crate) struct Kubelet {
     /// The kubelet restarts before its next unstage. It then knows nothing of that mount, which no pod has.
     pub(crate) will_forget: bool,
     pub(crate) cut_off: bool,
+    /// What cuts the node off is only on its way to the API server.
+    pub(super) answers_when_cut_off: bool,
+    /// While a firewall drops the node's probes: how many heartbeats it has sent since that began.
+    pub(crate) heartbeats_behind_firewall: Option<u32>,
+    /// Until when the cloud pauses the VM. Its notice stays for a while after that.
+    pub(crate) frozen_until: Option<Duration>,
     /// A kubelet registers when it starts, and not again if its Node is deleted.
     pub(crate) registered: bool,
     pub(super) last_heartbeat: Option<Duration>,
@@ -48,17 +56,45 @@ impl World {
     pub(crate) fn boot(&mut self, name: &str) {
         let idle_until = self.now() + self.millis(0..if self.processes.is_empty() { 1 } else { 20_000 });
         if let Some(old) = self.kubelets.get_mut(name) {
-            let Kubelet { cut_off, last_heartbeat, boots, .. } = *old;
+            let Kubelet { cut_off, answers_when_cut_off, frozen_until, last_heartbeat, boots, .. } = *old;
             let mut plugin = std::mem::take(&mut old.plugin);
             old.mounts.iter().for_each(|(disk, mount)| plugin.release(disk, mount.epoch));
             plugin.opened_by_hand.clear();
-            *old = Kubelet { plugin, cut_off, last_heartbeat, boots: boots + 1, idle_until, ..Kubelet::default() };
+            *old = Kubelet {
+                plugin,
+                cut_off,
+                answers_when_cut_off,
+                frozen_until,
+                last_heartbeat,
+                boots: boots + 1,
+                idle_until,
+                ..Kubelet::default()
+            };
         }
         self.look_again_in(0);
     }
 
     fn is_connected(&self, name: &str) -> bool {
-        !self.kubelets[name].cut_off && self.cloud.vms.get(name).is_some_and(|vm| !vm.off)
+        !self.kubelets[name].cut_off && self.is_running(name)
+    }
+
+    pub(super) fn is_running(&self, name: &str) -> bool {
+        self.cloud.vms.get(name).is_some_and(|vm| !vm.off) && self.kubelets[name].frozen_until <= Some(self.now())
+    }
+
+    /// Takes a freeze's notice down when its time is over. A freeze whose notice has been lost is like any other outage.
+    fn mind_freeze(&mut self, name: &str) {
+        let Some(until) = self.kubelets[name].frozen_until else { return };
+        let is_announced = self.api.get(Kind::Report, name).is_some_and(|it| it.has("status.scheduledEvents"));
+        if !is_announced {
+            self.note_trouble(name);
+        }
+        if self.now() <= until + HEARTBEAT {
+            self.look_again_in(1);
+        } else if self.now() > until + FREEZE_NOTICE_STAYS && self.is_connected(name) {
+            self.kubelet(name).frozen_until = None;
+            self.patch(Kubernetes, Kind::Report, name, &json!({"status": {"scheduledEvents": null}}));
+        }
     }
 
     pub(super) fn kubelet(&mut self, name: &str) -> &mut Kubelet {
@@ -66,6 +102,13 @@ impl World {
     }
 
     pub(super) fn send_heartbeat(&mut self, name: &str) {
+        self.mind_freeze(name);
+        // Probes that fail just as a heartbeat is lost cannot be told from a dead node.
+        if self.kubelets[name].loses_heartbeat
+            && self.kubelets[name].heartbeats_behind_firewall.is_some_and(|sent| sent < 2)
+        {
+            self.note_trouble(name);
+        }
         let (now, kubelet) = (self.now(), &self.kubelets[name]);
         let interval = HEARTBEAT + if kubelet.loses_heartbeat { LOST_HEARTBEAT } else { Duration::ZERO };
         let due =
@@ -73,6 +116,9 @@ impl World {
         if due && self.is_connected(name) && self.api.get(Kind::Node, name).is_some() {
             let time = self.timestamp() + kubelet.clock_skew;
             (self.kubelet(name).last_heartbeat, self.kubelet(name).loses_heartbeat) = (Some(now), false);
+            if let Some(sent) = &mut self.kubelet(name).heartbeats_behind_firewall {
+                *sent += 1;
+            }
             let lease = json!({"metadata": {"name": name}, "spec": {"renewTime": format!("{time:.6}")}});
             self.apply(Kind::Lease, name, lease);
         }
@@ -146,8 +192,12 @@ impl World {
             return;
         }
         let info = json!({"bootID": format!("boot-{}", kubelet.boots)});
-        let status =
-            json!({"conditions": [{"type": "Ready", "status": "True"}], "volumesInUse": in_use, "nodeInfo": info});
+        let status = json!({
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "addresses": [{"type": "InternalIP", "address": network::address(name)}],
+            "volumesInUse": in_use,
+            "nodeInfo": info,
+        });
         let node =
             json!({"metadata": {"name": name}, "spec": {"providerID": format!("/vms/{name}")}, "status": status});
         self.apply(Kind::Node, name, node);

@@ -4,6 +4,7 @@ mod apps;
 mod attach_detach;
 mod controllers;
 mod kubelet;
+mod network;
 mod plugin;
 pub(crate) mod staging;
 
@@ -14,6 +15,7 @@ pub(crate) use self::{
     attach_detach::attachment,
     controllers::Controllers,
     kubelet::Kubelet,
+    network::Network,
 };
 use crate::{
     api::Kind,
@@ -26,6 +28,7 @@ impl World {
         for name in &["a", "b", "c", "d"][..self.rng.usize(3..5)] {
             let mut kubelet = Kubelet::default();
             kubelet.plugin.is_old = self.chance(0.1);
+            kubelet.answers_when_cut_off = self.chance(0.3);
             self.kubelets.insert((*name).into(), kubelet);
             self.add_vm(name);
         }

@@ -45,7 +45,7 @@ pub struct PluginRig {
     pub records: Api<AzVolumeAttachment>,
     pub reports: Api<AzDriverNode>,
     listed: watch::Sender<Vec<Value>>,
-    metadata_endpoint: String,
+    pub metadata_endpoint: String,
     plugin: Mutex<Option<Child>>,
 }
 

@@ -13,9 +13,10 @@ mod epochs;
 mod grants;
 mod migration;
 mod observe;
+mod protection;
 mod reclaim;
 mod release;
-mod replicas;
+pub(super) mod replicas;
 mod resize;
 pub(super) mod rules;
 mod volume_attachment;
@@ -54,6 +55,8 @@ pub(super) fn plan(view: &DiskView, config: &Config, now: Now) -> Plan {
     disk.attacher.release_pvs(&mut out, &disk);
     // A CSI caller is refused only once the rest of the plan has nothing left to try.
     csi_requests::plan_all(&disk, &mut out);
+    // Nothing waits for the mark on a protected node, so it takes a round that has no other write.
+    protection::mark_node(&disk, &mut out);
 
     out.finish(view, config)
 }

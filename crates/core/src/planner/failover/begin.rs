@@ -7,7 +7,8 @@ use diskmoor_types::Uid;
 
 use super::{
     blockers::{self, Blocker},
-    context::{AffectedDisk, FENCE_OVERDUE, FailoverContext, FailoverPlan, POLL, SLOW_POLL},
+    context::{AffectedDisk, FailoverContext, FailoverPlan, POLL, SLOW_POLL},
+    detect::{self, Outage},
     power::{self, PowerStep},
 };
 use crate::{
@@ -17,6 +18,7 @@ use crate::{
         builder::{Flow, Fresh, Scope, Stop},
         new_objects,
     },
+    view::options::FailoverMode,
 };
 
 /// Why a disk's right to write may be revoked.
@@ -34,8 +36,9 @@ pub(super) fn begin(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) 
     if (exists && silence < settings.suspect_after()) || !failover.disks.iter().any(is_unfenced) {
         return Ok(());
     }
-    let due = silence >= settings.fence_after;
-    out.requeue_after(settings.fence_after.checked_sub(silence).filter(|_| !due && exists).unwrap_or(SLOW_POLL));
+    let time_left = exists.then(|| detect::time_left(failover, silence));
+    let due = time_left.is_some_and(|left| left.is_zero());
+    out.requeue_after(time_left.filter(|_| !due).unwrap_or(SLOW_POLL));
 
     let blocked_if_off = blockers::blocked_pods(failover, out, true)?;
     let candidates = power::disks_on_vms(unblocked(failover, &blocked_if_off).iter().filter_map(|disk| disk.record));
@@ -49,7 +52,7 @@ pub(super) fn begin(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) 
     // A VM that is off is no guess, and its fence asks nothing of the cloud. So it waits neither for the time nor for
     // other nodes, and needs no consent for a disk that no pod uses any more.
     let mut chosen = unblocked(failover, &blocked);
-    chosen.retain(|disk| off || (disk.opted_in && due));
+    chosen.retain(|disk| off || (disk.mode == FailoverMode::On && due));
     if chosen.is_empty() || (!off && waits_for_other_nodes(failover, out, &chosen)) {
         power::poll(failover, out, &candidates, if exists { silence } else { settings.fence_after }, PowerStep::Read);
         return Ok(());
@@ -100,13 +103,26 @@ fn unblocked<'f, 'a>(failover: &'f FailoverContext<'a>, blocked: &BTreeMap<Uid, 
 
 fn explain_blocked_pods(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>, blocked: &BTreeMap<Uid, Blocker>) {
     for pod in &failover.objects.pods {
-        let Some(Blocker::Lasting(cause)) = blocked.get(&pod.meta.uid) else { continue };
-        let message = format!(
-            "Node {} has stopped sending heartbeats, and this pod is not failed over: {cause}. Otherwise its disks \
-             move once the node is back, or once you have stopped its VM and deleted the Node.",
-            failover.name
-        );
-        out.emit(Kind::Pod, &pod.meta, Event::warning("FailoverBlocked", message));
+        let node = failover.name;
+        let (reason, message) = match blocked.get(&pod.meta.uid) {
+            Some(Blocker::Lasting(cause)) => (
+                "FailoverBlocked",
+                format!(
+                    "Node {node} has stopped sending heartbeats, and this pod is not failed over: {cause}. Otherwise its \
+                     disks move once the node is back, or once you have stopped its VM and deleted the Node."
+                ),
+            ),
+            Some(Blocker::Observed) if matches!(detect::outage(failover), Outage::Isolated | Outage::Zone) => (
+                "FailoverObserved",
+                format!(
+                    "Node {node} would be fenced now, and this pod failed over. Nothing is done, since a volume has {}=observe. \
+                     Set that to true to allow it.",
+                    keys::FAILOVER
+                ),
+            ),
+            _ => continue,
+        };
+        out.emit(Kind::Pod, &pod.meta, Event::warning(reason, message));
     }
 }
 
@@ -116,40 +132,28 @@ fn waits_for_other_nodes<'a>(
     out: &mut FailoverPlan<'_>,
     chosen: &[&AffectedDisk<'a>],
 ) -> bool {
-    if let Some((reason, message)) = suspension(failover) {
-        out.requeue_after(POLL);
-        failover.warn(out, &failover.pods_using(chosen), reason, &message);
-        return true;
-    }
-    let undecided = failover.objects.liveness.outage_stats.may_be_mass_outage();
-    if undecided {
-        out.requeue_after(POLL / 4);
-    }
-    undecided
-}
-
-/// The reason and the message of the event that says why no failover may begin now, if none may.
-fn suspension(failover: &FailoverContext<'_>) -> Option<(&'static str, String)> {
-    let (liveness, settings, node) = (&failover.objects.liveness, &failover.config.failover, failover.name);
-    // When a mass outage ends the kubelets come back one by one, and the last must not be taken for dead.
-    if liveness.outage_stats.is_mass_outage()
-        || liveness.since_mass_outage.is_some_and(|since| since < settings.fence_after)
-    {
-        let message = format!(
-            "Node {node} is silent, but so are half or more of the nodes. That points to the network or the control \
-             plane, so nothing is fenced. Restore them, or delete the Nodes that are gone for good."
-        );
-        return Some(("FailoverSuspended", message));
-    }
-    let under_way = failover.fenced().next().is_some();
-    let others =
-        failover.objects.other_fences.iter().filter(|began| failover.now.since(**began) < FENCE_OVERDUE).count();
-    (!under_way && others >= settings.at_once).then(|| {
-        (
+    let node = failover.name;
+    let (reason, message) = match detect::outage(failover) {
+        Outage::Mass => (
+            "FailoverSuspended",
+            format!(
+                "Node {node} is silent, but so are half or more of the nodes. That points to the network or the control \
+                 plane, so nothing is fenced. Restore them, or delete the Nodes that are gone for good."
+            ),
+        ),
+        _ if detect::is_queued(failover) => (
             "FailoverQueued",
             format!("Node {node} is silent, and waits for other failovers to end. See their Nodes' events."),
-        )
-    })
+        ),
+        Outage::Undecided => {
+            out.requeue_after(POLL / 4);
+            return true;
+        }
+        Outage::Isolated | Outage::Zone => return false,
+    };
+    out.requeue_after(POLL);
+    failover.warn(out, &failover.pods_using(chosen), reason, &message);
+    true
 }
 
 /// Queues the next of three writes: the taint, the list of fenced disks, and then the fence in each disk's record.

@@ -1,22 +1,32 @@
-//! Which pods cannot be failed over: those that could still write to a volume after their disks are fenced.
+//! Which pods cannot be failed over: those that could still write to a volume after their disks are fenced, and those
+//! that would gain nothing.
 
 use std::collections::BTreeMap;
 
 use diskmoor_api::keys;
 use diskmoor_types::{AccessMode, Uid};
 
-use super::context::{AffectedDisk, FailoverContext, FailoverPlan};
+use super::{
+    context::{AffectedDisk, FailoverContext, FailoverPlan},
+    detect::{self, Outage},
+    elsewhere,
+};
 use crate::{
     objects::{Pod, Sharing},
     planner::builder::{Flow, Scope},
-    view::{DiskObjects, MAX_OTHER_CLAIMS, ReadExtent, options},
+    view::{
+        DiskObjects, MAX_OTHER_CLAIMS, Reachability, ReadExtent,
+        options::{self, FailoverMode},
+    },
 };
 
 /// Why a pod is not failed over.
 #[derive(Clone)]
 pub(super) enum Blocker {
-    /// One of the pod's disks is about to get its record. That needs nobody's attention.
-    NoRecordYet,
+    /// One of the pod's disks is about to get its record, or its peers are being listed. That needs nobody's attention.
+    Passing,
+    /// Nothing but that one of the pod's volumes asks only to be observed.
+    Observed,
     /// The cause and its remedy.
     Lasting(String),
 }
@@ -41,7 +51,7 @@ pub(super) fn blocked_pods(
         let found = free.iter().find_map(|pod| Some((pod, stuck.iter().find(|other| shares(pod, other))?)));
         let Some((pod, other)) = found else { return Ok(blocked) };
         let blocker = match blocked.get(&other.meta.uid) {
-            Some(Blocker::NoRecordYet) => Blocker::NoRecordYet,
+            Some(same @ (Blocker::Passing | Blocker::Observed)) => same.clone(),
             _ => Blocker::Lasting(format!(
                 "it shares a disk with pod {}, which cannot be; see that pod's events",
                 other.meta.name
@@ -57,8 +67,7 @@ fn pod_blocker(
     pod: &Pod,
     vm_off: bool,
 ) -> Flow<Option<Blocker>> {
-    let mut disks = failover.disks.iter().filter(|disk| disk.is_used_by(pod));
-    if let Some(blocker) = disks.find_map(|disk| disk_blocker(failover, disk)) {
+    if let Some(blocker) = failover.disks_of(pod).find_map(|disk| disk_blocker(failover, disk)) {
         return Ok(Some(blocker));
     }
     let lasting = |cause: String| Ok(Some(Blocker::Lasting(cause)));
@@ -98,19 +107,38 @@ fn pod_blocker(
             None => return Err(out.read_again(ReadExtent::Known)),
         }
     }
-    Ok(None)
+    let is_observed = failover.disks_of(pod).any(|disk| disk.mode == FailoverMode::Observe);
+    let pointless = if vm_off { None } else { lack_of_nodes(failover, out, pod) };
+    Ok(pointless.or(is_observed.then_some(Blocker::Observed)))
+}
+
+/// Blocks a pod that may still be running, or whose whole zone is lost, if it has nowhere to go.
+fn lack_of_nodes(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>, pod: &Pod) -> Option<Blocker> {
+    let cause = if failover.objects.liveness.reachability == Reachability::Answers {
+        let Some(has_node) = elsewhere::any_node(failover, out, pod) else { return Some(Blocker::Passing) };
+        (!has_node).then_some(
+            "the node still answers probes, so the pod may be running, and no other node could run it; add or uncordon \
+             a node that its volumes, selectors, affinities and tolerations allow",
+        )
+    } else {
+        (detect::outage(failover) == Outage::Zone && !elsewhere::another_zone(failover, pod)).then_some(
+            "its whole zone is lost, and no node in another zone could run it; that takes ZRS disks, and a node that its \
+             selectors and tolerations allow",
+        )
+    };
+    cause.map(|cause| Blocker::Lasting(cause.into()))
 }
 
 fn disk_blocker(failover: &FailoverContext<'_>, disk: &AffectedDisk<'_>) -> Option<Blocker> {
     let name = &disk.name;
-    let cause = if !disk.opted_in {
+    let cause = if disk.mode == FailoverMode::Off {
         format!("claim {name} lacks the annotation {}=true; add it", keys::FAILOVER)
     } else if disk.inline {
         format!("the disk of claim {name} is also used as an inline volume; stop that pod")
     } else if disk.required && disk.record.is_none() {
         // A VolumeAttachment that cannot get a record is given an error.
         if disk.objects.volume_attachments_on(failover.name).all(|it| it.meta.deleting || it.attach_error.is_none()) {
-            return Some(Blocker::NoRecordYet);
+            return Some(Blocker::Passing);
         }
         format!("the disk of claim {name} has no AzVolumeAttachment to fence it by; see its VolumeAttachment's error")
     } else {

@@ -13,7 +13,7 @@ use crate::{
     ops::PowerReading,
     plan::{Edit, Event, Write},
     safeguard::Safeguard,
-    view::options,
+    view::options::{self, FailoverMode},
 };
 
 pub(super) fn confirm(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) {
@@ -75,7 +75,7 @@ fn next_step<'a>(
     // Stopping a VM ends all of its pods, so it needs an administrator's consent, and a node that is not back, not our own
     // and not running under another name. A VM that has been replaced cannot be stopped.
     let would_stop = failover.config.failover.method == FenceMethod::PowerOff
-        && disk.opted_in
+        && disk.mode == FailoverMode::On
         && vm.is_some()
         && !failover.alive
         && !failover.is_own_node()

@@ -11,11 +11,14 @@ use k8s_openapi::api::core::v1::Taint;
 
 use crate::{
     config::Config,
-    objects::{AzAttachment, ClaimRef, Kind, Pod},
+    objects::{AzAttachment, ClaimRef, Kind, Peers, Pod},
     ops::PowerReading,
     plan::{Edit, Event, Write},
     planner::{builder::PlanBuilder, disk::rules::DiskFacts, now::Now},
-    view::{DiskObjects, NodeObjects, NodeView, Round, options},
+    view::{
+        DiskObjects, NodeObjects, NodeView, Round,
+        options::{self, FailoverMode},
+    },
 };
 
 /// How often to look at a failover that waits for other nodes.
@@ -30,6 +33,7 @@ pub(super) struct FailoverContext<'a> {
     pub(super) name: &'a NodeName,
     pub(super) objects: &'a NodeObjects,
     pub(super) power: Option<&'a PowerReading>,
+    pub(super) peers: &'a [Peers],
     pub(super) round: &'a Round,
     pub(super) config: &'a Config,
     pub(super) now: Now,
@@ -53,7 +57,7 @@ pub(super) struct AffectedDisk<'a> {
     pub(super) required: bool,
     /// A pod names the disk itself. Such pods are not known, so the disk cannot be shown to be free of them.
     pub(super) inline: bool,
-    pub(super) opted_in: bool,
+    pub(super) mode: FailoverMode,
 }
 
 impl<'a> AffectedDisk<'a> {
@@ -72,7 +76,7 @@ impl<'a> AffectedDisk<'a> {
 }
 
 impl<'a> FailoverContext<'a> {
-    pub(super) fn new(NodeView { objects, power, round }: &'a NodeView, config: &'a Config, now: Now) -> Self {
+    pub(super) fn new(NodeView { objects, power, peers, round }: &'a NodeView, config: &'a Config, now: Now) -> Self {
         let (name, liveness) = (&objects.name, &objects.liveness);
         let disks = objects.disks.iter().filter(|disk| !disk.is_multi_node()).map(|disk| AffectedDisk {
             objects: disk,
@@ -80,12 +84,12 @@ impl<'a> FailoverContext<'a> {
             name: disk.claim().map_or_else(|| disk.id.to_string(), ClaimRef::key),
             required: disk.is_required_on(name),
             inline: disk.volume_attachments_on(name).any(|attachment| attachment.inline.is_some()),
-            opted_in: options::failover(disk) == Ok(true),
+            mode: options::failover_mode(disk).unwrap_or(FailoverMode::Off),
         });
         let suspect_after = config.failover.suspect_after();
         let alive = liveness.heard_ago.is_some_and(|ago| ago < suspect_after);
         let silent = !alive && liveness.silence.is_none_or(|silence| silence >= suspect_after);
-        Self { name, objects, power: power.as_ref(), round, config, now, disks: disks.collect(), alive, silent }
+        Self { name, objects, power: power.as_ref(), peers, round, config, now, disks: disks.collect(), alive, silent }
     }
 
     /// The disks that have a fence, each with its record and that fence.
@@ -101,6 +105,10 @@ impl<'a> FailoverContext<'a> {
     pub(super) fn pods_using(&self, disks: &[&AffectedDisk<'a>]) -> Vec<&'a Pod> {
         let pods = self.objects.pods.iter().map(AsRef::as_ref);
         pods.filter(|pod| disks.iter().any(|disk| disk.is_used_by(pod))).collect()
+    }
+
+    pub(super) fn disks_of(&self, pod: &Pod) -> impl Iterator<Item = &AffectedDisk<'a>> {
+        self.disks.iter().filter(|disk| disk.is_used_by(pod))
     }
 
     /// The read-only rules of one of the node's disks, to learn what that disk's planner would decide.

@@ -7,6 +7,9 @@ mod begin;
 mod blockers;
 mod confirm;
 mod context;
+mod detect;
+mod elsewhere;
+mod maintenance;
 mod power;
 mod readmit;
 mod release;
@@ -25,6 +28,7 @@ use crate::{
 /// 2. `confirm` and `release` carry on the failovers that have begun, whose pods are already waiting.
 /// 3. `begin` starts one for the disks that are left.
 /// 4. `readmit` takes the taint off, and so must not run in a round in which a failover begins.
+/// 5. `maintenance` is for a node that still works, so its writes give way to those of a failover.
 pub(super) fn plan(view: &NodeView, config: &Config, now: Now) -> Plan {
     let mut out = FailoverPlan::new(PlanBuilder::new(&view.round, now));
     if config.capabilities.roles {
@@ -39,6 +43,8 @@ pub(super) fn plan(view: &NodeView, config: &Config, now: Now) -> Plan {
         }
         if revoked.and_then(|()| begin::begin(&failover, &mut out)).is_ok() {
             readmit::readmit(&failover, &mut out);
+            maintenance::evict_pods(&failover, &mut out);
+            maintenance::end_protection(&failover, &mut out);
         }
     }
     out.builder.finish(|_| ReadSet::of_node(&view.objects))

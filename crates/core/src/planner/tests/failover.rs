@@ -13,11 +13,11 @@ use crate::{
     plan::{Change, Edit, Plan, Request},
     planner,
     testing::{HANDLE, World, config},
-    view::{Liveness, NodeObjects, NodeState, NodeView, OutageStats, ReadSet, Round, View},
+    view::{Liveness, NodeCounts, NodeObjects, NodeState, NodeView, OutageStats, ReadSet, Round, View},
 };
 
 /// A pod writes on node a, to a disk that has opted in and has a replica on b.
-fn writing() -> World {
+pub(super) fn writing() -> World {
     let mut world = World::new(2);
     let claim = ClaimRef { namespace: "ns".into(), name: "data".into(), uid: Uid::default() };
     Arc::make_mut(&mut world.disk.pvs[0]).claim = Some(claim);
@@ -49,7 +49,7 @@ fn power(unique_id: &str, off: bool) -> Result<Option<Power>, CloudError> {
 }
 
 /// The view of node a, just after a fresh read.
-fn node_view(world: &World, silence: u64, power: Option<PowerReading>) -> NodeView {
+pub(super) fn node_view(world: &World, silence: u64, power: Option<PowerReading>) -> NodeView {
     let meta = Meta { name: "ns/pod".into(), uid: "pod".into(), ..Meta::default() };
     let objects = NodeObjects {
         name: "a".into(),
@@ -60,10 +60,10 @@ fn node_view(world: &World, silence: u64, power: Option<PowerReading>) -> NodeVi
         ..NodeObjects::default()
     };
     let round = Round { fresh: ReadSet::of_node(&objects).covers(), ..Round::default() };
-    NodeView { objects, power, round }
+    NodeView { objects, power, peers: Vec::new(), round }
 }
 
-fn plan(view: &NodeView, config: &Config, now: Timestamp) -> Plan {
+pub(super) fn plan(view: &NodeView, config: &Config, now: Timestamp) -> Plan {
     planner::plan(&View::Node(view.clone().into()), config, now)
 }
 
@@ -78,7 +78,7 @@ fn next_step(plan: &Plan) -> Option<FenceStep> {
     })
 }
 
-fn writes(plan: &Plan, kind: Kind) -> bool {
+pub(super) fn writes(plan: &Plan, kind: Kind) -> bool {
     plan.writes.iter().any(|write| write.target().0 == kind)
 }
 
@@ -156,8 +156,10 @@ fn nodes_that_fall_silent_together_are_not_fenced_until_they_have_had_time_to_co
     let starts = |[nodes, late, suspect]: [usize; 3], since_mass_outage: Option<u64>| {
         let mut view = node_view(&world, 20, None);
         let liveness = &mut view.objects.liveness;
-        (liveness.outage_stats, liveness.since_mass_outage) =
-            (OutageStats { nodes, late, suspect }, since_mass_outage.map(Duration::from_secs));
+        (liveness.outage_stats, liveness.since_mass_outage) = (
+            OutageStats { others: NodeCounts { nodes, late, suspect }, ..OutageStats::default() },
+            since_mass_outage.map(Duration::from_secs),
+        );
         writes(&plan(&view, &config(), world.now), Kind::Node)
     };
     assert!(starts([2, 1, 1], None) && starts([5, 2, 2], None));

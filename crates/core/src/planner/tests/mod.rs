@@ -2,8 +2,10 @@
 
 mod attachments;
 mod csi_calls;
+mod detection;
 mod failover;
 mod hand_over;
+mod maintenance;
 mod model;
 mod properties;
 mod provisioning;

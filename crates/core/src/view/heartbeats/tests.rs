@@ -66,8 +66,16 @@ impl Cluster {
     }
 
     fn is_in_mass_outage(&self, node: &str) -> bool {
-        let members = NODES.into_iter().map(|name| Member { name, fenced: self.fenced.contains(&name) });
-        self.heartbeats.outage_stats(node, members, self.now()).is_mass_outage()
+        self.heartbeats.outage_stats(node, self.members().into_iter(), self.now()).is_mass_outage()
+    }
+
+    /// Nodes a to c are in one zone, and the others in a second.
+    fn members(&self) -> [Member<'static>; 6] {
+        NODES.map(|name| Member {
+            name,
+            zone: if name <= "c" { "1" } else { "2" },
+            fenced: self.fenced.contains(&name),
+        })
     }
 }
 
@@ -143,4 +151,24 @@ fn a_node_that_is_made_again_gets_the_whole_time() {
     cluster.heartbeats.note_new_node("a", cluster.now());
     cluster.run(5);
     assert_eq!(cluster.silence("a"), 5);
+}
+
+#[test]
+fn a_zone_is_lost_while_all_of_it_is_silent_and_none_of_it_answers_and_that_is_no_wider_outage() {
+    let mut cluster = Cluster::with_skew(0);
+    let mut after = |silent: &[&'static str], answering: Option<&str>| {
+        cluster.silent = silent.into();
+        cluster.run(25);
+        let (members, now) = (cluster.members(), cluster.now());
+        if let Some(node) = answering {
+            cluster.heartbeats.note_probe(node, true, now);
+        }
+        cluster.heartbeats.suspects(members.into_iter(), now);
+        let stats = cluster.heartbeats.outage_stats("a", members.into_iter(), now);
+        (stats.is_zone_lost(), cluster.heartbeats.since_wider_outage(now).is_some())
+    };
+    assert_eq!(after(&["a", "b"], None), (false, false));
+    assert_eq!(after(&["a", "b", "c"], Some("b")), (false, false));
+    assert_eq!(after(&["a", "b", "c"], Some("d")), (true, false));
+    assert_eq!(after(&["a", "b", "c", "d", "e"], None), (false, true));
 }

@@ -11,6 +11,7 @@ mod shed;
 use diskmoor_api::{Replicas, Role, State, keys};
 use diskmoor_types::NodeName;
 
+pub(in crate::planner) use self::placement::nodes_for_pod;
 use self::replica_set::{ReplicaSet, records_where, warn_owner};
 use super::{
     disk_plan::DiskPlan,

@@ -4,6 +4,7 @@ use std::{
     cmp::Reverse,
     collections::BTreeSet,
     fmt::{self, Debug},
+    sync::LazyLock,
 };
 
 use diskmoor_api::keys;
@@ -55,6 +56,25 @@ impl fmt::Display for FilterReason {
     }
 }
 
+/// The other nodes on which `pod` could run with all of `disks`, as far as labels, taints and `peers` decide that.
+pub(in crate::planner) fn nodes_for_pod<'a>(
+    pod: &'a Pod,
+    disks: &[&'a DiskObjects],
+    peers: Option<&Peers>,
+) -> impl Iterator<Item = &'a NodeInfo> {
+    static ANYWHERE: LazyLock<ReplicaRequest> = LazyLock::new(Default::default);
+    let placers = Vec::from_iter(disks.iter().map(|disk| Placer::new(disk, &ANYWHERE, &pod.node, Some(pod), peers)));
+    let others = disks
+        .first()
+        .copied()
+        .into_iter()
+        .flat_map(|disk| disk.node_infos.iter())
+        .filter(|(name, _)| **name != pod.node);
+    others
+        .filter(move |(name, info)| placers.iter().all(|placer| placer.filter(name, info).is_none()))
+        .map(|(_, info)| &**info)
+}
+
 /// Filters and ranks nodes for one disk's replicas, as the scheduler would for its pod.
 pub(super) struct Placer<'a> {
     disk: &'a DiskObjects,
@@ -103,7 +123,9 @@ impl<'a> Placer<'a> {
             let barring = scheduling.taints.iter().filter(|taint| taint.effect != "PreferNoSchedule");
             barring.filter(|taint| self.pod.is_none_or(|pod| !pod.tolerates(taint)))
         };
-        let is_condition = |key: &str| key.starts_with("node.kubernetes.io/") || key == keys::FENCED_TAINT;
+        let is_condition = |key: &str| {
+            key.starts_with("node.kubernetes.io/") || [keys::FENCED_TAINT, keys::MAINTENANCE_TAINT].contains(&key)
+        };
         let checks = [
             (!chosen, FilterReason::NotChosen),
             (!in_reach, FilterReason::OutOfReach),

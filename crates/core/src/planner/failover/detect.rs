@@ -1,0 +1,65 @@
+//! When a node is taken for lost, and whether the state of other nodes holds its failover back.
+
+use std::time::Duration;
+
+use super::context::{FENCE_OVERDUE, FailoverContext};
+use crate::{
+    safeguard::Safeguard,
+    view::{RECENT_ANSWER, Reachability},
+};
+
+/// How long it takes at least until a suspect node is due to be fenced. Zero if it is due.
+pub(super) fn time_left(failover: &FailoverContext<'_>, silence: Duration) -> Duration {
+    let settings = &failover.config.failover;
+    let by_probes = match reachability(failover) {
+        Reachability::Unknown => Duration::MAX,
+        Reachability::Answers => settings.suspect_after().saturating_sub(RECENT_ANSWER).max(Duration::from_secs(1)),
+        Reachability::Unanswered(unanswered) => settings.suspect_after().saturating_sub(unanswered),
+    };
+    settings.fence_after.saturating_sub(silence).min(by_probes)
+}
+
+/// A frozen VM answers nothing and is not lost, so its unanswered probes say nothing.
+fn reachability(failover: &FailoverContext<'_>) -> Reachability {
+    let may_be_frozen = failover.objects.driver_node.as_ref().is_some_and(|it| it.has_announced_freeze());
+    match failover.objects.liveness.reachability {
+        Reachability::Unanswered(_) if may_be_frozen && Safeguard::AnnouncedFreeze.stands() => Reachability::Unknown,
+        other => other,
+    }
+}
+
+/// What the other nodes mean for this one's failover.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Outage {
+    /// Few nodes are silent.
+    Isolated,
+    /// So many are late that the next few seconds may show a mass outage.
+    Undecided,
+    /// Many are silent, or were until a moment ago.
+    Mass,
+    /// Many are silent, since this node's whole zone is lost.
+    Zone,
+}
+
+pub(super) fn outage(failover: &FailoverContext<'_>) -> Outage {
+    let (liveness, settings) = (&failover.objects.liveness, &failover.config.failover);
+    // When a mass outage ends the kubelets come back one by one, and the last must not be taken for dead.
+    let is_recent = |since: Option<Duration>| since.is_some_and(|since| since < settings.fence_after);
+    let by_count = if liveness.outage_stats.is_mass_outage() || is_recent(liveness.since_mass_outage) {
+        Outage::Mass
+    } else if liveness.outage_stats.may_be_mass_outage() {
+        Outage::Undecided
+    } else {
+        return Outage::Isolated;
+    };
+    let is_confirmed =
+        matches!(reachability(failover), Reachability::Unanswered(time) if time >= settings.suspect_after());
+    let is_zone_alone = liveness.outage_stats.is_zone_lost() && !is_recent(liveness.since_wider_outage);
+    if is_confirmed && is_zone_alone { Outage::Zone } else { by_count }
+}
+
+/// Whether as many other nodes are being fenced as may be at once.
+pub(super) fn is_queued(failover: &FailoverContext<'_>) -> bool {
+    let others = failover.objects.other_fences.iter().filter(|began| failover.now.since(**began) < FENCE_OVERDUE);
+    failover.fenced().next().is_none() && others.count() >= failover.config.failover.at_once
+}

@@ -1,0 +1,127 @@
+//! When probes bring a failover forward, and when a failover would be of no use. The tests' `--fence-after` is 20 s.
+
+use std::{sync::Arc, time::Duration};
+
+use diskmoor_api::{EventType, ScheduledEvent, keys};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
+use super::failover::{node_view, plan, writes, writing};
+use crate::{
+    objects::{DriverNode, Kind, NodeScheduling, PeerTerm, Peers},
+    plan::{Plan, Request},
+    testing::config,
+    view::{NodeCounts, NodeInfo, NodeView, OutageStats, Reachability},
+};
+
+fn unanswered(seconds: u64) -> Reachability {
+    Reachability::Unanswered(Duration::from_secs(seconds))
+}
+
+/// Node a, in zone 1, after this silence. `others` are the names and zones of the nodes that could take its pod.
+pub(super) fn view(silence: u64, reachability: Reachability, others: &[(&str, &str)]) -> NodeView {
+    let mut view = node_view(&writing(), silence, None);
+    view.objects.liveness.reachability = reachability;
+    let info = |&(name, zone): &(&str, &str)| {
+        let labels = [("hostname".into(), name.into())].into();
+        let scheduling = Arc::new(NodeScheduling { ready: true, labels, ..NodeScheduling::default() });
+        (name.into(), Arc::new(NodeInfo { scheduling, zone: zone.into(), registered: true, ..NodeInfo::default() }))
+    };
+    view.objects.disks[0].node_infos = Arc::new([("a", "1")].iter().chain(others).map(info).collect());
+    view
+}
+
+pub(super) fn plan_of(view: &NodeView) -> Plan {
+    plan(view, &config(), writing().now)
+}
+
+/// "fenced", or else the reason of the pod's event.
+fn outcome(view: &NodeView) -> String {
+    let plan = plan_of(view);
+    let reason = plan.events.iter().find(|it| it.kind == Kind::Pod).map(|it| it.event.reason.to_string());
+    if writes(&plan, Kind::Node) { "fenced".into() } else { reason.unwrap_or_default() }
+}
+
+#[test]
+fn unanswered_probes_end_the_wait_only_together_with_a_silent_lease() {
+    let at = |silence, reachability| outcome(&view(silence, reachability, &[("b", "1")]));
+    assert_eq!([at(12, unanswered(12)), at(11, unanswered(30)), at(19, unanswered(11))], ["fenced", "", ""]);
+    assert_eq!(
+        [at(19, Reachability::Unknown), at(19, Reachability::Answers), at(20, Reachability::Answers)],
+        ["", "", "fenced"]
+    );
+    let waiting = plan_of(&view(12, unanswered(10), &[]));
+    assert_eq!(waiting.requeue_at, Some(writing().now + Duration::from_secs(2)));
+}
+
+#[test]
+fn an_announced_freeze_leaves_only_the_whole_wait_and_an_announced_reboot_does_not() {
+    let at = |silence, event_type| {
+        let (mut view, scheduled_events) =
+            (view(silence, unanswered(silence), &[]), vec![ScheduledEvent { event_type, not_before: None }]);
+        view.objects.driver_node = Some(DriverNode { scheduled_events, ..DriverNode::default() }.into());
+        outcome(&view)
+    };
+    assert_eq!(
+        [at(19, EventType::Freeze), at(20, EventType::Freeze), at(12, EventType::Reboot)],
+        ["", "fenced", "fenced"]
+    );
+}
+
+#[test]
+fn observe_writes_nothing_and_says_when_true_would_have_fenced() {
+    let at = |silence, reachability, late| {
+        let mut view = view(silence, reachability, &[]);
+        view.objects.disks[0].pvc_options.insert(keys::FAILOVER.into(), " Observe".into());
+        view.objects.liveness.outage_stats.others = NodeCounts { nodes: 4, late, suspect: late };
+        assert_eq!(plan_of(&view).writes, []);
+        outcome(&view)
+    };
+    assert_eq!([at(12, unanswered(12), 1), at(20, Reachability::Unknown, 1)], ["FailoverObserved"; 2]);
+    assert_eq!([at(19, Reachability::Unknown, 1), at(20, unanswered(20), 4)], [""; 2]);
+}
+
+#[test]
+fn a_pod_on_a_node_that_answers_is_fenced_only_if_another_node_could_run_it() {
+    assert_eq!(outcome(&view(20, Reachability::Answers, &[])), "FailoverBlocked");
+    assert_eq!(outcome(&view(20, unanswered(20), &[])), "fenced");
+
+    let mut apart = view(20, Reachability::Answers, &[("b", "1"), ("c", "1")]);
+    let term = PeerTerm {
+        anti: true,
+        selector: LabelSelector::default(),
+        namespaces: None,
+        topology_key: "hostname".into(),
+        matches_own_pod: true,
+    };
+    Arc::make_mut(&mut apart.objects.pods[0]).peer_terms = vec![term];
+    let asks = plan_of(&apart).requests.iter().any(|request| matches!(request, Request::ListAffinityPeers(_)));
+    assert!(asks && outcome(&apart).is_empty());
+    for (taken, expected) in [(&["b"][..], "fenced"), (&["b", "c"], "FailoverBlocked")] {
+        let nodes = vec![taken.iter().map(|node| (*node).into()).collect()];
+        apart.peers = vec![Peers { pod: "pod".into(), read_at: writing().now, nodes, too_many: false }];
+        assert_eq!(outcome(&apart), expected);
+    }
+}
+
+#[test]
+fn half_of_the_nodes_are_failed_over_if_they_are_one_whole_zone_and_probes_confirm_it() {
+    let counts = |nodes, silent| NodeCounts { nodes, late: silent, suspect: silent };
+    let with = |change: &dyn Fn(&mut NodeView)| {
+        let mut view = view(20, unanswered(20), &[("b", "1"), ("c", "2")]);
+        view.objects.liveness.outage_stats =
+            OutageStats { zone: counts(3, 3), others: counts(3, 0), zone_answers: false };
+        view.objects.liveness.since_mass_outage = Some(Duration::ZERO);
+        change(&mut view);
+        outcome(&view)
+    };
+    assert_eq!(with(&|_| {}), "fenced");
+    let suspended = [
+        with(&|view| view.objects.liveness.reachability = Reachability::Unknown),
+        with(&|view| view.objects.liveness.outage_stats.zone_answers = true),
+        with(&|view| view.objects.liveness.outage_stats.zone = counts(4, 3)),
+        with(&|view| view.objects.liveness.outage_stats.others = counts(3, 2)),
+        with(&|view| view.objects.liveness.since_wider_outage = Some(Duration::from_secs(19))),
+    ];
+    assert_eq!(suspended, ["FailoverSuspended"; 5]);
+    assert_eq!(with(&|view| drop(Arc::make_mut(&mut view.objects.disks[0].node_infos).remove("c"))), "FailoverBlocked");
+}
