@@ -32,7 +32,7 @@ struct Case {
 const CASES: [Case; 4] = [
     Case { name: "Failover with a replica", replica: true, loss: Loss::Network, target: 14.0 },
     Case { name: "Failover with a replica, VM off", replica: true, loss: Loss::Power, target: 17.0 },
-    Case { name: "Failover with a replica, only the kubelet silent", replica: true, loss: Loss::Kubelet, target: 45.0 },
+    Case { name: "Failover with a replica, only the kubelet silent", replica: true, loss: Loss::Kubelet, target: 30.0 },
     Case { name: "Failover without a replica", replica: false, loss: Loss::Network, target: 30.0 },
 ];
 

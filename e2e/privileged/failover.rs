@@ -18,7 +18,7 @@ async fn a_pod_whose_node_loses_power_resumes_on_the_replica_with_every_acknowle
 
     // The network and the disk go first, so that the node can neither say goodbye nor unmount. The VM is off only for
     // an instant, which takes its devices away.
-    old.cut_off().unwrap();
+    old.unplug().unwrap();
     scene.azure.set_power(&old.vm, Power::Stopped).unwrap();
     scene.azure.set_power(&old.vm, Power::Running).unwrap();
     old.kill().unwrap();
@@ -27,6 +27,8 @@ async fn a_pod_whose_node_loses_power_resumes_on_the_replica_with_every_acknowle
 
     let successor = stage.fail_over().await;
     stage.assert_old_writer_stopped_before(&successor);
+    let events = scene.run("get events --field-selector reason=FailoverStarted");
+    assert!(events.contains("answers no probe"), "{events}");
 
     old.reconnect().unwrap();
     old.boot().unwrap();

@@ -59,6 +59,11 @@ impl Port {
         Ok(port)
     }
 
+    /// Connects the node to the bridge, or takes it off. Unplugged, it answers nothing.
+    pub fn plug(&self, plugged: bool) -> Result<()> {
+        ip(None, format!("link set {} {}", self.namespace, if plugged { "master fabric" } else { "nomaster" }))
+    }
+
     /// Lets the node and its pods reach the API server, or cuts them off. The cloud, the metadata service and `kubectl
     /// exec` are not affected.
     pub fn reach_api_server(&self, reach: bool) -> Result<()> {

@@ -114,7 +114,12 @@ impl Node {
         self.port.reach_api_server(false)
     }
 
+    pub fn unplug(&self) -> Result<()> {
+        self.port.plug(false)
+    }
+
     pub fn reconnect(&self) -> Result<()> {
+        self.port.plug(true)?;
         self.port.reach_api_server(true)
     }
 

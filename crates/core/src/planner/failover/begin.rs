@@ -175,8 +175,8 @@ fn revoke<'a>(
         status.fence = Some(Fence { since: failover.now.stamp(), step: FenceStep::Revoked, pods });
         out.edit(&record.meta, Edit::RecordStatus(status.into()));
     }
-    let message =
-        format!("Node {} is silent or gone. Its disks are being fenced, so that they can move.", failover.name);
+    let state = if detect::is_unreachable(failover) { "silent and answers no probe" } else { "silent or gone" };
+    let message = format!("Node {} is {state}. Its disks are being fenced, so that they can move.", failover.name);
     failover.warn(out, &failover.pods_using(disks), "FailoverStarted", &message);
 }
 

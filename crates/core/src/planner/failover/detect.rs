@@ -19,6 +19,11 @@ pub(super) fn time_left(failover: &FailoverContext<'_>, silence: Duration) -> Du
     settings.fence_after.saturating_sub(silence).min(by_probes)
 }
 
+/// Whether the node has answered no probe for long enough to count as lost.
+pub(super) fn is_unreachable(failover: &FailoverContext<'_>) -> bool {
+    matches!(reachability(failover), Reachability::Unanswered(time) if time >= failover.config.failover.suspect_after())
+}
+
 /// A frozen VM answers nothing and is not lost, so its unanswered probes say nothing.
 fn reachability(failover: &FailoverContext<'_>) -> Reachability {
     let may_be_frozen = failover.objects.driver_node.as_ref().is_some_and(|it| it.has_announced_freeze());
@@ -52,10 +57,8 @@ pub(super) fn outage(failover: &FailoverContext<'_>) -> Outage {
     } else {
         return Outage::Isolated;
     };
-    let is_confirmed =
-        matches!(reachability(failover), Reachability::Unanswered(time) if time >= settings.suspect_after());
     let is_zone_alone = liveness.outage_stats.is_zone_lost() && !is_recent(liveness.since_wider_outage);
-    if is_confirmed && is_zone_alone { Outage::Zone } else { by_count }
+    if is_unreachable(failover) && is_zone_alone { Outage::Zone } else { by_count }
 }
 
 /// Whether as many other nodes are being fenced as may be at once.
