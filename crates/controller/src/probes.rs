@@ -53,7 +53,7 @@ pub(crate) async fn probe_nodes(cluster: Arc<Cluster>, prober: Arc<dyn Prober>) 
                 cluster.cache.write().note_probe(&node, answered);
             }
         };
-        stream::iter(nodes).for_each_concurrent(AT_ONCE, |node| probe(node)).await;
+        stream::iter(nodes).for_each_concurrent(AT_ONCE, probe).await;
         sleep_until(next).await;
     }
 }
