@@ -1235,6 +1235,12 @@ spec:
                   - uid
                   type: object
                 type: array
+              knowsScheduledEvents:
+                description: >-
+                  The plugin can read the cloud's notices, or the cloud gives none. Otherwise the
+                  VM may be frozen at any time.
+                nullable: true
+                type: boolean
               lastHeartbeatTime:
                 description: When the plugin last started. It writes on change only, so this is no heartbeat.
                 format: date-time

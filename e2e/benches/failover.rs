@@ -71,8 +71,9 @@ impl Run {
         let address = node_address();
         let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": address}]}});
         rig.all::<core::Node>().patch_status(&old.1.name, &Default::default(), &Patch::Merge(status)).await.unwrap();
-        // Only a node that has a plugin is probed.
-        rig.plugin_reports(&old.1, json!({"statusMessage": "simulated"})).await;
+        // Probes count only for a node whose plugin rules a freeze out.
+        rig.plugin_starts(&old.1, json!([])).await;
+        rig.plugin_reports(&old.1, json!({"knowsScheduledEvents": true})).await;
         let replicas = u32::from(case.replica);
         let disk = rig.claimed_disk("d", 1 + replicas, json!({FAILOVER: "true", REPLICAS: replicas.to_string()})).await;
         let pod = rig.database("db", &[&disk], json!({})).await;

@@ -172,6 +172,9 @@ pub struct AzDriverNodeStatus {
     /// What the cloud has announced for the node's VM, while spec.protected is set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub scheduled_events: Vec<ScheduledEvent>,
+    /// The plugin can read the cloud's notices, or the cloud gives none. Otherwise the VM may be frozen at any time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub knows_scheduled_events: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

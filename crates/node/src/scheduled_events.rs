@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use diskmoor_api::ScheduledEvent;
+use diskmoor_api::{AzDriverNodeStatus, ScheduledEvent};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
@@ -20,21 +20,26 @@ pub async fn follow(report: &Report, platform: &dyn Platform) {
     let mut objects = report.objects();
     let mut failing_since: Option<Instant> = None;
     loop {
-        let (protected, stored) = objects.borrow_and_update().as_ref().map_or((false, Vec::new()), |object| {
-            (object.spec.protected, object.status.as_ref().map(|it| it.scheduled_events.clone()).unwrap_or_default())
+        let (protected, stored) = objects.borrow_and_update().as_ref().map_or((false, None), |object| {
+            let status = object.status.as_ref().filter(|status| status.knows_scheduled_events == Some(true));
+            (object.spec.protected, status.map(|status| status.scheduled_events.clone()))
         });
-        if !protected && stored.is_empty() {
+        if !protected && stored.is_none() {
             // Waiting cannot fail while `report` lives.
             let _ = objects.changed().await;
             continue;
         }
         let events = match protected {
-            true => read(platform, &mut failing_since).await,
-            false => Some(Vec::new()),
+            true => read(platform, &mut failing_since, stored.clone()).await,
+            false => None,
         };
-        if let Some(events) = events.filter(|events| *events != stored) {
-            info!("the cloud has announced {events:?}");
-            if let Err(error) = report.update(|status| status.scheduled_events = events.clone()).await {
+        if events != stored {
+            info!("the cloud's notices are now {events:?}");
+            let store = |status: &mut AzDriverNodeStatus| {
+                status.knows_scheduled_events = Some(events.is_some());
+                status.scheduled_events = events.clone().unwrap_or_default();
+            };
+            if let Err(error) = report.update(store).await {
                 warn!("{error}");
             }
         }
@@ -42,8 +47,12 @@ pub async fn follow(report: &Report, platform: &dyn Platform) {
     }
 }
 
-/// The events to report, or `None` to leave the report as it is.
-async fn read(platform: &dyn Platform, failing_since: &mut Option<Instant>) -> Option<Vec<ScheduledEvent>> {
+/// The events to report, or `None` if they are unknown. `stored` is what the report has.
+async fn read(
+    platform: &dyn Platform,
+    failing_since: &mut Option<Instant>,
+    stored: Option<Vec<ScheduledEvent>>,
+) -> Option<Vec<ScheduledEvent>> {
     match platform.scheduled_events().await {
         Ok(events) => {
             *failing_since = None;
@@ -51,10 +60,10 @@ async fn read(platform: &dyn Platform, failing_since: &mut Option<Instant>) -> O
         }
         Err(error) => {
             let since = failing_since.get_or_insert_with(|| {
-                warn!("the cloud's notices of maintenance are unknown: {error}");
+                warn!("the cloud's notices of maintenance are unknown, so probes will not shorten a failover: {error}");
                 Instant::now()
             });
-            (since.elapsed() >= KEPT_UNREAD).then(Vec::new)
+            stored.filter(|_| since.elapsed() < KEPT_UNREAD)
         }
     }
 }

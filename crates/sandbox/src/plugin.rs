@@ -131,6 +131,7 @@ impl SimulatedPlugin {
                 "statusMessage": "simulated",
                 "lastHeartbeatTime": since,
                 "reportsDisksSince": since,
+                "knowsScheduledEvents": true,
                 "cleaned": cleaned,
                 "opened": opened,
                 "disks": disks,

@@ -37,6 +37,8 @@ async fn a_protected_node_reports_its_own_vms_events_until_they_end() {
     azure.end_events(&own);
     azure.schedule_event(&own, EventType::Preempt, Duration::ZERO).unwrap();
     reports(&["Preempt false"]).await;
+    assert_eq!(rig.report().await.knows_scheduled_events, Some(true));
     protect(false).await;
     reports(&[]).await;
+    assert_eq!(rig.report().await.knows_scheduled_events, Some(false));
 }

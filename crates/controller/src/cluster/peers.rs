@@ -1,7 +1,7 @@
 //! Finds the pods that a pod has a required affinity or anti-affinity to. The cache does not keep them.
 //!
 //! A pod's author chooses what is listed, so the lists run in a task of their own, one after another, for a few pods at
-//! a time. Only the placement of replicas ever waits for them.
+//! a time. The placement of replicas and evictions wait for them, and a failover for a few seconds at most.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 

@@ -33,6 +33,7 @@ pub struct DriverNode {
     pub size_without_limits: Option<String>,
     pub protected: bool,
     pub scheduled_events: Vec<ScheduledEvent>,
+    pub knows_scheduled_events: bool,
 }
 
 impl DriverNode {
@@ -60,6 +61,7 @@ impl DriverNode {
             requests: object.spec.release_requests,
             protected: object.spec.protected,
             scheduled_events: status.scheduled_events,
+            knows_scheduled_events: reports_disks && status.knows_scheduled_events == Some(true),
             size_without_limits: status
                 .vm_size
                 .filter(|size| size.len() <= LONGEST_VM_SIZE && answered.as_ref() != Some(size)),
@@ -74,8 +76,9 @@ impl DriverNode {
         has_booted || self.cleaned.contains(&entry.uid)
     }
 
-    pub fn has_announced_freeze(&self) -> bool {
-        self.scheduled_events.iter().any(|event| event.event_type == EventType::Freeze)
+    /// Whether the cloud has announced a freeze of the VM, or the plugin does not know.
+    pub fn may_be_frozen(&self) -> bool {
+        !self.knows_scheduled_events || self.scheduled_events.iter().any(|event| event.event_type == EventType::Freeze)
     }
 
     /// Whether two versions of the object differ in something that concerns every disk of the node.

@@ -69,8 +69,7 @@ impl World {
             && disks == report.list("status.disks");
         if !is_current {
             let since = (!is_old).then_some(STARTED);
-            let status =
-                json!({"cleaned": cleaned, "lastHeartbeatTime": STARTED, "reportsDisksSince": since, "disks": disks});
+            let status = json!({"cleaned": cleaned, "lastHeartbeatTime": STARTED, "reportsDisksSince": since, "knowsScheduledEvents": (!is_old).then_some(true), "disks": disks});
             self.patch(Kubernetes, Kind::Report, name, &json!({"status": status}));
         }
     }

@@ -1,7 +1,7 @@
 //! Which pods cannot be failed over: those that could still write to a volume after their disks are fenced, and those
 //! that would gain nothing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use diskmoor_api::keys;
 use diskmoor_types::{AccessMode, Uid};
@@ -9,16 +9,19 @@ use diskmoor_types::{AccessMode, Uid};
 use super::{
     context::{AffectedDisk, FailoverContext, FailoverPlan},
     detect::{self, Outage},
-    elsewhere,
+    elsewhere::{self, Neighbours},
 };
 use crate::{
     objects::{Pod, Sharing},
     planner::builder::{Flow, Scope},
     view::{
-        DiskObjects, MAX_OTHER_CLAIMS, Reachability, ReadExtent,
+        DiskObjects, MAX_OTHER_CLAIMS, ReadExtent,
         options::{self, FailoverMode},
     },
 };
+
+/// How long a failover that is due waits for the list of a pod's peers.
+const PEERS_WAIT: Duration = Duration::from_secs(5);
 
 /// Why a pod is not failed over.
 #[derive(Clone)]
@@ -43,13 +46,19 @@ pub(super) fn blocked_pods(
     for pod in &pods {
         blocked.extend(pod_blocker(failover, out, pod, vm_off)?.map(|blocker| (pod.meta.uid.clone(), blocker)));
     }
-    // Pods that share a disk go together or not at all.
+    block_sharers(failover, &mut blocked);
+    Ok(blocked)
+}
+
+/// Blocks each pod that shares a disk with a blocked one, since they go together or not at all.
+pub(super) fn block_sharers(failover: &FailoverContext<'_>, blocked: &mut BTreeMap<Uid, Blocker>) {
+    let pods = failover.pods_using(&Vec::from_iter(&failover.disks));
     loop {
         let (stuck, free): (Vec<&Pod>, Vec<&Pod>) = pods.iter().partition(|pod| blocked.contains_key(&pod.meta.uid));
         let shares =
             |one: &Pod, other: &Pod| failover.disks.iter().any(|it| it.is_used_by(one) && it.is_used_by(other));
         let found = free.iter().find_map(|pod| Some((pod, stuck.iter().find(|other| shares(pod, other))?)));
-        let Some((pod, other)) = found else { return Ok(blocked) };
+        let Some((pod, other)) = found else { return };
         let blocker = match blocked.get(&other.meta.uid) {
             Some(same @ (Blocker::Passing | Blocker::Observed)) => same.clone(),
             _ => Blocker::Lasting(format!(
@@ -114,9 +123,17 @@ fn pod_blocker(
 
 /// Blocks a pod that may still be running, or whose whole zone is lost, if it has nowhere to go.
 fn lack_of_nodes(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>, pod: &Pod) -> Option<Blocker> {
-    let cause = if failover.objects.liveness.reachability == Reachability::Answers {
-        let Some(has_node) = elsewhere::any_node(failover, out, pod) else { return Some(Blocker::Passing) };
-        (!has_node).then_some(
+    let cause = if detect::still_answers(failover) {
+        let wait_left =
+            (failover.config.failover.fence_after + PEERS_WAIT).saturating_sub(failover.objects.liveness.silence?);
+        let peers = match elsewhere::peers(failover, out, pod) {
+            Err(_) if !wait_left.is_zero() => {
+                out.requeue_after(wait_left);
+                return Some(Blocker::Passing);
+            }
+            peers => peers.unwrap_or_default(),
+        };
+        (!elsewhere::any_node(failover, pod, peers, Neighbours::MayMove)).then_some(
             "the node still answers probes, so the pod may be running, and no other node could run it; add or uncordon \
              a node that its volumes, selectors, affinities and tolerations allow",
         )

@@ -24,9 +24,18 @@ pub(super) fn is_unreachable(failover: &FailoverContext<'_>) -> bool {
     matches!(reachability(failover), Reachability::Unanswered(time) if time >= failover.config.failover.suspect_after())
 }
 
-/// A frozen VM answers nothing and is not lost, so its unanswered probes say nothing.
+/// Whether the node answers probes, but for a few that may have been lost.
+pub(super) fn still_answers(failover: &FailoverContext<'_>) -> bool {
+    match failover.objects.liveness.reachability {
+        Reachability::Unknown => false,
+        Reachability::Answers => true,
+        Reachability::Unanswered(time) => time < failover.config.failover.suspect_after(),
+    }
+}
+
+/// A frozen VM answers nothing and is not lost. So unanswered probes say nothing unless the plugin rules a freeze out.
 fn reachability(failover: &FailoverContext<'_>) -> Reachability {
-    let may_be_frozen = failover.objects.driver_node.as_ref().is_some_and(|it| it.has_announced_freeze());
+    let may_be_frozen = failover.objects.driver_node.as_ref().is_none_or(|it| it.may_be_frozen());
     match failover.objects.liveness.reachability {
         Reachability::Unanswered(_) if may_be_frozen && Safeguard::AnnouncedFreeze.stands() => Reachability::Unknown,
         other => other,

@@ -7,9 +7,9 @@ use diskmoor_api::{EventType, keys};
 use k8s_openapi::api::core::v1::Taint;
 
 use super::{
-    blockers,
+    blockers::{self, Blocker},
     context::{FailoverContext, FailoverPlan, SLOW_POLL},
-    elsewhere,
+    elsewhere::{self, Neighbours},
 };
 use crate::{
     objects::{Kind, Pod},
@@ -37,9 +37,18 @@ pub(super) fn evict_pods(failover: &FailoverContext<'_>, out: &mut FailoverPlan<
     // A new pod, or a new place for one, causes no event for this node.
     out.requeue_after(SLOW_POLL);
     // An evicted pod writes nothing more, just like one whose VM is off.
-    let Ok(blocked) = blockers::blocked_pods(failover, out, true) else { return };
+    let Ok(mut blocked) = blockers::blocked_pods(failover, out, true) else { return };
     let mut pods = failover.pods_using(&Vec::from_iter(&failover.disks));
-    pods.retain(|pod| failover.alive && !blocked.contains_key(&pod.meta.uid) && can_move(failover, out, pod));
+    pods.retain(|pod| failover.alive && !pod.meta.deleting && !blocked.contains_key(&pod.meta.uid));
+    let tainted_at = taints.iter().find(|taint| taint.key == ours.key).and_then(|taint| taint.time_added.as_ref());
+    for pod in &pods {
+        // A pod that has come in spite of the taint names this node, and its successor would too.
+        if tainted_at.is_some_and(|time| pod.meta.created > time.0) || !can_move(failover, out, pod) {
+            blocked.insert(pod.meta.uid.clone(), Blocker::Passing);
+        }
+    }
+    blockers::block_sharers(failover, &mut blocked);
+    pods.retain(|pod| !blocked.contains_key(&pod.meta.uid));
     if pods.is_empty() {
         return;
     }
@@ -63,7 +72,12 @@ pub(super) fn evict_pods(failover: &FailoverContext<'_>, out: &mut FailoverPlan<
 
 fn taint(failover: &FailoverContext<'_>) -> Taint {
     let value = Some(failover.config.driver.clone());
-    Taint { key: keys::MAINTENANCE_TAINT.into(), value, effect: "NoSchedule".into(), time_added: None }
+    Taint {
+        key: keys::MAINTENANCE_TAINT.into(),
+        value,
+        effect: "NoSchedule".into(),
+        time_added: Some(failover.now.stamp()),
+    }
 }
 
 /// An event that will soon end the VM's processes, or has begun to.
@@ -81,10 +95,9 @@ fn imminent_event(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) ->
 /// Whether the pod would be replaced, and has another node to run on.
 fn can_move(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>, pod: &Pod) -> bool {
     pod.has_controller
-        && !pod.meta.deleting
         // A pod that tolerates the taint could come straight back, and be evicted again.
         && !pod.tolerates(&taint(failover))
-        && elsewhere::any_node(failover, out, pod) == Some(true)
+        && elsewhere::peers(failover, out, pod).is_ok_and(|peers| elsewhere::any_node(failover, pod, peers, Neighbours::Stay))
 }
 
 /// Takes off the mark that a disk's planner has set. A node's key is planned for this only now and then.

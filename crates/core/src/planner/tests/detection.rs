@@ -21,6 +21,7 @@ fn unanswered(seconds: u64) -> Reachability {
 pub(super) fn view(silence: u64, reachability: Reachability, others: &[(&str, &str)]) -> NodeView {
     let mut view = node_view(&writing(), silence, None);
     view.objects.liveness.reachability = reachability;
+    view.objects.driver_node = Some(DriverNode { knows_scheduled_events: true, ..DriverNode::default() }.into());
     let info = |&(name, zone): &(&str, &str)| {
         let labels = [("hostname".into(), name.into())].into();
         let scheduling = Arc::new(NodeScheduling { ready: true, labels, ..NodeScheduling::default() });
@@ -58,13 +59,20 @@ fn an_announced_freeze_leaves_only_the_whole_wait_and_an_announced_reboot_does_n
     let at = |silence, event_type| {
         let (mut view, scheduled_events) =
             (view(silence, unanswered(silence), &[]), vec![ScheduledEvent { event_type, not_before: None }]);
-        view.objects.driver_node = Some(DriverNode { scheduled_events, ..DriverNode::default() }.into());
+        Arc::make_mut(view.objects.driver_node.as_mut().unwrap()).scheduled_events = scheduled_events;
         outcome(&view)
     };
     assert_eq!(
         [at(19, EventType::Freeze), at(20, EventType::Freeze), at(12, EventType::Reboot)],
         ["", "fenced", "fenced"]
     );
+}
+
+#[test]
+fn probes_do_not_count_for_a_node_whose_plugin_cannot_rule_a_freeze_out() {
+    let mut view = view(19, unanswered(19), &[]);
+    view.objects.driver_node = Some(DriverNode::default().into());
+    assert_eq!(outcome(&view), "");
 }
 
 #[test]
@@ -83,7 +91,7 @@ fn observe_writes_nothing_and_says_when_true_would_have_fenced() {
 #[test]
 fn a_pod_on_a_node_that_answers_is_fenced_only_if_another_node_could_run_it() {
     assert_eq!(outcome(&view(20, Reachability::Answers, &[])), "FailoverBlocked");
-    assert_eq!(outcome(&view(20, unanswered(20), &[])), "fenced");
+    assert_eq!([11, 12].map(|lost| outcome(&view(20, unanswered(lost), &[]))), ["FailoverBlocked", "fenced"]);
 
     let mut apart = view(20, Reachability::Answers, &[("b", "1"), ("c", "1")]);
     let term = PeerTerm {
@@ -96,10 +104,21 @@ fn a_pod_on_a_node_that_answers_is_fenced_only_if_another_node_could_run_it() {
     Arc::make_mut(&mut apart.objects.pods[0]).peer_terms = vec![term];
     let asks = plan_of(&apart).requests.iter().any(|request| matches!(request, Request::ListAffinityPeers(_)));
     assert!(asks && outcome(&apart).is_empty());
+    let mut overdue = apart.clone();
+    overdue.objects.liveness.silence = Some(Duration::from_secs(25));
+    assert_eq!(outcome(&overdue), "fenced");
     for (taken, expected) in [(&["b"][..], "fenced"), (&["b", "c"], "FailoverBlocked")] {
         let nodes = vec![taken.iter().map(|node| (*node).into()).collect()];
         apart.peers = vec![Peers { pod: "pod".into(), read_at: writing().now, nodes, too_many: false }];
         assert_eq!(outcome(&apart), expected);
+    }
+
+    // The pod that it has to be beside may be failed over with it.
+    let mut beside = apart;
+    Arc::make_mut(&mut beside.objects.pods[0]).peer_terms[0].anti = false;
+    for (peer, expected) in [("a", "fenced"), ("gone", "FailoverBlocked")] {
+        beside.peers[0].nodes = vec![[peer.into()].into()];
+        assert_eq!(outcome(&beside), expected);
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
     failover::writing,
 };
 use crate::{
-    objects::{DriverNode, NodeScheduling},
+    objects::{DriverNode, Meta, NodeScheduling, Pod},
     plan::{Change, Edit, Request},
     view::{NodeView, Reachability, Round},
 };
@@ -49,6 +49,10 @@ fn the_node_is_tainted_before_a_fresh_read_evicts_its_pod_and_untainted_when_the
     set_taints(&mut view, taints);
     assert!(evicts(&view) && !evicts(&NodeView { round: Round::default(), ..view.clone() }));
 
+    let mut pinned = view.clone();
+    Arc::make_mut(&mut pinned.objects.pods[0]).meta.created = writing().now + Duration::from_secs(1);
+    assert!(!evicts(&pinned));
+
     let handing_back = NodeView { round: Round { handing_back: true, ..Round::default() }, ..view.clone() };
     Arc::make_mut(view.objects.driver_node.as_mut().unwrap()).scheduled_events.clear();
     for view in [view, handing_back] {
@@ -69,12 +73,20 @@ fn nothing_is_done_for_a_freeze_a_distant_event_or_a_pod_that_would_not_run_else
         with(&|view| *view = announced(EventType::Freeze, 0)),
         with(&|view| *view = announced(EventType::Redeploy, 17)),
         with(&|view| Arc::make_mut(&mut view.objects.pods[0]).has_controller = false),
+        with(&|view| {
+            let sharer = Pod {
+                meta: Meta::named("ns/bare", "bare".into()),
+                has_controller: false,
+                ..(*view.objects.pods[0]).clone()
+            };
+            view.objects.pods.push(sharer.into());
+        }),
         with(&|view| Arc::make_mut(&mut view.objects.pods[0]).inline_disk = Some("local".into())),
         with(&|view| Arc::make_mut(&mut view.objects.pods[0]).tolerations = tolerates_all.clone()),
         with(&|view| drop(view.objects.disks[0].pvc_options.insert(keys::FAILOVER.into(), "observe".into()))),
         with(&|view| drop(Arc::make_mut(&mut view.objects.disks[0].node_infos).remove("b"))),
     ];
-    assert_eq!(acted, [false; 7]);
+    assert_eq!(acted, [false; 8]);
     assert_eq!(plan_of(&announced(EventType::Redeploy, 17)).requeue_at, Some(writing().now + Duration::from_secs(60)));
 }
 
