@@ -115,7 +115,8 @@ fn a_pod_on_a_node_that_answers_is_fenced_only_if_another_node_could_run_it() {
 
     // The pod that it has to be beside may be failed over with it.
     let mut beside = apart;
-    Arc::make_mut(&mut beside.objects.pods[0]).peer_terms[0].anti = false;
+    let term = &mut Arc::make_mut(&mut beside.objects.pods[0]).peer_terms[0];
+    (term.anti, term.matches_own_pod) = (false, false);
     for (peer, expected) in [("a", "fenced"), ("gone", "FailoverBlocked")] {
         beside.peers[0].nodes = vec![[peer.into()].into()];
         assert_eq!(outcome(&beside), expected);
