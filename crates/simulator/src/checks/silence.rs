@@ -36,9 +36,7 @@ impl World {
         let (about, reason) = (&event["involvedObject"], event["reason"].as_str().unwrap_or_default());
         let blames = ["FailoverSuspended", "FailoverQueued", "FailoverBlocked"].contains(&reason);
         let node = about["name"].as_str().filter(|_| about["kind"] == "Node" && blames);
-        // A frozen node may not be fenced, but it is true that it is silent.
-        let is_frozen = |node: &str| self.kubelets.get(node).is_some_and(|kubelet| kubelet.frozen_until.is_some());
-        if let Some(node) = node.filter(|node| self.is_healthy(node) && !is_frozen(node)) {
+        if let Some(node) = node.filter(|node| self.is_healthy(node)) {
             self.violate(
                 Promise::WaitsExplainThemselves,
                 format!("node {node} gets {reason}, and was never in trouble"),

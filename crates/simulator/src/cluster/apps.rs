@@ -65,7 +65,8 @@ impl World {
         let mut notes = json!({"volume.kubernetes.io/storage-provisioner": DRIVER});
         notes[keys::REPLICAS] = json!(self.rng.u32(0..shares).max(shares.min(2) - 1).to_string());
         notes[keys::FAILOVER] = json!(self.chance(0.85).to_string());
-        let size = if source.is_some() { "64Gi" } else { "1Gi" };
+        // A copy is larger than any earlier database can have grown.
+        let size = format!("{}Gi", if source.is_some() { 64 * self.apps.len() } else { 1 });
         let mut claim = json!({
             "metadata": {"name": name, "annotations": notes, "finalizers": [super::controllers::CLAIM_PROTECTION]},
             "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}, "dataSource": source},

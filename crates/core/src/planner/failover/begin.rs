@@ -46,7 +46,7 @@ pub(super) fn begin(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) 
     let off = hint.is_some_and(|reading| candidates.iter().all(|(vm, handle)| reading.shows_off(vm, handle)));
 
     let blocked = if off { blocked_if_off } else { blockers::blocked_pods(failover, out, false)? };
-    if due {
+    if due && !blocked.is_empty() && may_report(failover, out) {
         explain_blocked_pods(failover, out, &blocked);
     }
     // A VM that is off is no guess, and its fence asks nothing of the cloud. So it waits neither for the time nor for
@@ -101,6 +101,14 @@ fn unblocked<'f, 'a>(failover: &'f FailoverContext<'a>, blocked: &BTreeMap<Uid, 
         .collect()
 }
 
+/// Whether an event may call the node due. Probes make it due before the watches have had to catch up, so until
+/// `--fence-after` that takes a fresh read. In a mass outage those reads would be too many, and the event waits.
+fn may_report(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) -> bool {
+    let is_many = matches!(detect::outage(failover), Outage::Mass | Outage::Undecided);
+    failover.objects.liveness.silence >= Some(failover.config.failover.fence_after)
+        || (!is_many && out.require_fresh(Scope::Node(failover.name)).is_ok())
+}
+
 fn explain_blocked_pods(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>, blocked: &BTreeMap<Uid, Blocker>) {
     for pod in &failover.objects.pods {
         let node = failover.name;
@@ -152,7 +160,9 @@ fn waits_for_other_nodes<'a>(
         Outage::Isolated | Outage::Zone => return false,
     };
     out.requeue_after(POLL);
-    failover.warn(out, &failover.pods_using(chosen), reason, &message);
+    if may_report(failover, out) {
+        failover.warn(out, &failover.pods_using(chosen), reason, &message);
+    }
     true
 }
 

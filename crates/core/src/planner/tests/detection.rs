@@ -10,7 +10,7 @@ use crate::{
     objects::{DriverNode, Kind, NodeScheduling, PeerTerm, Peers},
     plan::{Plan, Request},
     testing::config,
-    view::{NodeCounts, NodeInfo, NodeView, OutageStats, Reachability},
+    view::{NodeCounts, NodeInfo, NodeView, OutageStats, Reachability, Round},
 };
 
 fn unanswered(seconds: u64) -> Reachability {
@@ -86,6 +86,21 @@ fn observe_writes_nothing_and_says_when_true_would_have_fenced() {
     };
     assert_eq!([at(12, unanswered(12), 1), at(20, Reachability::Unknown, 1)], ["FailoverObserved"; 2]);
     assert_eq!([at(19, Reachability::Unknown, 1), at(20, unanswered(20), 4)], [""; 2]);
+}
+
+#[test]
+fn before_the_whole_wait_an_event_needs_a_fresh_read_and_a_mass_outage_has_none() {
+    let mut observed = view(12, unanswered(12), &[]);
+    observed.objects.disks[0].pvc_options.insert(keys::FAILOVER.into(), "observe".into());
+    observed.round = Round::default();
+    assert!(outcome(&observed).is_empty() && plan_of(&observed).api_read().is_some());
+
+    let in_mass_outage = |silence| {
+        let mut view = view(silence, unanswered(silence), &[]);
+        view.objects.liveness.outage_stats.others = NodeCounts { nodes: 4, late: 4, suspect: 4 };
+        outcome(&view)
+    };
+    assert_eq!([19, 20].map(in_mass_outage), ["", "FailoverSuspended"]);
 }
 
 #[test]
