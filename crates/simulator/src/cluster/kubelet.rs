@@ -82,11 +82,12 @@ impl World {
         self.cloud.vms.get(name).is_some_and(|vm| !vm.off) && self.kubelets[name].frozen_until <= Some(self.now())
     }
 
-    /// Takes a freeze's notice down when its time is over. A freeze whose notice has been lost is like any other outage.
+    /// Takes a freeze's notice down when its time is over. A freeze whose notice has been lost, or that adds to a lost
+    /// heartbeat, is like any other outage.
     fn mind_freeze(&mut self, name: &str) {
         let Some(until) = self.kubelets[name].frozen_until else { return };
         let is_announced = self.api.get(Kind::Report, name).is_some_and(|it| it.has("status.scheduledEvents"));
-        if !is_announced {
+        if !is_announced || (self.kubelets[name].loses_heartbeat && self.now() < until) {
             self.note_trouble(name);
         }
         if self.now() <= until + HEARTBEAT {
