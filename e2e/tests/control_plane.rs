@@ -50,6 +50,8 @@ async fn after_a_restore_of_etcd_leader_and_standby_list_again_and_the_audit_run
     rig.plane().restore_etcd().unwrap();
     rig.plane().restart_api_server().await.unwrap();
     cloud_follows_the_backup(&rig, &scene).await;
+    // The audit's record for the detach has the name of the one that is made below.
+    rig.record_gone(&scene.2.on(&scene.0)).await;
 
     leader.signal(Signal::TERM).unwrap();
     rig.logged(&standby, ": leading").await;

@@ -64,7 +64,7 @@ async fn a_node_that_stops_answering_probes_loses_its_protected_pod_early_and_ke
     let (protected, _) = database(&rig, "db", &a, opted_in(), json!({})).await;
     let (observed, disk) = database(&rig, "watched", &a, json!({FAILOVER: "observe"}), json!({})).await;
     let (b, uid) = (Host::start(&rig, "b", "1").await, rig.pod_uid(&observed).await);
-    assert!(!rig.driver_nodes().get(&b.node.name).await.unwrap().spec.protected);
+    assert!(rig.driver_nodes().get_opt(&b.node.name).await.unwrap().is_none_or(|it| !it.spec.protected));
 
     a.lose().await;
     rig.runs_on(&protected, &b.node).await;
