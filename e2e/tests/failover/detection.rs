@@ -100,8 +100,9 @@ async fn the_loss_of_one_zone_of_two_moves_the_pods_that_can_run_in_the_other() 
     let (mut b, c) = (Host::start(&rig, "b", "1").await, Host::start(&rig, "c", "2").await);
     rig.edit_node(&b.node, json!({"spec": {"unschedulable": true}})).await;
 
-    a.lose().await;
+    // Node a goes last, so that it is never due while the rest of its zone still looks alive.
     b.kubelet = None;
+    a.lose().await;
     rig.runs_on(&pod, &c.node).await;
     assert!(rig.event(&tied, "FailoverBlocked").await.contains("its whole zone is lost"));
     assert!(rig.azure.is_attached(&a.node, &disk));
