@@ -327,6 +327,10 @@ spec:
                     description: The epoch whose key the action is about.
                     format: int64
                     type: integer
+                  id:
+                    description: "For Release: tells this request from an earlier one for the same epoch. The report repeats it."
+                    nullable: true
+                    type: string
                   probe:
                     description: "For Observe: the address and port of the Primary's node, if the plugin is to probe it."
                     nullable: true
@@ -1560,6 +1564,9 @@ spec:
                         epoch:
                           format: int64
                           type: integer
+                        id:
+                          nullable: true
+                          type: string
                         key:
                           description: The key that holds the reservation, in hexadecimal.
                           nullable: true

@@ -36,11 +36,11 @@ impl<'a> Disk<'a> {
     }
 
     fn ask(&mut self, action: Action, epoch: i64) -> Finding {
-        carry_out(self, &ReservationRequest { action, epoch, victim: None, probe: None })
+        carry_out(self, &ReservationRequest::new(action, epoch))
     }
 
     fn preempt(&mut self, epoch: i64, victim: i64) -> Finding {
-        carry_out(self, &ReservationRequest { action: Action::Preempt, epoch, victim: Some(victim), probe: None })
+        carry_out(self, &ReservationRequest { victim: Some(victim), ..ReservationRequest::new(Action::Preempt, epoch) })
     }
 
     fn can_write(&self) -> bool {

@@ -16,6 +16,15 @@ pub struct ReservationRequest {
     /// For Observe: the address and port of the Primary's node, if the plugin is to probe it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probe: Option<String>,
+    /// For Release: tells this request from an earlier one for the same epoch. The report repeats it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+}
+
+impl ReservationRequest {
+    pub fn new(action: ReservationAction, epoch: i64) -> Self {
+        Self { action, epoch, victim: None, probe: None, id: None }
+    }
 }
 
 /// Hold: the Primary takes the reservation, once preempt-and-abort has worked on the disk. Require: the Primary mounts only
@@ -37,6 +46,8 @@ pub struct ReservationReport {
     /// The request that this answers.
     pub action: ReservationAction,
     pub epoch: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     pub state: ReservationState,
     /// The key that holds the reservation, in hexadecimal.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -47,6 +58,12 @@ pub struct ReservationReport {
     /// The address that the request names has answered probes, and has now answered none for 3 s.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub probes_unanswered: bool,
+}
+
+impl ReservationReport {
+    pub fn answers(&self, request: &ReservationRequest) -> bool {
+        (self.action, self.epoch, &self.id) == (request.action, request.epoch, &request.id)
+    }
 }
 
 /// Free: the disk has no reservation. Held: this node holds it. Preempted: this node has taken it from the victim, whose

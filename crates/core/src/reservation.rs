@@ -37,6 +37,7 @@ impl Finding {
         ReservationReport {
             action: request.action,
             epoch: request.epoch,
+            id: request.id.clone(),
             state,
             key: key.map(Key::to_string),
             message: error.map(Error::to_string).unwrap_or_default(),

@@ -117,7 +117,7 @@ impl Reservations {
         });
         if verdict == Verdict::NeedsEpoch {
             // The controller has to know the key, to grant an epoch above it.
-            let unasked = ReservationRequest { action: ReservationAction::Observe, epoch, victim: None, probe: None };
+            let unasked = ReservationRequest::new(ReservationAction::Observe, epoch);
             host.report(&attachment.disk, Some(finding.report(&unasked)));
         }
         if request.is_some() || verdict == Verdict::NeedsEpoch {

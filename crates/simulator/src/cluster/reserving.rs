@@ -50,7 +50,7 @@ pub(crate) struct Series {
 impl Series {
     pub(super) fn before_mount(record: &str, epoch: i64, asked: &Value) -> Self {
         let action = serde_json::from_value(asked["action"].clone()).ok();
-        let request = ReservationRequest { action: Action::Observe, epoch, victim: None, probe: None };
+        let request = ReservationRequest::new(Action::Observe, epoch);
         Self { record: record.into(), request, before_mount: Some(action), replies: Vec::new() }
     }
 }

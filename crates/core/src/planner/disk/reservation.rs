@@ -25,10 +25,6 @@ use crate::{
     view::options::{self, FailoverMode},
 };
 
-fn request(action: Action, epoch: i64) -> ReservationRequest {
-    ReservationRequest { action, epoch, victim: None, probe: None }
-}
-
 /// The request for the record's next status, `next`.
 pub(super) fn request_for(
     disk: &DiskFacts<'_>,
@@ -45,10 +41,10 @@ pub(super) fn request_for(
     let is_wanted =
         disk.wants_reservation() && *desired != DesiredState::Detached && !must_release_for_primary(disk, record);
     match role {
-        Role::Primary if is_required => Some(request(Action::Require, next.epoch.unwrap_or(0))),
-        Role::Primary if is_wanted => Some(request(Action::Hold, next.epoch.unwrap_or(0))),
+        Role::Primary if is_required => Some(ReservationRequest::new(Action::Require, next.epoch.unwrap_or(0))),
+        Role::Primary if is_wanted => Some(ReservationRequest::new(Action::Hold, next.epoch.unwrap_or(0))),
         Role::Replica if is_required || is_wanted => Some(preempt(disk, record).unwrap_or_else(|| observe(disk, next))),
-        _ => may_be_held(disk).then(|| request(Action::Release, releasable_epoch(disk, record))),
+        _ => may_be_held(disk).then(|| release(disk, record)),
     }
 }
 
@@ -64,7 +60,10 @@ fn must_release_for_primary(disk: &DiskFacts<'_>, replica: &AzAttachment) -> boo
 fn preempt(disk: &DiskFacts<'_>, replica: &AzAttachment) -> Option<ReservationRequest> {
     disk.fenced_by_reservation().filter(|fenced| !fenced.is_cut_off()).find_map(|fenced| {
         let preemption = fenced.status.fence.as_ref()?.preemption.as_ref().filter(|it| it.node_name == replica.node)?;
-        Some(ReservationRequest { victim: Some(fenced.epoch()), ..request(Action::Preempt, preemption.epoch) })
+        Some(ReservationRequest {
+            victim: Some(fenced.epoch()),
+            ..ReservationRequest::new(Action::Preempt, preemption.epoch)
+        })
     })
 }
 
@@ -73,13 +72,21 @@ fn observe(disk: &DiskFacts<'_>, next: &AzVolumeAttachmentStatus) -> Reservation
         // While the role moves, a new request would only be replaced in a moment.
         let standing =
             next.reservation.clone().filter(|standing| matches!(standing.action, Action::Observe | Action::Preempt));
-        return standing.unwrap_or_else(|| request(Action::Observe, epochs::latest(disk, &[])));
+        return standing.unwrap_or_else(|| ReservationRequest::new(Action::Observe, epochs::latest(disk, &[])));
     };
     let is_fast = options::failover_mode(disk) == Ok(FailoverMode::Fast);
     let address = disk.nodes.get(&primary.node).and_then(|node| node.address).filter(|_| is_fast);
     let probe =
         address.zip(disk.config.failover.probe_port).map(|(ip, port)| SocketAddr::new(ip, port.get()).to_string());
-    ReservationRequest { probe, ..request(Action::Observe, primary.epoch()) }
+    ReservationRequest { probe, ..ReservationRequest::new(Action::Observe, primary.epoch()) }
+}
+
+/// A reservation can be released, taken and released again in one epoch. So each request to release is named after the version
+/// of the record that it was first written to, and an answer to an earlier one does not count.
+fn release(disk: &DiskFacts<'_>, record: &AzAttachment) -> ReservationRequest {
+    let new = ReservationRequest::new(Action::Release, releasable_epoch(disk, record));
+    let standing = record.status.reservation.clone().filter(|it| (it.action, it.epoch) == (new.action, new.epoch));
+    standing.unwrap_or_else(|| ReservationRequest { id: Some(record.meta.version.clone()), ..new })
 }
 
 /// The latest epoch whose key the record's node may clear. Another node's grant keeps its own, as every later grant does.

@@ -73,6 +73,29 @@ fn only_a_volume_that_asks_for_failover_is_reserved() {
 }
 
 #[test]
+fn the_answer_to_an_earlier_release_in_the_same_epoch_does_not_end_a_later_one() {
+    let mut world = armed("true");
+    let set_failover = |world: &mut World, value: &str| {
+        world.disk.pvc_options.insert(keys::FAILOVER.into(), value.into());
+        world.settle();
+    };
+    set_failover(&mut world, "false");
+    let earlier = ["a", "b"].map(|node| (node, world.disk_report(node).reservation.clone()));
+    set_failover(&mut world, "true");
+    assert_eq!(shown(&world), Some("armed"));
+
+    for (node, report) in earlier {
+        world.plugin(node).hangs = true;
+        world.disk_report(node).reservation = report;
+    }
+    set_failover(&mut world, "false");
+    assert_eq!(shown(&world), Some("Releasing"));
+    world.plugin("a").hangs = false;
+    world.settle();
+    assert_eq!((shown(&world), world.reservation.status().holder), (None, None));
+}
+
+#[test]
 fn a_replica_that_confirms_fences_the_node_and_the_next_grant_has_a_later_epoch() {
     let mut world = armed("true");
     revoke(&mut world);

@@ -19,7 +19,7 @@ impl<'a> DiskFacts<'a> {
     /// The plugin's answer to the request that the record has now.
     pub fn reservation_reply(&self, record: &AzAttachment) -> Option<&'a ReservationReport> {
         let request = record.status.reservation.as_ref().filter(|_| self.former_vm(record).is_none())?;
-        self.reservation_report(&record.node).filter(|it| (it.action, it.epoch) == (request.action, request.epoch))
+        self.reservation_report(&record.node).filter(|it| it.answers(request))
     }
 
     /// The epoch of the key that the node has last seen holding the reservation.

@@ -50,12 +50,7 @@ impl System {
             if state.left.armed {
                 let asked =
                     self.catalogue.record(state.objects[RECORDS.start + node]).unwrap().status.reservation.clone();
-                let unasked = ReservationRequest {
-                    action: ReservationAction::Observe,
-                    epoch: epoch.into(),
-                    victim: None,
-                    probe: None,
-                };
+                let unasked = ReservationRequest::new(ReservationAction::Observe, epoch.into());
                 let before_mount = Some(asked.as_ref().map(|request| request.action));
                 let request = asked.filter(|request| request.epoch == unasked.epoch).unwrap_or(unasked);
                 return self.send_commands(state, next, node, Series { request, before_mount, replies: Vec::new() });
