@@ -9,7 +9,7 @@ use std::{
 
 use diskmoor_api::Role;
 use diskmoor_core::{
-    objects::{PodId, PodProfile, ScheduledPod},
+    objects::{NodePods, PodId, PodProfile, ScheduledPod},
     view::Key,
 };
 use diskmoor_types::NodeName;
@@ -20,7 +20,7 @@ use super::Cache;
 
 #[derive(Default)]
 pub(super) struct ScheduledPods {
-    by_node: BTreeMap<NodeName, Arc<Vec<ScheduledPod>>>,
+    by_node: BTreeMap<NodeName, NodePods>,
     /// One copy of each profile, which the pods of one template share.
     profiles: BTreeSet<Arc<PodProfile>>,
     /// How many pods have left since the profiles that no pod has were dropped.
@@ -32,7 +32,7 @@ pub(super) struct ScheduledPods {
 }
 
 impl ScheduledPods {
-    pub(super) fn on(&self, node: &str) -> Arc<Vec<ScheduledPod>> {
+    pub(super) fn on(&self, node: &str) -> NodePods {
         self.by_node.get(node).cloned().unwrap_or_default()
     }
 
@@ -55,11 +55,10 @@ impl ScheduledPods {
         true
     }
 
-    fn store(&mut self, node: &str, mut pods: Vec<ScheduledPod>) {
-        pods.shrink_to_fit();
+    fn store(&mut self, node: &str, pods: Vec<ScheduledPod>) {
         match pods.is_empty() {
             true => self.by_node.remove(node),
-            false => self.by_node.insert(node.into(), pods.into()),
+            false => self.by_node.insert(node.into(), NodePods::from_iter(pods)),
         };
         if self.departures > self.profiles.len() / 4 {
             self.profiles.retain(|profile| Arc::strong_count(profile) > 1);

@@ -2,6 +2,7 @@
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
+    ops::Deref,
     sync::Arc,
 };
 
@@ -27,8 +28,39 @@ pub struct ScheduledPod {
     pub id: PodId,
     pub deleting: bool,
     /// One of the pod's anti-affinities reaches beyond its own node.
-    pub repels_widely: bool,
+    repels_widely: bool,
     pub profile: Arc<PodProfile>,
+}
+
+/// The pods on one node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodePods {
+    /// Those that repel widely come first.
+    pods: Arc<[ScheduledPod]>,
+    wide_repellers: usize,
+}
+
+impl NodePods {
+    /// The pods that every placement has to consider, whichever node it asks about. Most nodes have none.
+    pub fn wide_repellers(&self) -> &[ScheduledPod] {
+        &self.pods[..self.wide_repellers]
+    }
+}
+
+impl Deref for NodePods {
+    type Target = [ScheduledPod];
+
+    fn deref(&self) -> &[ScheduledPod] {
+        &self.pods
+    }
+}
+
+impl FromIterator<ScheduledPod> for NodePods {
+    fn from_iter<I: IntoIterator<Item = ScheduledPod>>(pods: I) -> Self {
+        let mut pods = Vec::from_iter(pods);
+        pods.sort_by_key(|pod| !pod.repels_widely);
+        Self { wide_repellers: pods.partition_point(|pod| pod.repels_widely), pods: pods.into() }
+    }
 }
 
 /// What the pods of one template have in common, as far as the scheduler weighs it for other pods.

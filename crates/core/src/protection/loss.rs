@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use diskmoor_api::{Role, keys};
 use diskmoor_types::NodeName;
 
-use super::{Gap, GapReason, PodVolumes, obstacles};
+use super::{Gap, GapReason, PodVolumes, obstacles, survivors::Survivors};
 use crate::{
     objects::{Pod, ScheduledPod},
     scheduling::{FilterReason, Neighbours, NodeFilter, describe_filtered},
@@ -50,9 +50,9 @@ pub fn lose_nodes(
     pods: &[PodVolumes<'_>],
     driver: &str,
 ) -> (Vec<Outcome>, NodeInfos) {
-    let mut after = nodes.clone();
+    let (mut after, mut survivors) = (nodes.clone(), Survivors::new(nodes, lost));
     let outcomes = pods.iter().zip(obstacles_of(pods, driver)).map(|(volumes, obstacle)| {
-        let (destination, replica_gap) = find_destination(volumes, &after, lost);
+        let (destination, replica_gap) = find_destination(volumes, &after, &mut survivors);
         let obstacle = obstacle
             .or_else(|| obstacles::of_successor(volumes.pod, driver, destination.as_ref().is_ok_and(|it| it.is_warm)));
         if let Some(destination) = destination.as_ref().ok().filter(|_| obstacle.is_none()) {
@@ -86,10 +86,10 @@ fn has_replica_on(disk: &DiskObjects, node: &str) -> bool {
 }
 
 /// Where the pod would run, which is the node of its replicas if it can be, and what is wrong with those replicas.
-fn find_destination(
-    volumes: &PodVolumes<'_>,
+fn find_destination<'a>(
+    volumes: &PodVolumes<'a>,
     nodes: &NodeInfos,
-    lost: &BTreeSet<&str>,
+    survivors: &mut Survivors<'a>,
 ) -> (Result<Destination, Gap>, Option<Gap>) {
     let pvs = volumes.disks.iter().flat_map(|disk| &disk.pvs).map(AsRef::as_ref);
     let filter = NodeFilter::new(Some(volumes.pod), pvs, nodes, Neighbours::Stay);
@@ -107,21 +107,19 @@ fn find_destination(
     let replicated = Vec::from_iter(volumes.single_node_disks().filter(|disk| options::wants_replicas(disk)));
     let has_all = |node: &&NodeName| replicated.iter().all(|disk| has_replica_on(disk, node));
     let mut misplaced = None;
-    for node in holders.iter().copied().filter(|node| has_all(node) && !lost.contains(node.as_str())) {
+    for node in holders.iter().copied().filter(|node| has_all(node) && !survivors.lost.contains(node.as_str())) {
         match check(node, &nodes[node]) {
             None => return (Ok(destination(node)), None),
             Some(reason) => misplaced = Some((node, reason)),
         }
     }
 
-    let mut reasons = BTreeSet::new();
-    let mut others = nodes.iter().filter(|(name, _)| !lost.contains(name.as_str()));
-    let found = others.find(|(name, info)| check(name, info).map(|reason| reasons.insert(reason)).is_none());
-    let found = found.map(|(name, _)| destination(name)).ok_or_else(|| {
-        let in_zones = nodes.iter().filter(|(name, info)| !info.zone.is_empty() && !lost.contains(name.as_str()));
-        let reach = Vec::from_iter(in_zones.map(|(name, info)| check(name, info) == Some(FilterReason::OutOfReach)));
-        no_node(&reasons, lost.len() > 1 && !reach.is_empty() && !reach.contains(&false))
-    });
+    let loses_several = survivors.lost.len() > 1;
+    let (mut reasons, reach) = (BTreeSet::new(), survivors.reach_of(volumes));
+    let found = reach.nodes.iter().find(|name| check(name, &nodes[**name]).map(|it| reasons.insert(it)).is_none());
+    reasons.extend(reach.excludes_some.then_some(FilterReason::OutOfReach));
+    let found =
+        found.map(|name| destination(name)).ok_or_else(|| no_node(&reasons, loses_several && reach.excludes_zones));
     let lacking = replicated.iter().find(|disk| !holders.iter().any(|node| has_replica_on(disk, node)));
     let replica_gap = match (lacking, misplaced) {
         _ if replicated.is_empty() => None,
@@ -168,10 +166,11 @@ fn move_pod(nodes: &mut NodeInfos, volumes: &PodVolumes<'_>, to: &NodeName) {
     let (nodes, pod): (_, &Pod) = (Arc::make_mut(nodes), volumes.pod);
     if let Some(from) = nodes.get_mut(&pod.node).map(Arc::make_mut) {
         let id = pod.id();
-        Arc::make_mut(&mut from.pods).retain(|other| other.id != id);
+        from.pods = from.pods.iter().filter(|other| other.id != id).cloned().collect();
     }
     if let Some(info) = nodes.get_mut(to).map(Arc::make_mut) {
-        Arc::make_mut(&mut info.pods).push(ScheduledPod::new(pod.id(), false, pod.profile.clone().into()));
+        let moved = ScheduledPod::new(pod.id(), false, pod.profile.clone().into());
+        info.pods = info.pods.iter().cloned().chain([moved]).collect();
         // A replica that the pod promotes is spare no more, and a disk that finds no free slot takes a spare one.
         let absent = absent_disks(volumes, to);
         let beyond_free = info.free_slots.map_or(0, |free| absent.saturating_sub(free));

@@ -5,6 +5,7 @@
 
 mod loss;
 pub mod obstacles;
+mod survivors;
 #[cfg(test)]
 mod tests;
 

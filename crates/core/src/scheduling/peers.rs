@@ -62,7 +62,8 @@ impl<'a> PeerRules<'a> {
 
         let mut repelled_from = BTreeSet::new();
         for info in nodes.values() {
-            let terms = others(info, id).filter(|it| it.repels_widely).flat_map(|it| &it.profile.anti_affinity);
+            let repellers = info.pods.wide_repellers().iter().filter(|other| other.id != id);
+            let terms = repellers.flat_map(|other| &other.profile.anti_affinity);
             let keys = terms.filter(|term| term.selects(&pod.profile)).map(|term| term.topology_key.as_str());
             repelled_from.extend(keys.filter_map(|key| Some((key, domain(info, key)?))));
         }

@@ -42,7 +42,8 @@ pub(crate) fn run(nodes: &mut NodeInfos, name: &str, on: &str, more: &Value) -> 
     let metadata =
         json!({"name": name, "namespace": "ns", "uid": name, "labels": {"app": app}, "ownerReferences": owners});
     let object: core::Pod = from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-    Arc::make_mut(&mut node(nodes, on).pods).extend(ScheduledPod::trim(&object));
+    let pods = &mut node(nodes, on).pods;
+    *pods = pods.iter().cloned().chain(ScheduledPod::trim(&object)).collect();
     Pod::trim(object).unwrap()
 }
 

@@ -9,7 +9,7 @@ use std::{
 use diskmoor_api::{Role, State};
 use diskmoor_types::{NodeName, Uid};
 
-use crate::objects::{AzAttachment, DriverNode, NodeScheduling, RecordOrigin, Registration, SLOTS_HELD, ScheduledPod};
+use crate::objects::{AzAttachment, DriverNode, NodePods, NodeScheduling, RecordOrigin, Registration, SLOTS_HELD};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
@@ -32,7 +32,7 @@ pub struct NodeInfo {
     /// The uids of the replicas that have to give their slots to Primaries.
     pub evicted: BTreeSet<Uid>,
     /// Every pod on the node that has not ended.
-    pub pods: Arc<Vec<ScheduledPod>>,
+    pub pods: NodePods,
 }
 
 impl NodeInfo {
@@ -69,7 +69,7 @@ impl NodeInfo {
             evicted: replicas.iter().map(|record| record.meta.uid.clone()).collect(),
             scheduling,
             spare_slots,
-            pods: Arc::default(),
+            pods: NodePods::default(),
         }
     }
 }

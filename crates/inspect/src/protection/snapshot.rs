@@ -212,7 +212,7 @@ impl Snapshot {
             let records = records_on.get(name.as_str()).map_or(&[][..], Vec::as_slice);
             let mut info = NodeInfo::new(scheduling, registrations.get(&name), self.driver_nodes.get(&name), records);
             info.registered |= has_csi_id;
-            info.pods = pods.remove(&name).unwrap_or_default().into();
+            info.pods = pods.remove(&name).into_iter().flatten().collect();
             let attached = attached.get(name.as_str()).copied().unwrap_or_default();
             info.free_slots = info.free_slots.map(|free| free.saturating_sub(attached));
             (NodeName::from(name), Arc::new(info))
