@@ -32,6 +32,10 @@ nodePool:
   # The node label that has the pool's name.
   label: kubernetes.azure.com/agentpool
 
+# false is direct attach: a pod asks for its disk with no VolumeAttachment, and the kubelet mounts it without waiting for its
+# next status update. It can be changed under running pods, once every node's plugin is of this release.
+attachRequired: true
+
 # Where the AzVolumes, AzVolumeAttachments and AzDriverNodes are. Uninstalling leaves it.
 recordsNamespace: azure-disk-csi
 

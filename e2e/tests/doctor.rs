@@ -147,7 +147,7 @@ async fn a_whole_installation_gets_only_ticks_and_each_broken_part_its_own_remed
     finds(rig, "driver", "warn", "is missing").await;
     let skipping = json!({"metadata": {"name": rig.driver}, "spec": {"attachRequired": false}});
     create::<CSIDriver>(&rig.all(), from_value(skipping).unwrap()).await;
-    finds(rig, "driver", "fail", "attachRequired").await;
+    finds(rig, "driver", "pass", "direct attach").await;
 
     let controller = rig.controller.as_ref().unwrap();
     controller.signal(Signal::TERM).unwrap();

@@ -19,6 +19,10 @@ pub const CLEANUP_REQUESTER: &str = "diskmoor-dangling";
 pub const CONTROLLER_REQUESTER: &str = "diskmoor";
 /// In a record's `status.annotation`: the uids of the VolumeAttachments on its node.
 pub const USERS_NOTE: &str = "diskmoor.io/volumeattachment-uids";
+/// In a record's `status.annotation`: since when pods have asked for the disk on its node with no VolumeAttachment.
+pub const DIRECT_NOTE: &str = "diskmoor.io/direct-since";
+/// In a record's `status.annotation`: when the last of those pods was seen to have gone.
+pub const PODS_GONE_NOTE: &str = "diskmoor.io/pods-gone-at";
 /// In a record's `status.annotation`, from an attach that finds the disk off the VM until the record is Attached.
 pub const UNUSED_NOTE: &str = "diskmoor.io/not-yet-used";
 /// In a record's `status.annotation`: until when a ControllerPublishVolume call that got no answer may still take

@@ -53,6 +53,7 @@ reasons! {
     HeldByNode => PRECONDITION,
     HeldOutsideCluster => PRECONDITION,
     NoFreeShare => Some(Code::ResourceExhausted),
+    NoFreeSlot => Some(Code::ResourceExhausted),
     StillMounted => PRECONDITION,
     HeldOpen => PRECONDITION,
     Contended => PRECONDITION,
@@ -162,6 +163,22 @@ impl Blocked {
     pub(crate) fn unregistered(node: &str, driver: &str) -> Self {
         let message = format!("CSINode {node} does not list driver {driver}. Check that its node plugin runs there.");
         Self::new(Reason::NodeNotFound, message)
+    }
+
+    /// The wait for a PersistentVolume that is invalid, for this `cause`, or is being deleted. `None` if it is neither.
+    pub(crate) fn unusable_pv(name: &str, cause: Option<&str>, is_deleted: bool) -> Option<Self> {
+        let invalid = cause.map(|cause| format!("PersistentVolume {name} cannot be attached: {cause}."));
+        let deleted =
+            is_deleted.then(|| format!("PersistentVolume {name} is marked for deletion. Use another volume."));
+        Some(Self::new(Reason::VolumeUnavailable, invalid.or(deleted)?))
+    }
+
+    pub(crate) fn no_slot(node: &str) -> Self {
+        let message = format!(
+            "Node {node} has as many volumes as its CSINode allows. Stop another pod with a disk there, or run this one \
+             on another node."
+        );
+        Self::new(Reason::NoFreeSlot, message)
     }
 
     pub(crate) fn no_roles() -> Self {
@@ -314,6 +331,18 @@ impl Blocked {
             ),
         };
         Self::held(request, &cause)
+    }
+
+    pub(crate) fn required_by_pod(request: &str, node: &str, pod: &str) -> Self {
+        Self::held(request, &format!("pod {pod} still needs the disk on node {node}. Stop that pod."))
+    }
+
+    pub(crate) fn unreleased_on_down_node(node: &str) -> Self {
+        let message = format!(
+            "Node {node} is not Ready, and may still have the disk mounted. The disk is detached 6 minutes after its last \
+             pod there was deleted. To have it sooner, {SILENT_NODE_REMEDY}"
+        );
+        Self::new(Reason::StillMounted, message)
     }
 
     pub(crate) fn published(request: &str, node: &str) -> Self {

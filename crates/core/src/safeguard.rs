@@ -28,6 +28,8 @@ pub enum Safeguard {
     SecondObserver,
     /// A Primary is demoted in place only on its plugin's word that it has released the disk.
     UnstageEvidence,
+    /// In direct mode, a disk that no pod asks for any more stays until its plugin has released it.
+    DirectRelease,
     /// Nobody mounts a disk while another node that has it attached may have it mounted.
     Contention,
     /// A disk is not detached in one Node's name from a VM that another Node uses it on.

@@ -4,7 +4,7 @@ use std::{fmt::Debug, sync::Arc};
 
 use diskmoor_api::{Role, State};
 
-use crate::objects::{AzAttachment, VolumeAttachment};
+use crate::objects::{AzAttachment, Pod, VolumeAttachment};
 
 /// How soon a key's reconcile should run. The most urgent sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,7 +19,8 @@ pub enum Urgency {
 }
 
 impl Urgency {
-    pub fn of_disk(records: &[Arc<AzAttachment>], attachments: &[Arc<VolumeAttachment>]) -> Self {
+    /// `pods` are those that ask for the disk themselves, in direct mode.
+    pub fn of_disk(records: &[Arc<AzAttachment>], attachments: &[Arc<VolumeAttachment>], pods: &[Arc<Pod>]) -> Self {
         let is_confirmed =
             |record: &AzAttachment| record.state() == Some(State::Attached) && record.status.vm.is_some();
         let is_reported = |node: &str| attachments.iter().any(|va| va.node == node && va.attached);
@@ -34,9 +35,16 @@ impl Urgency {
             |record: &Arc<AzAttachment>| record.state() == Some(State::Attached) && !is_confirmed(record);
         let lacks_record =
             |va: &Arc<VolumeAttachment>| !records.iter().any(|it| it.node == va.node && is_confirmed(it));
+        let lacks_primary = |pod: &Arc<Pod>| {
+            !is_reported(&pod.node)
+                && !records.iter().any(|it| it.node == pod.node && it.effective_role() == Some(Role::Primary))
+        };
         if records.iter().any(|record| record.status.fence.is_some()) {
             Self::Fence
-        } else if attachments.iter().any(|va| !va.attached || va.meta.deleting) || records.iter().any(awaits_role) {
+        } else if attachments.iter().any(|va| !va.attached || va.meta.deleting)
+            || records.iter().any(awaits_role)
+            || pods.iter().any(lacks_primary)
+        {
             Self::Pod
         } else if records.iter().all(|record| record.is_staying())
             && (attachments.iter().any(lacks_record) || records.iter().any(is_inherited))

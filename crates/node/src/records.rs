@@ -3,12 +3,17 @@
 //! A current list makes the API server scan etcd. So a record's name is guessed or taken from the API server's cache,
 //! and the record is then read by name. Only a record that neither way finds is searched for in current lists.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future::ready, path::Path, sync::Arc, time::Duration};
 
 use diskmoor_api::{AzVolumeAttachment, Content, ReservationRequest, Role, keys};
 use diskmoor_core::names;
 use diskmoor_types::DiskId;
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use futures::StreamExt;
+use kube::{
+    Api, Client, ResourceExt,
+    api::ListParams,
+    runtime::{WatchStreamExt, watcher},
+};
 
 use crate::{
     Settings,
@@ -94,6 +99,24 @@ impl Records {
         }
         let grants = records.into_iter().map(Grant::try_from);
         grants.reduce(Result::or).unwrap_or_else(|| Err(Error::NoRecord { node: self.node.clone() }))
+    }
+
+    /// Returns once a record makes this node the disk's Primary. That is only a reason to call [`Self::grant`], which decides.
+    pub async fn until_primary(&self, disk: &DiskId) {
+        let is_primary = |record: &AzVolumeAttachment| {
+            self.is_ours(record)
+                && self.is_of(record, disk)
+                && record.status.as_ref().is_some_and(|status| status.usable_as() == Some(Role::Primary))
+        };
+        let usual = self.get(&names::record(&self.driver, disk, &self.node).plain).await;
+        if usual.is_ok_and(|record| record.as_ref().is_some_and(is_primary)) {
+            return;
+        }
+        let (node, digest) = (names::label_value(&self.node), names::disk_digest(&self.driver, disk));
+        let selector = format!("{}={node},{}={digest}", keys::NODE_LABEL, keys::DISK_LABEL);
+        let config = watcher::Config::default().labels(&selector).any_semantic();
+        let records = watcher(self.api.clone(), config).default_backoff().applied_objects();
+        records.any(|record| ready(record.is_ok_and(|record| is_primary(&record)))).await;
     }
 
     /// Reads the record again. It has to be the same attachment, at the same place, and Primary in the same epoch.

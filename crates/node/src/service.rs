@@ -1,6 +1,6 @@
 //! The CSI Identity and Node services: they check each request, and run one call at a time on each volume.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use diskmoor_csi::v1::{
     identity_server::Identity,
@@ -10,6 +10,7 @@ use diskmoor_csi::v1::{
     *,
 };
 use diskmoor_types::DiskId;
+use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 use tracing::{Instrument, info, info_span, warn};
 
@@ -21,6 +22,9 @@ use crate::{
     tuning::Tuning,
     volumes::{self, Volumes},
 };
+
+/// How long a call waits for its disk to be attached. The kubelet gives a call up after 2 minutes.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(100);
 
 pub type Reply<T> = Result<Response<T>, Status>;
 
@@ -56,6 +60,15 @@ impl Service {
         self.path("volume_path", text).map_err(elsewhere)
     }
 
+    /// In direct mode the kubelet calls before the disk is attached, and passes no publish context. A call that failed would be
+    /// repeated only after a growing pause, so it waits. It has no lock meanwhile, so that the controller's requests are answered.
+    async fn await_primary(&self, handle: &str, publish_context: &HashMap<String, String>) -> Result<()> {
+        if publish_context.is_empty() {
+            let _ = timeout(ATTACH_TIMEOUT, self.volumes.records.until_primary(&self.disk(handle)?)).await;
+        }
+        Ok(())
+    }
+
     /// Runs `work` in a task of its own, so that it ends, and keeps its lock, even if the kubelet hangs up.
     async fn run<T, F>(
         &self,
@@ -87,6 +100,9 @@ impl Node for Service {
         let staging = self.path("staging_target_path", &call.staging_target_path)?;
         let access = request::access(call.volume_capability, &call.volume_context);
         let request = access.and_then(|access| Ok((access, Tuning::of(&call.volume_context)?)));
+        if request.is_ok() {
+            self.await_primary(&call.volume_id, &call.publish_context).await?;
+        }
         let work = async move |volumes: Arc<Volumes>, disk| volumes.stage(&disk, request, &staging).await;
         self.run("stage", &call.volume_id, work).await?;
         Ok(Response::new(NodeStageVolumeResponse {}))
@@ -106,6 +122,7 @@ impl Node for Service {
         let target = self.path("target_path", &call.target_path)?;
         let publish_mode = request::PublishMode::of(&call);
         let access = request::access(call.volume_capability, &call.volume_context)?;
+        self.await_primary(&call.volume_id, &call.publish_context).await?;
         let work = async move |volumes: Arc<Volumes>, disk| {
             volumes.publish(&disk, access, &staging, &target, publish_mode).await
         };

@@ -2,7 +2,7 @@
 //!
 //! The order is the kubelet's. A volume is listed in `volumesInUse` before its pod starts, the pod starts only
 //! when the volume is in `volumesAttached`, and its plugin has staged it, and the entry goes only after the pod has
-//! stopped and the plugin has unstaged it.
+//! stopped and the plugin has unstaged it. A volume whose CSIDriver has `attachRequired: false` is neither listed nor waited for.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -20,6 +20,7 @@ use futures::{
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Node, NodeStatus, PersistentVolume, PersistentVolumeClaim, Pod},
+    storage::v1::CSIDriver,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -58,6 +59,7 @@ impl SimulatedNode {
             client: client.clone(),
             name: spec.name.clone(),
             volumes: HashMap::new(),
+            direct: BTreeSet::new(),
             plugin,
             finishes_resizes: spec.finishes_resizes,
             has_synced: false,
@@ -133,6 +135,8 @@ struct Kubelet {
     name: String,
     /// The unique names of each pod's volumes, by pod UID. A running pod keeps them even if its PV goes.
     volumes: HashMap<String, Vec<String>>,
+    /// The volumes that needed no attach when this kubelet first met them.
+    direct: BTreeSet<String>,
     plugin: Option<SimulatedPlugin>,
     finishes_resizes: bool,
     /// Whether a sync has succeeded since this kubelet started.
@@ -198,6 +202,7 @@ impl Kubelet {
                 Err(error) => outcome = Err(error),
             }
         }
+        self.direct.retain(|name| volumes.values().flatten().any(|used| used == name));
         self.volumes = volumes;
         if let Some(plugin) = &mut self.plugin {
             plugin.unstage_all_but(self.volumes.values().flatten()).await;
@@ -210,7 +215,8 @@ impl Kubelet {
         let Some(status) = self.report_status().await? else { return Ok(()) };
         let attached: BTreeSet<_> = status.volumes_attached.iter().flatten().map(|volume| &volume.name).collect();
         for (pod, names) in live {
-            if phase(pod) == "Pending" && names.iter().all(|name| attached.contains(name)) {
+            if phase(pod) == "Pending" && names.iter().all(|name| attached.contains(name) || self.direct.contains(name))
+            {
                 outcome = outcome.and(self.start_pod(pod, &names).await);
             } else if phase(pod) == "Running" {
                 // Kubernetes marks the pods of a silent node as not ready, and their kubelet corrects that on its return.
@@ -236,7 +242,7 @@ impl Kubelet {
         self.mark_running(pod).await
     }
 
-    async fn look_up_volumes(&self, pod: &Pod) -> Result<Vec<String>> {
+    async fn look_up_volumes(&mut self, pod: &Pod) -> Result<Vec<String>> {
         let claims = self.beside::<PersistentVolumeClaim>(pod);
         let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
         let wanted: Vec<_> = volumes.filter_map(|volume| volume.persistent_volume_claim.as_ref()).collect();
@@ -247,7 +253,19 @@ impl Kubelet {
             let volume = Api::<PersistentVolume>::all(self.client.clone()).get(&bound).await?;
             names.extend(objects::unique_name_of(&volume));
         }
+        for name in &names {
+            if !self.volumes.values().flatten().any(|known| known == name) && self.needs_no_attach(name).await? {
+                self.direct.insert(name.clone());
+            }
+        }
         Ok(names)
+    }
+
+    async fn needs_no_attach(&self, unique_name: &str) -> Result<bool> {
+        let driver = unique_name.strip_prefix("kubernetes.io/csi/").and_then(|rest| rest.split_once('^'));
+        let Some((driver, _)) = driver else { return Ok(false) };
+        let object = Api::<CSIDriver>::all(self.client.clone()).get_opt(driver).await?;
+        Ok(object.is_some_and(|object| object.spec.attach_required == Some(false)))
     }
 
     /// Brings `volumesInUse` and the Ready condition up to date, and returns the status unless the Node is gone.
@@ -255,7 +273,7 @@ impl Kubelet {
         let nodes = Api::<Node>::all(self.client.clone());
         let Some(node) = nodes.get_opt(&self.name).await? else { return Ok(None) };
         let status = node.status.unwrap_or_default();
-        let in_use: BTreeSet<_> = self.volumes.values().flatten().collect();
+        let in_use: BTreeSet<_> = self.volumes.values().flatten().filter(|name| !self.direct.contains(*name)).collect();
         let mut changes = serde_json::Map::new();
         if in_use != status.volumes_in_use.iter().flatten().collect() {
             changes.insert("volumesInUse".to_owned(), json!(in_use));

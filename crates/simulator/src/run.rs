@@ -38,8 +38,9 @@ thread_local! {
     static PANIC: RefCell<Option<Option<String>>> = const { RefCell::new(None) };
 }
 
+/// Odd seeds begin with direct attach.
 pub fn run(seed: u64, traced: bool) -> Outcome {
-    run_in(seed, traced, None, |_| {})
+    run_in(seed, traced, None, |world| world.starts_direct = seed % 2 == 1)
 }
 
 /// Runs one seed. With a `focus`, it has only the actions and faults of these names, and no election unless `prepare`

@@ -113,6 +113,12 @@ removals! {
 }
 
 #[test]
+fn freeing_a_force_deleted_pods_disk_without_the_plugins_word_is_caught() {
+    let (focus, promise) = (["force-delete a pod", "a node plugin hangs"], Promise::NothingDestructiveOnACache);
+    removal_is_caught(Safeguard::DirectRelease, promise, &focus, |world| world.starts_direct = true);
+}
+
+#[test]
 fn writes_without_compare_and_swap_are_caught() {
     let focus = [LAG, MOVE, "two controllers lead at once", "an API write fails and lands later"];
     let run = |seed, whole: bool| run_in(seed, whole, Some(&focus), |world| world.api.ignores_versions = !whole);

@@ -56,6 +56,8 @@ pub(crate) struct World {
     /// The kubelets' backoff keeps a controller that has ended from starting again until then.
     pub(crate) no_restart_until: Duration,
     pub(crate) fence_after: Duration,
+    /// The cluster begins with direct attach.
+    pub(crate) starts_direct: bool,
     pub(crate) history: History,
     /// Faults have stopped.
     pub(crate) faults_stopped: bool,
@@ -96,6 +98,7 @@ impl World {
             candidates: [0, 0, 0, 0, 0, 0, 1, 2][rng.usize(..8)],
             no_restart_until: Duration::ZERO,
             fence_after: DEFAULT_FENCE_AFTER,
+            starts_direct: false,
             history: History::default(),
             faults_stopped: false,
             on_the_way: 0,

@@ -48,7 +48,7 @@ rules:
     resources: [events]
     verbs: [create]
   - apiGroups: [storage.k8s.io]
-    resources: [csinodes]
+    resources: [csidrivers, csinodes]
     verbs: [get, list, watch]
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses, volumeattributesclasses]

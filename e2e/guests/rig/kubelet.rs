@@ -100,7 +100,9 @@ impl<'a> Kubelet<'a> {
 
         let uid = cluster.pods().get(name).await.unwrap().uid().unwrap();
         let path = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~csi/disk{disk}/mount");
+        // Without a publish context the plugin would wait for a record, as in direct mode. It takes the LUN from the record.
         let stage = NodeStageVolumeRequest {
+            publish_context: [("LUN".into(), "63".into())].into(),
             volume_id: volume_id.clone(),
             staging_target_path: staging_path(disk),
             volume_capability: capability(),
@@ -108,6 +110,7 @@ impl<'a> Kubelet<'a> {
             ..Default::default()
         };
         let publish = NodePublishVolumeRequest {
+            publish_context: stage.publish_context.clone(),
             volume_id: volume_id.clone(),
             staging_target_path: staging_path(disk),
             target_path: path.clone(),

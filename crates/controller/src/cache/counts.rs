@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Debug, ops::RangeInclusive};
 
-use diskmoor_api::{Failover, State, keys};
+use diskmoor_api::{Failover, Role, State, keys};
 use diskmoor_core::objects::{AzAttachment, AzVolume, VolumeAttachment, VolumeState, Wait};
 use jiff::Timestamp;
 
@@ -14,6 +14,8 @@ pub(crate) enum Count {
     Volumes(VolumeState),
     /// The VolumeAttachments that are not attached yet.
     Attaching,
+    /// The records that a pod waits for in direct mode.
+    AwaitedDirectly,
     Attached,
     Detaching,
     /// The objects whose [`Wait`] has this reason.
@@ -75,7 +77,10 @@ impl Counted for AzAttachment {
             ageless(Count::UnconfirmedFences, self.status.fence.is_some() && !self.is_cut_off()),
             ageless(Count::IoFaults, self.status.condition(keys::IO_FAULT_CONDITION).is_some()),
         ];
-        own.into_iter().chain(Wait::of_record(&self.status).map(blocked))
+        let is_awaited =
+            self.role == Role::Primary && self.effective_role() != Some(Role::Primary) && self.is_staying();
+        let awaited = self.direct_since().filter(|_| is_awaited).map(|since| (Count::AwaitedDirectly, since, 1));
+        own.into_iter().chain(awaited).chain(Wait::of_record(&self.status).map(blocked))
     }
 }
 

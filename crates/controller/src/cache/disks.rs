@@ -1,6 +1,6 @@
 //! Gathers the objects of one disk.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use diskmoor_core::{
     state::MoreNodes,
@@ -20,6 +20,7 @@ impl Cache {
         let mut disk = DiskObjects::new(id.clone(), self.volume_objects(&key), self.capabilities.shared_filesystems);
         let classes = disk.pvs.iter().filter_map(|pv| pv.class.as_ref());
         disk.classes = classes.filter_map(|name| Some((name.clone(), self.classes.get(name)?.clone()))).collect();
+        disk.is_direct = self.is_direct();
         disk.review = self.reviews.of_disks.get(id).cloned();
         disk.snapshots = self.snapshots_of(&key);
         if disk.volumes.is_empty() {
@@ -66,6 +67,10 @@ impl Cache {
         let others =
             self.nodes_by_use.get(&disk.id).iter().chain(more.vms.iter().flat_map(|vm| self.nodes_by_vm.get(vm)));
         names.extend(others.cloned().map(NodeName::from));
+        names.extend(disk.requesting_nodes().cloned());
+        // A dead node's last report would stand for as long as its Node does.
+        let is_ready = |name: &&Arc<str>| self.nodes.get(name).is_some_and(|node| node.scheduling.ready);
+        names.extend(self.nodes_by_stage.get(&disk.id).iter().filter(is_ready).cloned().map(NodeName::from));
         names.extend(self.names_of_same_vms(&names, &disk.records));
         let without_node = names.iter().filter(|name| self.nodes.get(name).is_none());
         disk.driver_nodes_without_node =

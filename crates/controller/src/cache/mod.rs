@@ -5,6 +5,7 @@
 
 mod cloud_listing;
 mod counts;
+mod csi_driver;
 mod data_sources;
 mod disks;
 mod index;
@@ -41,8 +42,8 @@ use diskmoor_core::{
 use diskmoor_types::{Attributes, Capabilities, CloudError, ContentSource, DiskId, NodeName, PvName, Uid, VmId};
 
 use self::{
-    index::Index, indexed_store::IndexedStore, leases::Leases, nodes::NodeEntry, packed::Packed, pods::ClaimEntry,
-    reviews::Reviews, scheduled_pods::ScheduledPods, store::Store,
+    csi_driver::DirectMode, index::Index, indexed_store::IndexedStore, leases::Leases, nodes::NodeEntry,
+    packed::Packed, pods::ClaimEntry, reviews::Reviews, scheduled_pods::ScheduledPods, store::Store,
 };
 
 pub(crate) use self::{
@@ -81,6 +82,7 @@ pub(crate) struct Cache {
     scheduled_pods: ScheduledPods,
     /// The options of the Namespaces that set any.
     namespaces: Store<Attributes>,
+    direct_mode: Store<DirectMode>,
     leases: Leases,
     /// Each Node as a place for replicas, derived from its objects and records. Views share the map until it changes.
     node_infos: NodeInfos,
@@ -99,6 +101,8 @@ pub(crate) struct Cache {
     pvs_by_claim: Index<String>,
     nodes_by_vm: Index<VmId>,
     nodes_by_use: Index<DiskId>,
+    /// By disk, the nodes whose plugins report it staged.
+    nodes_by_stage: Index<DiskId>,
     /// By node, the records that have a fence, or ask for one as a drill.
     fenced_by_node: Index<NodeName>,
     /// The AzVolumes that have fewer replicas than they want.
@@ -120,6 +124,7 @@ impl Cache {
             pods: Store::default(),
             scheduled_pods: ScheduledPods::default(),
             namespaces: Store::default(),
+            direct_mode: Store::default(),
             pods_by_owner: Index::default(),
             leases: Leases::new(config.failover.clone()),
             node_infos: NodeInfos::default(),
@@ -143,6 +148,7 @@ impl Cache {
             pvs_by_claim: Index::default(),
             nodes_by_vm: Index::default(),
             nodes_by_use: Index::default(),
+            nodes_by_stage: Index::default(),
             fenced_by_node: Index::default(),
             short_of_replicas: BTreeSet::new(),
             copied_from: BTreeMap::new(),

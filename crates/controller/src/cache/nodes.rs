@@ -64,7 +64,7 @@ impl Cache {
         std::iter::once(id).chain(self.nodes.iter().map(|(name, _)| name)).find(has_it)
     }
 
-    /// Derives the node's [`NodeInfo`] anew. Returns the disks that have to give up their replicas there.
+    /// Derives the node's [`NodeInfo`] anew. Returns the disks that have to give up their replicas there, or that have got a slot.
     pub(super) fn update_node_info(&mut self, name: &str) -> Vec<Key> {
         let Some(node) = self.nodes.get(name) else {
             Arc::make_mut(&mut self.node_infos).remove(name);
@@ -82,7 +82,9 @@ impl Cache {
         );
         info.registered |= node.csi_id.is_some();
         info.pods = self.scheduled_pods.on(name);
-        let evicted = records.iter().filter(|record| info.evicted.contains(&record.meta.uid));
+        let had_no_slot = |uid| self.node_infos.get(name).is_some_and(|known| known.without_slot.contains(uid));
+        let is_affected = |uid| info.evicted.contains(uid) || (had_no_slot(uid) && !info.without_slot.contains(uid));
+        let evicted = records.iter().filter(|record| is_affected(&record.meta.uid));
         let evicted = evicted.filter_map(|record| self.records.key_of(&record.meta.name)).cloned().collect();
         if self.node_infos.get(name).is_none_or(|known| **known != info) {
             Arc::make_mut(&mut self.node_infos).insert(name.into(), info.into());
@@ -153,7 +155,9 @@ impl Cache {
     fn rescan_node(&mut self, node: &str) -> Vec<Key> {
         self.update_node_info(node);
         let short_of_replicas = self.short_of_replicas.iter().filter_map(|name| self.volumes.key_of(name));
-        short_of_replicas.chain(self.claims.keys()).cloned().chain(self.keys_on(node)).collect()
+        let pods = if self.is_direct() { self.pods_named(self.pods_by_node.get(node)) } else { Vec::new() };
+        let of_pods = pods.iter().flat_map(|pod| &pod.claims).filter_map(|claim| self.key_of_claim(claim));
+        short_of_replicas.chain(self.claims.keys()).chain(of_pods).cloned().chain(self.keys_on(node)).collect()
     }
 }
 
@@ -263,6 +267,8 @@ impl Cached for DriverNodeObject {
 
     fn reindex(cache: &mut Cache, name: &str, (old, new): Change<DriverNode>) -> Affected {
         let [before, after] = [&old, &new].map(|driver_node| driver_node.clone().unwrap_or_default());
+        before.staged_disks().for_each(|disk| cache.nodes_by_stage.remove(disk, name));
+        after.staged_disks().for_each(|disk| cache.nodes_by_stage.insert(disk.clone(), cache.nodes.shared(name)));
         let mut keys = Vec::from_iter(cache.failover_of(name));
         let changed = |disk: &&DiskId| before.disks.get(disk) != after.disks.get(disk);
         keys.extend(before.disks.keys().chain(after.disks.keys()).filter(changed).cloned().map(Key::Disk));

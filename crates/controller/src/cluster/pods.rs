@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use diskmoor_core::{
     names,
     objects::{self, Meta, Sharing},
-    view::{NodeReadSet, PendingPodSearch},
+    view::{NodeReadSet, PendingPodSearch, VolumeReadSet},
 };
 use diskmoor_types::{NodeName, is_object_name};
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
-use kube::{ResourceExt, api::ListParams};
+use kube::{Api, ResourceExt, api::ListParams};
 
 use super::Cluster;
 use crate::api_server::{ApiError, call};
@@ -19,13 +19,21 @@ use crate::api_server::{ApiError, call};
 const CLAIM_READS: usize = 8;
 
 /// Lists the node's pods. `more_fields` is appended to the field selector.
-async fn on_node(cluster: &Cluster, node: &str, more_fields: &str) -> Result<Vec<Pod>, ApiError> {
+async fn on_node(api: Api<Pod>, node: &str, more_fields: &str) -> Result<Vec<Pod>, ApiError> {
     // The name may come from a field that users write.
     if !is_object_name(node) {
         return Ok(Vec::new());
     }
     let params = ListParams::default().fields(&format!("spec.nodeName={node}{more_fields}"));
-    Ok(call(cluster.api::<Pod>().list(&params)).await?.items)
+    Ok(call(api.list(&params)).await?.items)
+}
+
+/// Brings the pods that could ask for the set's disk on its nodes into the cache.
+pub(super) async fn read_on_nodes(cluster: &Cluster, set: &VolumeReadSet) -> Result<(), ApiError> {
+    let namespaces = set.pod_namespaces.iter().flatten().filter(|namespace| is_object_name(namespace));
+    let in_namespace = |namespace| Api::namespaced(cluster.api::<Pod>().into_client(), namespace);
+    let lists = namespaces.flat_map(|it| set.nodes.iter().map(|node| on_node(in_namespace(it), node, "")));
+    try_join_all(Vec::from_iter(lists)).await?.into_iter().flatten().try_for_each(|pod| cluster.ingest_reply(pod))
 }
 
 /// Those of the search's nodes on which a pod waits for its disk.
@@ -36,7 +44,7 @@ pub(super) async fn awaited_on(
     let mut found = BTreeSet::new();
     let Some(PendingPodSearch { disk, pvs, nodes }) = search else { return Ok(found) };
     for node in nodes {
-        let pods = on_node(cluster, node, ",status.phase=Pending").await?;
+        let pods = on_node(cluster.api(), node, ",status.phase=Pending").await?;
         let is_this_disk = |handle: &str| cluster.cache.read().key_of_handle(handle).disk() == Some(disk);
         if pods.iter().any(|pod| objects::awaits_disk(pod, pvs, is_this_disk)) {
             found.insert(node.clone());
@@ -52,7 +60,7 @@ pub(super) async fn read_with_claims(
     set: &NodeReadSet,
 ) -> Result<(Vec<Meta>, BTreeMap<String, Sharing>), ApiError> {
     let (mut controllers, mut missing) = (Vec::new(), BTreeSet::from_iter(&set.pods));
-    for object in on_node(cluster, &set.node, "").await? {
+    for object in on_node(cluster.api(), &set.node, "").await? {
         let meta = Meta::of_namespaced(&object.metadata);
         missing.remove(&meta.name);
         let driver = object.labels().get(names::CONTROLLER_LABEL);

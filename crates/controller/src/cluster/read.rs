@@ -13,7 +13,7 @@ use futures::future::try_join_all;
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Node, PersistentVolume, PersistentVolumeClaim},
-    storage::v1::{CSINode, VolumeAttachment},
+    storage::v1::{CSIDriver, CSINode, VolumeAttachment},
 };
 use kube::api::ListParams;
 
@@ -49,11 +49,22 @@ impl Cluster {
         }
     }
 
+    /// A controller that may not read the CSIDriver has never been in direct mode.
+    async fn refresh_csi_driver(&self, name: Option<&str>) -> Result<(), ApiError> {
+        let Some(name) = name else { return Ok(()) };
+        match self.refresh::<CSIDriver>(name).await {
+            Err(error) if error.has_code(403) => Ok(()),
+            result => result,
+        }
+    }
+
     /// Reads a volume's objects. Gives the nodes on which a pod that has not started needs the disk.
     async fn read_volume(&self, set: &VolumeReadSet) -> Result<BTreeSet<NodeName>, ApiError> {
         self.refresh_all::<PersistentVolumeClaim>(&set.pvcs).await?;
         let (awaited_on, ..) = tokio::try_join!(
             pods::awaited_on(self, set.pending_pods.as_ref()),
+            pods::read_on_nodes(self, set),
+            self.refresh_csi_driver(set.csi_driver.as_deref()),
             self.refresh_all::<VolumeObject>(&set.volumes),
             self.refresh_all::<RecordObject>(&set.records),
             self.refresh_all::<VolumeAttachment>(&set.volume_attachments),

@@ -12,7 +12,7 @@ use futures::StreamExt;
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
-    storage::v1::{CSINode, StorageClass, VolumeAttachment},
+    storage::v1::{CSIDriver, CSINode, StorageClass, VolumeAttachment},
 };
 use kube::{
     Resource,
@@ -58,6 +58,7 @@ pub(crate) async fn start(cluster: &Arc<Cluster>, config: &Config, identity: &st
     spawn::<Pod>(cluster, identity, tasks);
     let (capabilities, sidecars) = (config.capabilities, config.sidecars);
     if capabilities.roles {
+        spawn::<CSIDriver>(cluster, identity, tasks);
         spawn::<Lease>(cluster, identity, tasks);
         spawn::<Namespace>(cluster, identity, tasks);
     }

@@ -96,8 +96,9 @@ impl Gauges<'_> {
         let states = [("Attaching", Count::Attaching), ("Attached", Count::Attached), ("Detaching", Count::Detaching)];
         let attachments = states.map(|(state, count)| (state, sum(count)));
         self.each("volume_attachments", "VolumeAttachments", "state", attachments.into_iter());
-        let help = "The age of the oldest VolumeAttachment that is not attached";
-        self.one("attach_wait_seconds", help, age(Count::Attaching));
+        let help =
+            "The age of the oldest VolumeAttachment that is not attached, or in direct mode the longest wait of a pod";
+        self.one("attach_wait_seconds", help, age(Count::Attaching).max(age(Count::AwaitedDirectly)));
 
         let reasons = || Reason::ALL.iter().map(|reason| (reason.name(), Count::Blocked(reason.name())));
         let help = "AzVolumeAttachments and AzVolumes that are blocked, or whose operation keeps failing";

@@ -30,7 +30,7 @@ pub struct AzAttachment {
     /// The role that `spec.role` asks for.
     pub role: Role,
     pub origin: RecordOrigin,
-    /// The last generation in which we made the record ask for Primary on behalf of a VolumeAttachment.
+    /// The last generation in which we made the record ask for Primary on behalf of a VolumeAttachment or a pod.
     pub promoted_in: Option<i64>,
     pub attach_requested: bool,
     pub detach_requested: bool,
@@ -70,7 +70,7 @@ impl Drill {
 pub enum RecordOrigin {
     /// An operator or the upstream driver made the record.
     External,
-    /// We made the record for a VolumeAttachment.
+    /// We made the record for a VolumeAttachment, or in direct mode for a pod.
     VolumeAttachment,
     /// We made the record as a replica, or kept it as one when its pod had gone.
     Replica,
@@ -193,6 +193,20 @@ impl AzAttachment {
 
     pub fn is_published(&self) -> bool {
         self.publication.as_ref().is_some_and(|publication| publication.state != PublishState::Withdrawn)
+    }
+
+    /// Since when pods have asked for the disk through this record with no VolumeAttachment, if they have.
+    pub fn direct_since(&self) -> Option<Timestamp> {
+        self.status.annotation.get(names::DIRECT_NOTE)?.parse().ok()
+    }
+
+    pub fn is_used_directly(&self) -> bool {
+        self.status.annotation.contains_key(names::DIRECT_NOTE)
+    }
+
+    /// When the last pod that used the record directly was seen to have gone.
+    pub fn pods_gone_at(&self) -> Option<Timestamp> {
+        self.status.annotation.get(names::PODS_GONE_NOTE)?.parse().ok()
     }
 
     pub fn is_protected(&self) -> bool {

@@ -79,6 +79,10 @@ impl DriverNode {
         has_booted || self.cleaned.contains(&entry.uid)
     }
 
+    pub fn staged_disks(&self) -> impl Iterator<Item = &DiskId> {
+        self.disks.iter().filter(|(_, report)| report.staged_epoch.is_some()).map(|(disk, _)| disk)
+    }
+
     /// Whether the cloud has announced a freeze of the VM, or the plugin does not know.
     pub fn may_be_frozen(&self) -> bool {
         !self.knows_scheduled_events || self.scheduled_events.iter().any(|event| event.event_type == EventType::Freeze)

@@ -16,6 +16,7 @@ pub const SCALE_DOWN_KEYS: [&str; 2] =
     ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"];
 /// The PreferNoSchedule taint on a node that the cluster autoscaler will remove in a few minutes.
 const DELETION_CANDIDATE_TAINT: &str = "DeletionCandidateOfClusterAutoscaler";
+const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 
 /// A Node, with handles and ids still as text: only the back end can read them.
 #[derive(Clone, Debug, PartialEq)]
@@ -107,6 +108,11 @@ impl NodeScheduling {
     /// Whether the node is healthy, and has the taint of a fence only for a drill.
     pub fn is_drilled(&self) -> bool {
         self.taints.iter().any(|taint| taint.key == keys::DRILL)
+    }
+
+    /// Whether an operator has declared the node shut down.
+    pub fn is_out_of_service(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == OUT_OF_SERVICE_TAINT)
     }
 
     pub fn is_deletion_candidate(&self) -> bool {

@@ -123,7 +123,7 @@ impl Pv {
             is_migrating: lookup(&object.metadata.labels, names::MIGRATION_IN_PROGRESS) == Some("true"),
             meta: Meta::of(&object.metadata),
             claim,
-            released: phase.as_deref() == Some("Released"),
+            released: matches!(phase.as_deref(), Some("Released" | "Failed")),
             reclaim,
         })
     }

@@ -77,11 +77,13 @@ pub(super) struct PlanBuilder<'a> {
     round: &'a Round,
     plan: Plan,
     api_read: Option<ReadExtent>,
+    /// Pods ask for the key's disk, so a read that leaves them out is not enough.
+    pub(super) needs_fresh_pods: bool,
 }
 
 impl<'a> PlanBuilder<'a> {
     pub(super) fn new(round: &'a Round, now: Now) -> Self {
-        Self { now, round, plan: Plan::default(), api_read: None }
+        Self { now, round, plan: Plan::default(), api_read: None, needs_fresh_pods: false }
     }
 
     /// The plan. `read_set` says what a fresh read has to cover, if a rule has asked for one.
@@ -174,6 +176,7 @@ impl<'a> PlanBuilder<'a> {
             Scope::Pv(pv) => (fresh.listed && fresh.pvs.contains(pv), ReadExtent::Listed),
             Scope::Writer(uid) => (fresh.writers.contains(uid), ReadExtent::Known),
         };
+        let is_read = is_read && (fresh.pods || !self.needs_fresh_pods);
         if is_read || !Safeguard::FreshRead.stands() { Ok(Fresh(())) } else { Err(self.read_again(extent)) }
     }
 

@@ -73,9 +73,12 @@ impl World {
 
         let (node, attachment) =
             (self.disk.nodes.get(&after.node).cloned().unwrap_or_default(), self.attachment(&after.node));
-        let live = attachment.is_some_and(|attachment| !attachment.meta.deleting) || after.is_published();
+        let live = attachment.is_some_and(|attachment| !attachment.meta.deleting)
+            || after.is_published()
+            || self.disk.requesting_pod_on(&after.node).is_some();
         let was_used = attachment.is_some()
             || before.publication.is_some()
+            || before.is_used_directly()
             || before.origin == RecordOrigin::VolumeAttachment
             || before.status.annotation.contains_key(keys::VOLUME_ATTACHMENT);
         let excused = after.force_detach

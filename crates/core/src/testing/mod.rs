@@ -8,6 +8,7 @@ pub(crate) mod api;
 mod builders;
 mod cloud;
 pub(crate) mod cluster;
+pub(crate) mod direct;
 mod driver;
 mod invariants;
 mod plugins;

@@ -46,8 +46,9 @@ impl World {
 
     /// The kubelet lists the disk, and has it staged and published if the node may use it. Says whether it may.
     pub(crate) fn mount(&mut self, node: &str) -> bool {
-        self.set_in_use(node, true);
-        let is_attached = self.attachment(node).is_some_and(|it| it.attached && !it.meta.deleting);
+        self.set_in_use(node, !self.disk.is_direct);
+        let is_attached =
+            self.disk.is_direct || self.attachment(node).is_some_and(|it| it.attached && !it.meta.deleting);
         if !is_attached || self.role(node) != Some(Role::Primary) || !self.holders.contains(node) {
             return false;
         }

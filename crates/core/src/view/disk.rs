@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use diskmoor_api::DiskReport;
 use diskmoor_types::{Attributes, DiskId, NodeName, Uid, VmId};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -31,6 +32,8 @@ pub struct DiskObjects {
     pub volume: VolumeObjects,
     /// The back end's filesystems can be mounted on several nodes.
     pub shared_filesystems: bool,
+    /// The CSIDriver has `attachRequired: false`, so pods ask for the disk with no VolumeAttachment.
+    pub is_direct: bool,
     /// The Nodes that exist among those that the objects name, that use the disk, that were seen to hold it, or that
     /// name the VM of one of those.
     pub nodes: BTreeMap<NodeName, Node>,
@@ -132,6 +135,7 @@ impl DiskObjects {
             id,
             volume,
             shared_filesystems,
+            is_direct: false,
             nodes: BTreeMap::new(),
             driver_nodes_without_node: BTreeMap::new(),
             pvc_options: Attributes::new(),
@@ -163,10 +167,31 @@ impl DiskObjects {
         of_node.or_else(|| self.driver_nodes_without_node.get(node)).map(Arc::as_ref)
     }
 
-    /// Whether a VolumeAttachment or a publication asks for the disk on `node`, or the node lists the disk as in use.
+    pub fn plugin_report(&self, node: &str) -> Option<&DiskReport> {
+        self.driver_node_of(node)?.disks.get(&self.id)
+    }
+
+    /// Whether the node's plugin has said that it has no mount of `epoch`, and will never make one.
+    pub fn has_released(&self, node: &str, epoch: i64) -> bool {
+        self.nodes.contains_key(node)
+            && self.plugin_report(node).is_some_and(|it| it.staged_epoch.is_none() && it.released_epoch >= Some(epoch))
+    }
+
+    /// The nodes on which a VolumeAttachment that is not being deleted, or a pod, asks for the disk.
+    pub fn requesting_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        let live = self.volume_attachments.iter().filter(|va| !va.meta.deleting).map(|va| &va.node);
+        live.chain(self.requesting_pods().map(|pod| &pod.node))
+    }
+
+    pub fn is_requested_on(&self, node: &str) -> bool {
+        self.requesting_nodes().any(|requesting| requesting == node)
+    }
+
+    /// Whether something asks for the disk on `node`, or the node may still be using it.
     pub fn is_required_on(&self, node: &str) -> bool {
-        self.volume_attachments_on(node).any(|va| !va.meta.deleting)
+        self.is_requested_on(node)
             || self.is_in_use(node)
+            || self.awaits_release_on(node)
             || self.record_on(node).is_some_and(AzAttachment::is_published)
     }
 
@@ -191,7 +216,8 @@ impl DiskObjects {
     /// Every node that the objects or `pending` say anything about, whether its Node exists or not.
     pub fn node_names(&self, pending: &Pending) -> BTreeSet<NodeName> {
         let called = pending.csi_calls.iter().filter_map(|call| call.request.node());
-        self.nodes.keys().chain(&pending.suspected_drift).chain(called).cloned().chain(self.named_nodes()).collect()
+        let others = pending.suspected_drift.iter().chain(called).chain(self.requesting_nodes());
+        self.nodes.keys().chain(others).cloned().chain(self.named_nodes()).collect()
     }
 }
 

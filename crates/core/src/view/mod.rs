@@ -3,6 +3,7 @@
 //! A view has up to three parts: objects from the cache, what this process has under way, and the [`Round`].
 
 mod data_source;
+mod direct;
 mod disk;
 mod heartbeats;
 mod key;

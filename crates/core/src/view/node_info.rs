@@ -31,6 +31,8 @@ pub struct NodeInfo {
     pub holding: usize,
     /// The uids of the replicas that have to give their slots to Primaries.
     pub evicted: BTreeSet<Uid>,
+    /// The uids of the Primaries that have yet to be attached, while earlier ones have all the slots that the plugin states.
+    pub without_slot: BTreeSet<Uid>,
     /// Every pod on the node that has not ended.
     pub pods: NodePods,
 }
@@ -58,6 +60,11 @@ impl NodeInfo {
         let spare_slots = replicas.len();
         replicas.truncate(slots.map_or(0, |slots| staying.len().saturating_sub(slots)));
 
+        let mut writers = Vec::from_iter(staying.iter().filter(|record| record.role == Role::Primary));
+        writers.sort_by_key(|record| (!record.has_begun(), record.meta.created, &record.meta.name));
+        let beyond = writers.iter().skip(registration.and_then(|it| it.slots).unwrap_or(usize::MAX));
+        let without_slot = beyond.filter(|record| !record.has_begun()).map(|record| record.meta.uid.clone()).collect();
+
         let holds =
             |record: &&&AzAttachment| record.effective_role().is_some() || record.state() == Some(State::Attaching);
         Self {
@@ -69,6 +76,7 @@ impl NodeInfo {
             evicted: replicas.iter().map(|record| record.meta.uid.clone()).collect(),
             scheduling,
             spare_slots,
+            without_slot,
             pods: NodePods::default(),
         }
     }

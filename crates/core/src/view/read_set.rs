@@ -48,6 +48,10 @@ pub struct VolumeReadSet {
     pub csi_nodes: BTreeSet<NodeName>,
     pub driver_nodes: BTreeSet<NodeName>,
     pub pending_pods: Option<PendingPodSearch>,
+    /// The CSIDriver, which says whether pods ask for disks themselves.
+    pub csi_driver: Option<String>,
+    /// If they do: the namespaces whose pods are listed on each of `nodes`.
+    pub pod_namespaces: Option<BTreeSet<String>>,
     /// The disk whose records are to be listed after everything else has been read.
     pub list_records_of: Option<DiskId>,
     extent: ReadExtent,
@@ -90,6 +94,8 @@ impl ReadSet {
         let deleted = all_volume_attachments(disk).filter(|va| va.meta.deleting);
         let nodes = deleted.map(|va| va.node.clone()).filter(is_in_use).collect();
         set.pending_pods = Some(PendingPodSearch { disk: disk.id.clone(), pvs: disk.pvs.clone(), nodes });
+        set.csi_driver = config.capabilities.roles.then(|| config.driver.clone());
+        set.pod_namespaces = disk.depends_on_pods().then(|| disk.claims().map(|it| it.namespace.clone()).collect());
         set.list_records_of = (extent == ReadExtent::Listed).then(|| disk.id.clone());
         Self::Volume(set.into())
     }
@@ -138,6 +144,7 @@ impl ReadSet {
                 writers: set.writers.clone(),
                 pvs: set.pvs.clone(),
                 listed: set.extent == ReadExtent::Listed,
+                pods: set.pod_namespaces.is_some(),
                 ..FreshRead::default()
             },
             Self::Node(set) => FreshRead { nodes: [set.node.clone()].into(), ..FreshRead::default() },
@@ -172,6 +179,8 @@ impl VolumeReadSet {
             driver_nodes: if reads_plugins { nodes.clone() } else { BTreeSet::new() },
             nodes,
             pending_pods: None,
+            csi_driver: None,
+            pod_namespaces: None,
             list_records_of: None,
             extent,
             writers: volume.writers().map(|writer| Uid::from(&writer.uid)).collect(),

@@ -30,6 +30,8 @@ pub struct FreshRead {
     pub pvs: BTreeSet<PvName>,
     /// The disk's records were also listed, which finds those under any name.
     pub listed: bool,
+    /// The pods of `nodes` that could use the disk were listed.
+    pub pods: bool,
     /// The nodes with a pod that has not started and that needs the disk.
     pub awaited_on: BTreeSet<NodeName>,
     /// In a node's view: how many writers its pods' claims of other drivers allow, by `namespace/name`.

@@ -1,4 +1,5 @@
-//! A disk that allows one node, and is on another. Kubernetes then asks for no attach, so no record says why.
+//! A disk that allows one node, and is on another. Unless attach is direct, Kubernetes then asks for no attach, so no record
+//! says why.
 
 use diskmoor_api::{Role, keys};
 use diskmoor_core::reason::Reason;

@@ -122,9 +122,11 @@ impl Diagnosis<'_> {
             // The cloud can lose a disk that a pod has mounted.
             return own().filter(|_| !pod.meta.deleting);
         }
-        let attached = attachment.map_or(writable && !self.facts.saw(Kind::VolumeAttachment), |attachment| {
-            attachment.attached && !attachment.meta.deleting
-        });
+        let is_direct = self.facts.direct.contains(&disk.driver) || record.is_some_and(|it| it.is_used_directly());
+        let attached = attachment
+            .map_or(writable && (is_direct || !self.facts.saw(Kind::VolumeAttachment)), |attachment| {
+                attachment.attached && !attachment.meta.deleting
+            });
         if attached {
             return own();
         }
@@ -153,6 +155,9 @@ impl Diagnosis<'_> {
                 // Many other drivers have no attach step.
                 ManagedBy::Other => None,
                 _ if self.facts.is_relayed(&disk.driver) && self.unmounted(pod)?.verdict == Verdict::Stuck => None,
+                _ if self.facts.direct.contains(&disk.driver) && !self.facts.is_relayed(&disk.driver) => {
+                    Some(self.without_record(pod, disk))
+                }
                 _ => Some(self.waiting("Attaching", volume, message, None)),
             };
         };
@@ -181,6 +186,30 @@ impl Diagnosis<'_> {
         }
         let message = format!("Kubernetes has asked for {volume} on node {node}, and waits for the attacher.");
         Some(self.waiting("Attaching", object, message, Some(since)))
+    }
+
+    /// The finding for a pod that asks for the disk itself, in direct mode, and whose node has no record.
+    fn without_record(&self, pod: &Pod, disk: &Disk) -> Finding {
+        let (node, volume) = (pod.node.as_deref().unwrap_or_default(), disk.object());
+        if !matches!(self.facts.managed_by(&disk.driver), ManagedBy::Running(_))
+            && pod.scheduled.is_some_and(|since| self.has_lasted(since, PICKUP_TIME))
+        {
+            let message = format!(
+                "The pod asks for {volume} and nothing has answered: no controller is running for driver {}.",
+                disk.driver
+            );
+            let finding = Finding::new(Verdict::Stuck, "NoController", volume, message).since(pod.scheduled);
+            return self.start_controller(finding);
+        }
+        match self.facts.event(&pod.object, &["FailedAttachVolume"]) {
+            Some(event) => {
+                self.attacher_error(volume, &format!("The disk is not attached to node {node}"), &event.message)
+            }
+            None => {
+                let message = format!("The pod asks for {volume} on node {node}, and waits for the controller.");
+                self.waiting("Attaching", volume, message, pod.scheduled)
+            }
+        }
     }
 
     pub(super) fn attacher_error(&self, object: Object, lead: &str, error: &str) -> Finding {

@@ -210,7 +210,9 @@ impl Diagnosis<'_> {
 /// Fits the controller's finding for a second Primary to the records that were made by hand, which no pod stands behind.
 fn other_primary(disk: &Disk, record: &AzAttachment, finding: Finding, saw_attachments: bool) -> Finding {
     let is_by_hand = |it: &AzAttachment| {
-        let has_no_user = it.publication.is_none() && disk.view.volume_attachments_on(&it.node).next().is_none();
+        let has_no_user = it.publication.is_none()
+            && !it.is_used_directly()
+            && disk.view.volume_attachments_on(&it.node).next().is_none();
         saw_attachments && it.origin == RecordOrigin::External && has_no_user
     };
     let mut others = disk.view.records.iter().filter(|other| other.node != record.node);

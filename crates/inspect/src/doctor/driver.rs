@@ -1,4 +1,4 @@
-//! The CSIDriver makes Kubernetes ask for attaches.
+//! The CSIDriver, which says whether pods ask for disks through VolumeAttachments or directly.
 
 use k8s_openapi::api::storage::v1::CSIDriver;
 
@@ -14,10 +14,9 @@ pub(super) async fn check(installation: &Installation<'_>) -> Lines {
             format!("CSIDriver {name} is missing, so Kubernetes may not apply a pod's fsGroup."),
             "Upgrade the chart to restore it. Uninstalling the upstream driver deletes it.",
         ),
-        Some(driver) if installation.setup.node_plugin && driver.spec.attach_required == Some(false) => Line::fail(
-            format!("CSIDriver {name} has attachRequired: false, so Kubernetes asks for no attach."),
-            format!("Delete CSIDriver {name}, and upgrade the chart to restore it."),
-        ),
+        Some(driver) if installation.setup.node_plugin && driver.spec.attach_required == Some(false) => {
+            Line::pass(format!("CSIDriver {name} is installed with attachRequired: false, which is direct attach."))
+        }
         Some(_) => Line::pass(format!("CSIDriver {name} is installed.")),
     };
     Ok(vec![line])

@@ -116,6 +116,7 @@ fn optional(setup: &LeaderStatus, flags: &Flags) -> Vec<Right> {
     let crds = diskmoor_api::crds().into_iter().filter_map(|crd| crd.metadata.name);
     let mut rights: Vec<_> = crds.map(|name| named(read_crd.clone(), &name)).collect();
     rights.extend(setup.node_plugin.then(|| each(None, "", "namespaces", WATCH)));
+    rights.extend(setup.node_plugin.then(|| each(None, STORAGE, "csidrivers", READ)));
     if setup.webhook {
         rights.push(each(None, "", "pods pods/status", "patch"));
     }

@@ -43,6 +43,8 @@ pub struct Facts {
     pub leaders: Vec<Leader>,
     /// The drivers that have records, which shows that diskmoor serves them even if it takes no Lease.
     pub served: BTreeSet<String>,
+    /// The drivers whose CSIDriver has `attachRequired: false`, as far as the caller may read that.
+    pub direct: BTreeSet<String>,
     /// Pods and claims go by `namespace/name`.
     pub pods: BTreeMap<String, Pod>,
     pub claims: BTreeMap<String, Claim>,

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::{core::v1::Pod, storage::v1::CSIDriver};
 
 use super::Facts;
 use crate::{
@@ -22,9 +22,12 @@ pub(super) struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// Begins by reading the controllers, on which it depends how the rest is indexed.
     pub(super) async fn start(cluster: &'a Cluster) -> Result<Self, Failure> {
-        let (now, leaders) = futures::try_join!(cluster.now(), leaders::find(cluster))?;
+        let is_direct = |it: CSIDriver| it.metadata.name.filter(|_| it.spec.attach_required == Some(false));
+        // Records show a direct use too, so this only sharpens the words.
+        let direct = async { Ok(cluster.gather(Query::default(), is_direct).await.into_iter().flatten().collect()) };
+        let (now, leaders, direct) = futures::try_join!(cluster.now(), leaders::find(cluster), direct)?;
         let unseen = leaders.is_none().then(|| format!("{:?}", finding::Kind::Lease)).into_iter().collect();
-        let facts = Facts { now, leaders: leaders.unwrap_or_default(), unseen, ..Facts::default() };
+        let facts = Facts { now, leaders: leaders.unwrap_or_default(), direct, unseen, ..Facts::default() };
         Ok(Self { cluster, facts: facts.into() })
     }
 

@@ -9,7 +9,7 @@ use diskmoor_core::objects::{
 use diskmoor_types::NodeName;
 use k8s_openapi::api::{
     core::v1::{Node, PersistentVolume, Taint},
-    storage::v1::{StorageClass, VolumeAttachment},
+    storage::v1::{CSIDriver, StorageClass, VolumeAttachment},
 };
 use kube::ResourceExt;
 
@@ -18,6 +18,8 @@ use crate::cluster::{Cluster, Failure, Query};
 #[derive(Default)]
 pub(super) struct ClusterState {
     pub(super) driver: String,
+    /// The CSIDriver, if it has `attachRequired: false`.
+    pub(super) direct_driver: Option<CSIDriver>,
     pub(super) records: Vec<AzAttachment>,
     pub(super) volumes: Vec<objects::AzVolume>,
     pub(super) reports: Vec<DriverNode>,
@@ -86,8 +88,10 @@ impl ClusterState {
         for attachment in attachments {
             by_node.entry(attachment.node.clone()).or_default().push(attachment);
         }
+        let csi_driver = cluster.get::<CSIDriver>(None, driver).await?;
         Ok(Self {
             driver: driver.into(),
+            direct_driver: csi_driver.filter(|it| it.spec.attach_required == Some(false)),
             attachments: by_node,
             claims: pvs.iter().filter_map(|(_, handle, claim)| Some((handle.to_lowercase(), claim.clone()?))).collect(),
             pvs: pvs.into_iter().map(|(name, handle, _)| (name, handle)).collect(),

@@ -76,6 +76,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     cluster.take_notes();
 
     let stage = HandbackStage::of(&progress.lease().await?);
+    if !args.undo
+        && stage != Some(HandbackStage::Released)
+        && let Some(object) = progress.cluster_state().await?.direct_driver
+    {
+        return leave_direct_mode(&progress, &args, Plan::leaving_direct_mode(&driver, object)).await;
+    }
     let plan = match (args.undo, stage) {
         (true, Some(HandbackStage::Released)) => Plan::taking_over(&progress.cluster_state().await?),
         (true, _) | (false, Some(HandbackStage::Released)) => Plan::empty(&driver),
@@ -113,6 +119,22 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
+/// Kubernetes then takes minutes to make the VolumeAttachments, and the volumes keep their replicas meanwhile.
+async fn leave_direct_mode(progress: &Handback<'_>, args: &Args, plan: Plan) -> anyhow::Result<ExitCode> {
+    args.output.print(&plan, draw)?;
+    if args.dry_run {
+        eprintln!("Nothing was changed, since this is a dry run. The other steps show once this one is done.");
+        return Ok(ExitCode::SUCCESS);
+    }
+    require_rights(progress, &plan).await?;
+    write::carry_out(progress.cluster, progress.records, &plan).await?;
+    eprintln!(
+        "Direct attach is off. Not handed back yet: run `{} handback` again, which says what is left to do.",
+        shell(program())
+    );
+    Ok(ExitCode::FAILURE)
+}
+
 /// Asked first, since finding out later would have cost the replicas for nothing.
 async fn require_rights(progress: &Handback<'_>, plan: &Plan) -> anyhow::Result<()> {
     let kinds = "azvolumeattachments azvolumeattachments/status azvolumes azvolumes/status azdrivernodes";
@@ -125,6 +147,9 @@ async fn require_rights(progress: &Handback<'_>, plan: &Plan) -> anyhow::Result<
     if plan.with(Action::Untaint).next().is_some() {
         needed.extend(Right::each(None, "", "nodes", "patch"));
     }
+    if plan.with(Action::RequireAttach).next().is_some() {
+        needed.extend(Right::each(None, "storage.k8s.io", "csidrivers", "create delete"));
+    }
     match rights::lacking(progress.cluster, Principal::Caller, needed).await?.first() {
         Some(right) => bail!("you may not {}; a handback needs an administrator", clean(&right.to_string())),
         None => Ok(()),
@@ -134,6 +159,7 @@ async fn require_rights(progress: &Handback<'_>, plan: &Plan) -> anyhow::Result<
 fn draw(plan: &Plan, page: &mut Page) {
     let sections = [
         (Action::Refuse, Mark::Bad, "In the way"),
+        (Action::RequireAttach, Mark::Neutral, "Make again with attachRequired: true"),
         (Action::Wait, Mark::Busy, "Wait for"),
         (Action::Detach, Mark::Neutral, "Detach"),
         (Action::Untaint, Mark::Neutral, "Take diskmoor's taint off"),

@@ -11,7 +11,7 @@ use diskmoor_core::{
     objects::{AzAttachment, AzVolume, Meta, PublishState, RecordOrigin, VolumeState},
 };
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Taint;
+use k8s_openapi::api::{core::v1::Taint, storage::v1::CSIDriver};
 use serde::Serialize;
 
 use super::cluster_state::ClusterState;
@@ -22,6 +22,8 @@ use super::cluster_state::ClusterState;
 pub(super) enum Action {
     /// The object needs a person, or a failover's end.
     Refuse,
+    /// The CSIDriver is made again with `attachRequired: true`, before anything else is done.
+    RequireAttach,
     /// The controller is at work on it.
     Wait,
     /// The controller does that.
@@ -57,6 +59,7 @@ pub(super) enum Write {
     Taints(Meta, Vec<Taint>),
     DeleteRecord(Meta),
     DeleteVolume(Meta),
+    RequireAttach(Box<CSIDriver>),
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -75,6 +78,10 @@ impl Plan {
         let mut plan = Self::empty(&cluster_state.driver);
         for cause in &cluster_state.unreadable {
             plan.add(Action::Refuse, String::new(), format!("{cause} Correct or delete it."), None);
+        }
+        if cluster_state.direct_driver.is_some() {
+            let reason = "It has been given attachRequired: false again, which upstream cannot serve. Run this again.";
+            plan.add(Action::Refuse, format!("csidriver/{}", cluster_state.driver), reason, None);
         }
         if let Some(holder) = &cluster_state.v2_leader {
             let reason = format!("It is held by {holder}, so upstream's V2 is running and the records are its own.");
@@ -104,6 +111,20 @@ impl Plan {
         plan.notes.extend(cluster_state.volumes.iter().filter_map(|volume| note_on_caching(cluster_state, volume)));
         plan.name_claims(cluster_state);
         plan.steps.sort_by(|one, other| (one.action, &one.claim).cmp(&(other.action, &other.claim)));
+        plan
+    }
+
+    /// The step that has to come before a handback of a cluster in direct mode.
+    pub(super) fn leaving_direct_mode(driver: &str, object: CSIDriver) -> Self {
+        let mut plan = Self::empty(driver);
+        let reason =
+            "Upstream attaches only for VolumeAttachments. No disk is detached by this, and no pod is stopped.";
+        plan.add(
+            Action::RequireAttach,
+            format!("csidriver/{driver}"),
+            reason,
+            Some(Write::RequireAttach(object.into())),
+        );
         plan
     }
 
@@ -308,6 +329,13 @@ fn judge(cluster_state: &ClusterState, record: &AzAttachment, known: bool, prima
         let reason = format!("Disk {disk} is being failed over from node {node}. Let that finish.");
         return (Action::Refuse, because(reason));
     }
+    if record.is_used_directly() && is_primary && record.pods_gone_at().is_none() && !cluster_state.is_in_use(record) {
+        let reason = format!(
+            "Node {node} has mounted disk {disk} by direct attach, so its kubelet does not list it as in use, and upstream \
+             could detach it before it is unmounted. Restart that kubelet, which stops no pod, or restart the pod."
+        );
+        return (Action::Refuse, reason);
+    }
     if record.role == Role::Replica && !is_primary && !wanted {
         return match record.has_begun() || record.is_protected() {
             true if cluster_state.is_in_use(record) => (
@@ -364,9 +392,10 @@ fn note_on_caching(cluster_state: &ClusterState, volume: &AzVolume) -> Option<St
     ))
 }
 
-/// Whether no VolumeAttachment has ever stood for the record.
+/// Whether no VolumeAttachment and no pod has ever stood for the record.
 fn is_by_hand(record: &AzAttachment) -> bool {
     record.origin != RecordOrigin::VolumeAttachment
+        && !record.is_used_directly()
         && !record.status.annotation.contains_key(keys::VOLUME_ATTACHMENT)
         && record.publication.as_ref().is_none_or(|publication| publication.state == PublishState::ForCaller)
 }

@@ -5,10 +5,13 @@ use std::fmt::Debug;
 use diskmoor_api::{AzDriverNode, AzVolume, AzVolumeAttachment, keys};
 use diskmoor_core::{names, objects::Meta};
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::{
+    core::v1::Node,
+    storage::v1::{CSIDriver, CSIDriverSpec},
+};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, Preconditions},
+    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde_json::{Value, json};
 
@@ -41,6 +44,7 @@ pub(super) async fn carry_out(cluster: &Cluster, namespace: &str, plan: &Plan) -
             }
             Write::DeleteRecord(meta) => delete(cluster, records, meta).await,
             Write::DeleteVolume(meta) => delete(cluster, volumes, meta).await,
+            Write::RequireAttach(object) => require_attach(cluster, object).await,
         };
         match result {
             Err(Failure::NotFound(_) | Failure::Refused { code: 409, .. }) => Ok(()),
@@ -48,6 +52,18 @@ pub(super) async fn carry_out(cluster: &Cluster, namespace: &str, plan: &Plan) -
         }
     };
     stream::iter(plan.writes()).map(write).buffer_unordered(AT_ONCE).try_collect().await
+}
+
+/// `attachRequired` cannot be edited. Kubernetes takes it as true while the CSIDriver is missing, so a crash in between is safe.
+async fn require_attach(cluster: &Cluster, old: &CSIDriver) -> Result<(), Failure> {
+    let (api, ObjectMeta { name, labels, annotations, .. }) = (Api::all(cluster.client()), old.metadata.clone());
+    let new = CSIDriver {
+        metadata: ObjectMeta { name, labels, annotations, ..ObjectMeta::default() },
+        spec: CSIDriverSpec { attach_required: Some(true), ..old.spec.clone() },
+    };
+    delete(cluster, &api, &Meta::of(&old.metadata)).await?;
+    let action = format!("create csidrivers {}", old.name_any());
+    cluster.call(&action, api.create(&PostParams::default(), &new)).await.map(drop)
 }
 
 async fn release<K: Kind + Clone + Debug>(

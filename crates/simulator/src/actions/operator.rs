@@ -53,6 +53,10 @@ pub(super) const ACTIONS: &[Action] = &[
         world.create(Operator, Kind::Attachment, attachment(&pv, node.name())).ok().map(drop)
     }),
     ("delete a VolumeAttachment", 2, |world, _| world.delete_any(Kind::Attachment)),
+    ("turn direct attach on or off", 2, |world, _| {
+        let has_old_plugin = world.kubelets.values().any(|kubelet| kubelet.plugin.is_old);
+        (!has_old_plugin).then(|| world.set_direct(!world.is_direct()))
+    }),
     ("force-delete a pod", 2, |world, _| {
         let pod = world.any(Kind::Pod)?;
         world.delete_within(Operator, Kind::Pod, pod.name(), 0).map(drop)

@@ -16,7 +16,7 @@ pub(super) const ACTIONS: &[Action] = &[("etcd is restored to before a move", 1,
 })];
 
 /// What a restore takes from these is lost for good, whatever a controller does.
-const KEPT_KINDS: [Kind; 4] = [Kind::Pv, Kind::Claim, Kind::Snapshot, Kind::Content];
+const KEPT_KINDS: [Kind; 5] = [Kind::CsiDriver, Kind::Pv, Kind::Claim, Kind::Snapshot, Kind::Content];
 
 impl World {
     /// Restores etcd as the manual says: with every node up, and each kubelet reporting before a controller acts.

@@ -23,6 +23,7 @@ pub(crate) enum Kind {
     Class,
     Node,
     CsiNode,
+    CsiDriver,
     Lease,
     Pod,
     Snapshot,
@@ -33,7 +34,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(crate) const ALL: [(Self, &str); 15] = [
+    pub(crate) const ALL: [(Self, &str); 16] = [
         (Self::Record, "azvolumeattachments"),
         (Self::Volume, "azvolumes"),
         (Self::Report, "azdrivernodes"),
@@ -43,6 +44,7 @@ impl Kind {
         (Self::Class, "storageclasses"),
         (Self::Node, "nodes"),
         (Self::CsiNode, "csinodes"),
+        (Self::CsiDriver, "csidrivers"),
         (Self::Lease, "leases"),
         (Self::Pod, "pods"),
         (Self::Snapshot, "volumesnapshots"),

@@ -100,7 +100,7 @@ impl World {
     }
 
     /// Notes the mounts that one of the three exceptions applies to: a fence, an operator's force, or a deleted
-    /// VolumeAttachment on a node that is not Ready.
+    /// VolumeAttachment or pod on a node that is not Ready.
     pub(crate) fn note_forfeits(&mut self) {
         let mut kubelets = std::mem::take(&mut self.kubelets);
         for (node, kubelet) in &mut kubelets {
@@ -114,6 +114,7 @@ impl World {
                     self.api.iter(Kind::Record).filter(|it| (vm_of(it.node()), it.disk()) == (node, disk));
                 *may_be_detached |= !can_ask || records.any(|it| !is_cleanup(it));
             }
+            let is_direct = &kubelet.is_direct;
             let live = kubelet.mounts.iter_mut().filter(|(_, mount)| mount.is_live);
             let under_way = kubelet.staging.iter_mut().filter_map(|(disk, staging)| match staging {
                 Staging::Granted(.., may_be_detached) => Some((disk, may_be_detached)),
@@ -128,8 +129,11 @@ impl World {
                     let attachment = self.api.get(Kind::Attachment, &names::volume_attachment(DRIVER, disk, node));
                     attachment.is_none_or(|attachment| attachment.is_deleting())
                 };
+                // A VolumeAttachment says nothing of a mount that was made without one, for as long as its pod is there.
+                let is_given_up =
+                    || released() && !(is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk));
                 *may_be_detached =
-                    forced || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && released());
+                    forced || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && is_given_up());
             }
         }
         self.kubelets = kubelets;

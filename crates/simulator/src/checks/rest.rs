@@ -141,7 +141,13 @@ impl World {
                 let ready = *object.at("status.readyToUse") == true && object.note(names::BEING_CREATED).is_none();
                 object.is_deleting() || !(ready || self.is_of_lost_disk(object.name()))
             }
-            Kind::Class | Kind::CsiNode | Kind::Lease | Kind::Election | Kind::Pod | Kind::SnapshotClass => false,
+            Kind::Class
+            | Kind::CsiNode
+            | Kind::CsiDriver
+            | Kind::Lease
+            | Kind::Election
+            | Kind::Pod
+            | Kind::SnapshotClass => false,
         }
     }
 

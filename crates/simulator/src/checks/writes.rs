@@ -63,7 +63,7 @@ impl World {
             }
             _ => {}
         }
-        if matches!(kind, Kind::Record | Kind::Attachment | Kind::Node | Kind::CsiNode | Kind::Report) {
+        if matches!(kind, Kind::Record | Kind::Attachment | Kind::Pod | Kind::Node | Kind::CsiNode | Kind::Report) {
             self.note_forfeits();
         }
     }

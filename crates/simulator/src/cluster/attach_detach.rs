@@ -43,7 +43,11 @@ impl World {
             }
         }
 
-        let pods = self.api.iter(Kind::Pod).filter(|pod| self.api.get(Kind::Node, pod.node()).is_some());
+        if self.is_direct() && self.controllers.has_forgotten_attachments {
+            return;
+        }
+        let has_node = |pod: &Object| self.api.get(Kind::Node, pod.node()).is_some();
+        let pods = self.api.iter(Kind::Pod).filter(|pod| !self.is_direct() && has_node(pod));
         let wanted = Vec::from_iter(pods.flat_map(|pod| self.pvs_of(pod).map(|pv| (pv, pod.node()))));
         let pv_name = |attachment: &Object| attachment.text("spec.source.persistentVolumeName").to_owned();
         let mut decided = Vec::new();

@@ -17,6 +17,8 @@ const NODE_GRACE: Duration = Duration::from_secs(40);
 #[derive(Default)]
 pub(crate) struct Controllers {
     pub(super) decided: Vec<Decision>,
+    /// The controller manager has restarted in direct mode, and so ignores the VolumeAttachments from before.
+    pub(super) has_forgotten_attachments: bool,
     pub(super) look_again: Option<Duration>,
     /// Since when each node that pods name has had no Node.
     missing: BTreeMap<String, Duration>,

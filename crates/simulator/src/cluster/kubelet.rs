@@ -26,6 +26,8 @@ pub(crate) struct Kubelet {
     /// The node's mounts, by disk.
     pub(crate) mounts: BTreeMap<String, Mount>,
     pub(crate) staging: BTreeMap<String, Staging>,
+    /// For each disk that it wants or has mounted, whether it treats that as needing no attach.
+    pub(crate) is_direct: BTreeMap<String, bool>,
     pub(crate) plugin: Plugin,
     /// The kubelet restarts before its next unstage. It then knows nothing of that mount, which no pod has.
     pub(crate) will_forget: bool,
@@ -45,6 +47,12 @@ pub(crate) struct Kubelet {
     /// Until when the kubelet sends heartbeats and does nothing else.
     idle_until: Duration,
     pub(crate) boots: u32,
+}
+
+impl Kubelet {
+    pub(crate) fn treats_as_direct(&self, disk: &str) -> bool {
+        self.is_direct.get(disk) == Some(&true)
+    }
 }
 
 pub(super) fn unique_name(disk: &str) -> Value {
@@ -159,6 +167,7 @@ impl World {
         let wanted =
             BTreeMap::from_iter(live.flat_map(|pod| self.pvs_of(pod).map(|pv| (pv.disk().to_owned(), pod.clone()))));
         let steps = self.coverage.steps;
+        self.note_direct_volumes(name, wanted.keys());
         self.report_status(name, wanted.keys());
         self.report_as_plugin(name);
 
@@ -196,6 +205,7 @@ impl World {
         let kubelet = &self.kubelets[name];
         let mut disks = Vec::from_iter(wanted.map(String::as_str));
         disks.extend(kubelet.mounts.iter().filter(|(_, mount)| !mount.is_forgotten).map(|(disk, _)| disk.as_str()));
+        disks.retain(|disk| !kubelet.treats_as_direct(disk));
         disks.sort_unstable();
         disks.dedup();
         let in_use = Vec::from_iter(disks.into_iter().map(unique_name));

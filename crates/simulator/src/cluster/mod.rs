@@ -3,6 +3,7 @@
 mod apps;
 mod attach_detach;
 mod controllers;
+mod direct;
 mod kubelet;
 mod network;
 mod plugin;
@@ -26,9 +27,12 @@ use crate::{
 
 impl World {
     pub(crate) fn set_up(&mut self, shared: &Shared) {
+        if self.starts_direct {
+            self.set_direct(true);
+        }
         for name in &["a", "b", "c", "d"][..self.rng.usize(3..5)] {
             let mut kubelet = Kubelet::default();
-            kubelet.plugin.is_old = self.chance(0.1);
+            kubelet.plugin.is_old = self.chance(0.1) && !self.starts_direct;
             kubelet.answers_when_cut_off = self.chance(0.3);
             self.kubelets.insert((*name).into(), kubelet);
             self.add_vm(name);

@@ -35,7 +35,7 @@ pub(crate) struct Mount {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Staging {
-    /// The kubelet has seen the VolumeAttachment attached, and calls the plugin.
+    /// The kubelet has seen the VolumeAttachment attached, or needs none, and calls the plugin.
     Called,
     /// The plugin has read this record as Primary in this epoch, and mounts what is at this LUN if that is the disk.
     /// The flag becomes the mount's `may_be_detached`, since the mount is under way from here on.
@@ -98,8 +98,10 @@ impl World {
     fn may_call_plugin(&self, name: &str, disk: &str) -> bool {
         let reported = |node: &Object| node.list("status.volumesInUse").contains(&unique_name(disk));
         let attachment = self.api.get(Kind::Attachment, &names::volume_attachment(DRIVER, disk, name));
-        self.api.get(Kind::Node, name).is_some_and(|node| reported(&node))
-            && attachment.is_some_and(|it| *it.at("status.attached") == true && !it.is_deleting())
+        let is_listed = self.kubelets[name].treats_as_direct(disk)
+            || self.api.get(Kind::Node, name).is_some_and(|it| reported(&it));
+        is_listed
+            && (self.is_direct() || attachment.is_some_and(|it| *it.at("status.attached") == true && !it.is_deleting()))
     }
 
     /// A Blank disk is formatted, and mounted only once its record says Used.

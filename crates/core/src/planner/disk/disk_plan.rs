@@ -43,8 +43,10 @@ impl<'a> DiskPlan<'a> {
             CsiRequest::Change(change) => Some(change.clone()),
             _ => None,
         });
+        let mut builder = PlanBuilder::new(&view.round, now);
+        builder.needs_fresh_pods = view.objects.depends_on_pods();
         Self {
-            builder: PlanBuilder::new(&view.round, now),
+            builder,
             query: None,
             needs_cloud_read: false,
             grants: Vec::new(),

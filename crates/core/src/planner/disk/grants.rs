@@ -22,7 +22,7 @@ use crate::{
     objects::{AzAttachment, RecordOrigin},
     ops::Freshness,
     planner::builder::{Flow, Scope, Stop},
-    reason::Blocked,
+    reason::{Blocked, Reason},
     safeguard::Safeguard,
 };
 
@@ -73,8 +73,7 @@ pub(super) fn check_other_writers(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, 
     let rival_node = NodeName::from(rival);
     let rival = rival_node.as_str();
     // A grant whose record has gone, as after a handback, ends as soon as the cloud shows the disk elsewhere.
-    if disk.record_on(rival).is_none() && disk.live_attachment_on(&rival_node).is_none() && !disk.attaches_by_publish()
-    {
+    if disk.record_on(rival).is_none() && !disk.is_requested_on(rival) && !disk.attaches_by_publish() {
         match observe::on_node(disk, out, &rival_node, Freshness::Settled, Priority::Primary) {
             Ok(seen) if is_held_only_elsewhere(disk, seen, &rival_node) => return Err(Blocked::disk_busy(rival).into()),
             Err(Stop::AfterCloudRead) => return Err(Stop::AfterCloudRead),
@@ -82,9 +81,12 @@ pub(super) fn check_other_writers(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, 
         }
     }
     let going = disk.record_on(rival).is_some_and(|other| {
-        let desired = disk.desired_state(other);
-        matches!(desired, DesiredState::Detached | DesiredState::Demoted(_) | DesiredState::Attached(Role::Replica))
-            && other.status.error.is_none()
+        let is_leaving = match disk.desired_state(other) {
+            DesiredState::Detached | DesiredState::Demoted(_) | DesiredState::Attached(Role::Replica) => true,
+            DesiredState::Blocked(_, blocked) => blocked.reason == Reason::AwaitingPlugin,
+            DesiredState::Idle | DesiredState::Attached(Role::Primary) => false,
+        };
+        is_leaving && other.status.error.is_none()
     });
     Err(if going { Blocked::disk_busy(rival) } else { Blocked::other_primary(rival) }.into())
 }
@@ -158,7 +160,7 @@ fn is_harmless_orphan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeN
         // A namespace that is being deleted takes no new record, and goes only once the AzVolume has. Until the record can
         // be made again, the disk's holders and the node's signs of use are what keeps other writers out.
         None if disk.round.create_refusal.is_some() && volume_is_going && !disk.attaches_by_publish() => true,
-        None if disk.live_attachment_on(node).is_some() => false,
+        None if disk.is_requested_on(node) => false,
         // Only an unpublish can show the disk gone, unless the Node has vanished too, and its id with it.
         None if disk.attaches_by_publish() => {
             if disk.is_unwanted_on(node) {

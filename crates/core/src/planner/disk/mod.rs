@@ -8,6 +8,7 @@ mod change;
 mod contention;
 mod csi_requests;
 mod dangling;
+mod direct;
 mod disk_plan;
 pub(super) mod epochs;
 mod grants;
@@ -51,6 +52,8 @@ pub(super) fn plan(view: &DiskView, config: &Config, now: Now) -> Plan {
     az_volume::plan_all(&disk, &mut out, replicas);
     // A VolumeAttachment is never told to use a record that this same plan makes unusable.
     volume_attachment::plan_all(&disk, &mut out);
+    // In direct mode pods get their records here. Any write to a VolumeAttachment goes before the deletion of one that is left.
+    direct::plan_all(&disk, &mut out);
     // A PersistentVolume's finalizers can wait a round for its other writes.
     reclaim::protect_pvs(&disk, &mut out);
     // A snapshot is cut only if nothing above has started an operation on the disk.

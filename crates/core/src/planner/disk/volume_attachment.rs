@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     names,
-    objects::{AzAttachment, Kind, VolumeAttachment},
+    objects::{AzAttachment, Kind, VolumeAttachment, VolumeSource},
     plan::{Edit, Event, MetadataPatch, Write},
     planner::{
         builder::{Flow, Scope, Stop},
@@ -100,14 +100,13 @@ fn take_on(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &VolumeAtta
     let pv = disk.pv_of(attachment);
     let node_id = attachment.node_id.as_deref().or(disk.nodes.get(node).and_then(|node| node.csi_id.as_deref()));
     let pv_name = attachment.pv.as_deref().unwrap_or("(inline)");
-    let unavailable = |message: String| Some(Blocked::new(Reason::VolumeUnavailable, message));
-    let obstacle = match disk.source_of(attachment).map(|source| &source.validation_error) {
+    let unusable = |source: &VolumeSource| {
+        Blocked::unusable_pv(pv_name, source.validation_error.as_deref(), pv.is_some_and(|pv| pv.meta.deleting))
+    };
+    let obstacle = match disk.source_of(attachment).map(unusable) {
         _ if attachment.attached || (has_record && taken_on) => None,
-        None => unavailable(unknown_pv(pv_name, driver)),
-        Some(Some(cause)) => unavailable(format!("PersistentVolume {pv_name} cannot be attached: {cause}.")),
-        _ if pv.is_some_and(|pv| pv.meta.deleting) => {
-            unavailable(format!("PersistentVolume {pv_name} is marked for deletion. Use another volume."))
-        }
+        None => Some(Blocked::new(Reason::VolumeUnavailable, unknown_pv(pv_name, driver))),
+        Some(Some(blocked)) => Some(blocked),
         _ if !disk.nodes.contains_key(node) => Some(Blocked::no_node(node)),
         _ if node_id.is_none() => Some(Blocked::unregistered(node, driver)),
         _ => None,
@@ -169,8 +168,9 @@ fn serve_deleted(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &Volu
         // Someone else's finalizer keeps it.
         return attacher.set_status(out, attachment, false, None, None);
     }
-    if disk.served_attachment_on(node).is_some() {
-        // Another VolumeAttachment shares the record, and the last one releases it.
+    let is_taken_over = disk.record_on(node).is_some_and(AzAttachment::is_used_directly);
+    if disk.served_attachment_on(node).is_some() || (is_taken_over && disk.requesting_pod_on(node).is_some()) {
+        // Another VolumeAttachment or a pod shares the record, and the last one releases it.
         return attacher.release(out, attachment);
     }
     let Some(record) = disk.record_on(node) else {
@@ -223,7 +223,7 @@ fn knows_of(record: &AzAttachment, attachment: &VolumeAttachment) -> bool {
     uids.is_some_and(|uids| uids.split(',').any(|uid| uid == attachment.meta.uid))
 }
 
-/// What the record has to say to its VolumeAttachments.
-fn error_of(record: &AzAttachment) -> Option<VolumeError> {
+/// What the record has to say to its VolumeAttachments and its pods.
+pub(super) fn error_of(record: &AzAttachment) -> Option<VolumeError> {
     VolumeError::of_blocked(record).or_else(|| VolumeError::of_failure(record))
 }

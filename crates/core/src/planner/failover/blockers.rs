@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     objects::Pod,
-    planner::builder::{Flow, Scope},
+    planner::{
+        builder::{Flow, Scope},
+        disk::rules::DiskFacts,
+    },
     protection::obstacles::{self, Vm},
     scheduling::Neighbours,
     view::{ReadExtent, options::FailoverMode},
@@ -102,6 +105,13 @@ fn lack_of_nodes(failover: &FailoverContext<'_>, pod: &Pod) -> Option<Blocker> {
 fn lack_of_record(failover: &FailoverContext<'_>, disk: &AffectedDisk<'_>) -> Option<Blocker> {
     if !disk.required || disk.record.is_some() {
         return None;
+    }
+    let facts = DiskFacts::of_objects(disk.objects, failover.config, failover.now);
+    if facts.requesting_pod_on(failover.name).is_some_and(|pod| facts.obstacle_to_pod(pod).is_some()) {
+        return Some(Blocker::Lasting(format!(
+            "the disk of claim {} has no AzVolumeAttachment to fence it by; see the pod's other events",
+            disk.name
+        )));
     }
     // A VolumeAttachment that cannot get a record is given an error.
     if disk.objects.volume_attachments_on(failover.name).all(|it| it.meta.deleting || it.attach_error.is_none()) {

@@ -39,13 +39,13 @@ fn is_cut_off(failover: &FailoverContext<'_>, pod: &Pod) -> bool {
     disks.all(|disk| disk.is_confirmed() || (disk.record.is_none() && !disk.required))
 }
 
-/// A pod that came to the node after its disk was fenced keeps the fenced record, through its VolumeAttachment, until the
+/// A pod that came to the node after its disk was fenced keeps the fenced record until the
 /// node is back and clean. Deleting the pod would only bring its successor here too.
 fn explain_late_pods<'a>(failover: &FailoverContext<'a>, out: &mut FailoverPlan<'_>, fenced: &[&AffectedDisk<'a>]) {
     let objects = failover.objects;
     let is_down = objects.node.is_some() && objects.liveness.silence >= Some(failover.config.failover.fence_after);
     let mut kept = fenced.to_vec();
-    kept.retain(|disk| is_down && disk.objects.volume_attachments_on(failover.name).any(|va| !va.meta.deleting));
+    kept.retain(|disk| is_down && disk.objects.is_requested_on(failover.name));
     for pod in failover.pods_using(&kept).into_iter().filter(|pod| !failover.is_failing_over(pod)) {
         let message = format!(
             "The pod was put on node {} after its disk had been fenced there. Keep it off that node, which has the \

@@ -3,6 +3,7 @@
 mod attachments;
 mod csi_calls;
 mod detection;
+mod direct;
 mod drills;
 mod failover;
 mod hand_over;

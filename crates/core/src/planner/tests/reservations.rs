@@ -24,10 +24,18 @@ pub(super) fn armed(failover: &str) -> World {
     let mut world = World::new(3).with_reservations();
     let claim = ClaimRef { namespace: "ns".into(), name: "data".into(), uid: Uid::default() };
     Arc::make_mut(&mut world.disk.pvs[0]).claim = Some(claim);
+    arm(world, failover)
+}
+
+pub(super) fn arm(mut world: World, failover: &str) -> World {
     world.disk.pvc_options.insert(keys::FAILOVER.into(), failover.into());
     ["a", "b"].into_iter().for_each(|node| world.request(node, Role::Replica));
     world.settle();
-    world.publish("a");
+    if world.disk.is_direct {
+        world.bind_pod("a")
+    } else {
+        world.publish("a")
+    }
     world.settle();
     assert!(world.mount("a"));
     world.settle();

@@ -39,6 +39,10 @@ pub(super) fn attach(
         out.requeue_at(until);
         return Err(Blocked::held_for_change(until).into());
     }
+    let lacks_slot = disk.node_infos.get(node).is_some_and(|info| info.without_slot.contains(&record.meta.uid));
+    if lacks_slot && disk.is_direct && !disk.is_writing(record) && !disk.is_staged(node) {
+        return Err(Blocked::no_slot(node).into());
+    }
     if let Some(vm) = disk.nodes.get(node).and_then(|node| node.vm.as_ref()) {
         check_sole_record(disk, out, record, role, vm)?;
     }

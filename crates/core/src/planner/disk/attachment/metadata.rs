@@ -42,8 +42,8 @@ fn patch(disk: &DiskFacts<'_>, record: &AzAttachment, desired: &DesiredState) ->
         _ => desired.role().unwrap_or(record.role),
     };
     patch.role = Some(role).filter(|role| *role != record.role);
-    // The patch may land after its VolumeAttachment has gone, and must not then pass for an operator's.
-    if patch.role == Some(Role::Primary) && disk.served_attachment_on(&record.node).is_some() {
+    // The patch may land after its VolumeAttachment or its pod has gone, and must not then pass for an operator's.
+    if patch.role == Some(Role::Primary) && disk.is_served_on(&record.node) {
         patch
             .annotations
             .insert(names::PROMOTED_IN.into(), names::version(&record.meta.uid, record.meta.generation + 1));

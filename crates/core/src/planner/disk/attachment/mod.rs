@@ -16,6 +16,7 @@ use diskmoor_types::Priority;
 
 use self::draft::AttachmentDraft;
 use super::{
+    direct,
     disk_plan::DiskPlan,
     observe,
     rules::{DesiredState, DiskFacts},
@@ -84,8 +85,12 @@ fn decide(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDr
 /// Takes a record that has no cloud work in flight one step towards its desired state.
 fn pursue_desired_state(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDraft<'_>) -> Flow {
     let attached = draft.record.state() == Some(State::Attached);
+    if matches!(draft.desired, DesiredState::Blocked(..)) && disk.awaits_only_release(draft.record) {
+        direct::ask_for_release(disk, out, draft.record);
+    }
     match draft.desired.clone() {
         DesiredState::Idle => return Err(Blocked::not_requested().into()),
+        DesiredState::Detached if direct::awaits_next_pod(disk, out, draft.record) => {}
         DesiredState::Detached => return detach::detach(disk, out, draft),
         _ if attached => role::keep_attached(disk, out, draft)?,
         DesiredState::Attached(role) | DesiredState::Blocked(Some(role), _) => {
@@ -112,8 +117,8 @@ fn await_unneeded(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttac
     if fenced_pods.any(|uid| disk.pods.iter().any(|pod| pod.meta.uid == *uid)) {
         return Err(Blocked::fenced(node).into());
     }
-    // The node's VolumeAttachment would otherwise get a new record, and the stale writer its disk back.
-    if record.status.fence.is_some() && disk.live_attachment_on(node).is_some() {
+    // The node's VolumeAttachment or pod would otherwise get a new record, and the stale writer its disk back.
+    if record.status.fence.is_some() && disk.is_requested_on(node) {
         let driver_node = disk.nodes.get(node).and_then(|node| node.driver_node.as_ref());
         if disk.node_infos.get(node).is_none_or(|info| info.scheduling.is_fenced())
             || driver_node.is_some_and(|it| it.fenced.iter().any(|entry| entry.uid == record.meta.uid))

@@ -31,6 +31,7 @@ pub(super) fn store(
         return;
     }
     note_volume_attachment(disk, &mut draft);
+    note_pods(disk, &mut draft);
     draft.status.content = disk.content_for(record);
     draft.status.reservation = reservation::request_for(disk, record, &draft.status, &draft.desired);
     note_io_fault(disk, out, &mut draft);
@@ -94,5 +95,30 @@ fn note_volume_attachment(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>)
         if let Some(source) = disk.source_of(user).filter(|_| !user.attached && !user.meta.deleting) {
             draft.status.read_only = source.capability.read_only;
         }
+    }
+}
+
+/// Keeps the notes that pods have used the record with no VolumeAttachment, and since when none does. They last until the
+/// record is a Replica again, its released disk is being detached, or its kubelet lists the disk for a VolumeAttachment.
+fn note_pods(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
+    let (record, node, now) = (draft.record, &draft.record.node, disk.now.0.to_string());
+    let is_replica = matches!(draft.desired, DesiredState::Attached(Role::Replica) | DesiredState::Demoted(_))
+        && draft.status.detail.as_ref().is_some_and(|detail| detail.role == Role::Replica);
+    let is_leaving = draft.status.detach.is_some() && disk.has_released_record(record);
+    let is_listed = !disk.is_direct && disk.served_attachment_on(node).is_some() && disk.is_in_use(node);
+    let notes = &mut draft.status.annotation;
+    if is_replica || is_leaving || is_listed {
+        notes.retain(|key, _| key != names::DIRECT_NOTE && key != names::PODS_GONE_NOTE);
+    } else if let Some(pod) = disk.requesting_pod_on(node).filter(|_| draft.desired != DesiredState::Detached) {
+        notes.entry(names::DIRECT_NOTE.into()).or_insert(now);
+        notes.remove(names::PODS_GONE_NOTE);
+        // A Primary may be mounted, and keeps the setting that it was mounted with.
+        if let Some(pv) = disk.pv_used_by(pod).filter(|_| record.effective_role() != Some(Role::Primary)) {
+            draft.status.read_only = pv.source.capability.read_only;
+        }
+    } else if disk.is_requested_on(node) {
+        notes.remove(names::PODS_GONE_NOTE);
+    } else if record.is_used_directly() || (disk.awaits_release_on(node) && disk.is_released(record)) {
+        notes.entry(names::PODS_GONE_NOTE.into()).or_insert(now);
     }
 }

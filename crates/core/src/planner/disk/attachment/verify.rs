@@ -78,7 +78,7 @@ pub(super) fn compare_with_cloud(
             (None, _) => Blocked::unproven(node),
         }));
     };
-    if disk.may_still_write(record) && disk.served_attachment_on(node).is_none() {
+    if disk.may_still_write(record) && !disk.is_served_on(node) {
         return Err(Blocked::still_mounted(node).into());
     }
     if let Some(vm) = seen.vm {

@@ -59,7 +59,7 @@ pub(super) fn shed(
 /// Keeps the deadline of a disk that has no Primary, and says whether it has passed.
 fn has_been_idle(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, set: &mut ReplicaSet<'_>, awaited: bool) -> bool {
     let in_use = awaited
-        || disk.volume_attachments.iter().any(|attachment| !attachment.meta.deleting)
+        || disk.requesting_nodes().next().is_some()
         || disk.records.iter().any(|record| record.effective_role() == Some(Role::Primary));
     let deadline = set.status.idle_deadline.take().unwrap_or_else(|| disk.now.stamp_after(IDLE));
     set.status.idle_deadline = (!in_use && !set.kept.is_empty()).then_some(deadline);

@@ -22,6 +22,7 @@ impl<'a> DiskFacts<'a> {
         self.nodes.contains_key(node)
             && self.record_on(node).is_none_or(|record| self.desired_state(record) == DesiredState::Idle)
             && self.volume_attachments_on(node).next().is_none()
+            && self.requesting_pod_on(node).is_none()
             && !self.is_in_use(node)
             && self.other_name_of(node).is_none()
     }

@@ -71,7 +71,7 @@ impl<'a> DiskFacts<'a> {
                 [Some(record.role), Some(detail.role), detail.previous_role].contains(&Some(Role::Replica))
             });
         let stays = self.has_roles() && (was_replica || (self.keeps_warm && detail.is_some()));
-        let wanted = self.served_attachment_on(&record.node).is_some() || record.is_published();
+        let wanted = self.is_served_on(&record.node) || record.is_published();
 
         if asked_to_detach || (released && !stays) {
             return self.hold_back(record, "detach", wanted).unwrap_or(DesiredState::Detached);
@@ -103,8 +103,10 @@ impl<'a> DiskFacts<'a> {
             return Some(DesiredState::Detached);
         }
         let attachment = self.live_attachment_on(&record.node).map(|attachment| attachment.meta.name.as_str());
-        let blocked = match attachment {
-            None if record.is_published() => Blocked::published(request, &record.node),
+        let blocked = match (attachment, self.requesting_pod_on(&record.node)) {
+            (None, _) if record.is_published() => Blocked::published(request, &record.node),
+            (None, Some(pod)) => Blocked::required_by_pod(request, &record.node, &pod.meta.name),
+            _ if self.awaits_only_release(record) => self.blocked_until_release(record),
             _ => Blocked::required_on_node(request, &record.node, attachment),
         };
         Some(DesiredState::Blocked(wanted.then_some(Role::Primary), blocked))
@@ -127,9 +129,11 @@ impl<'a> DiskFacts<'a> {
 
     /// Whether the record is detached even if its node requires the disk.
     pub fn overrides_requirement(&self, record: &AzAttachment) -> bool {
+        // Kubernetes has done the waiting before it deletes a VolumeAttachment, but only for a disk that the node lists.
+        let has_waited = || !self.awaits_only_release(record) || self.is_release_overdue(record);
         record.force_detach
             || record.status.fence.is_some()
-            || (self.is_down(&record.node) && self.is_released(record))
+            || (self.is_down(&record.node) && self.is_released(record) && has_waited())
             || self.is_unanswerable_replica(record)
     }
 
@@ -137,13 +141,13 @@ impl<'a> DiskFacts<'a> {
     /// on that node can answer, so the disk has to be detached.
     fn is_unanswerable_replica(&self, record: &AzAttachment) -> bool {
         let node = &record.node;
-        let awaited = self.volume_attachments.iter().any(|va| va.node != *node && !va.meta.deleting);
+        let awaited = self.requesting_nodes().any(|other| other != node);
         (record.origin, record.state(), record.effective_role())
             == (RecordOrigin::Replica, Some(State::Attached), Some(Role::Replica))
             && self.is_down(node)
             && awaited
             && self.shows_use(node)
-            && self.live_attachment_on(node).is_none()
+            && !self.is_requested_on(node)
             && !record.is_published()
     }
 
@@ -151,14 +155,15 @@ impl<'a> DiskFacts<'a> {
         self.nodes.get(node).is_none_or(|node| !node.ready)
     }
 
-    /// Whether VolumeAttachments or a publication used the record, and the last of them has ended.
+    /// Whether VolumeAttachments, pods or a publication used the record, and the last of them has ended.
     pub fn is_released(&self, record: &AzAttachment) -> bool {
         let used = record.status.annotation.contains_key(keys::VOLUME_ATTACHMENT)
+            || record.is_used_directly()
             || record.promoted_in == Some(record.meta.generation)
             || record.publication.is_some()
             || (record.origin == RecordOrigin::VolumeAttachment && record.state().is_none());
         !record.is_published()
-            && self.live_attachment_on(&record.node).is_none()
+            && !self.is_requested_on(&record.node)
             && (used || self.deleted_attachment_on(&record.node).is_some())
     }
 
@@ -172,6 +177,11 @@ impl<'a> DiskFacts<'a> {
     /// A VolumeAttachment on `node` that has not been deleted.
     pub fn live_attachment_on(&self, node: &NodeName) -> Option<&'a VolumeAttachment> {
         self.attachment_on(node, |va| !va.meta.deleting)
+    }
+
+    /// Whether a VolumeAttachment that the attacher has taken on, or a pod, asks for a Primary on `node`.
+    pub fn is_served_on(&self, node: &NodeName) -> bool {
+        self.served_attachment_on(node).is_some() || self.requesting_pod_on(node).is_some()
     }
 
     /// A live VolumeAttachment on `node` that the attacher has taken on.

@@ -4,6 +4,7 @@ mod cleanups;
 mod content;
 mod deletion;
 mod desired_state;
+mod direct;
 mod hold;
 mod late_detach;
 mod plugin;
@@ -30,6 +31,7 @@ use crate::{
 
 pub(in crate::planner) use self::{
     desired_state::{DesiredState, Unstaged},
+    direct::{ASK_AFTER, MAX_WAIT_FOR_UNMOUNT},
     hold::LONGEST_HOLD,
     plugin::REPLY_TIMEOUT,
     reservation::holder,

@@ -39,7 +39,7 @@ impl<'a> DiskFacts<'a> {
     }
 
     pub fn disk_report(&self, node: &NodeName) -> Option<&'a DiskReport> {
-        self.objects.driver_node_of(node).filter(|_| self.has_roles())?.disks.get(&self.id)
+        self.objects.plugin_report(node).filter(|_| self.has_roles())
     }
 
     /// The request to release the disk that stands in the node's AzDriverNode.
@@ -57,15 +57,9 @@ impl<'a> DiskFacts<'a> {
         self.is_in_use(node) || self.is_staged(node)
     }
 
-    /// Whether the node's plugin has said that it has no mount of `epoch`, and will never make one.
-    pub fn has_released(&self, node: &NodeName, epoch: i64) -> bool {
-        self.nodes.contains_key(node)
-            && self.disk_report(node).is_some_and(|it| it.staged_epoch.is_none() && it.released_epoch >= Some(epoch))
-    }
-
     /// Whether the plugin has released the record's epoch. A plugin speaks only for the VM that it runs on.
     pub fn has_released_record(&self, record: &AzAttachment) -> bool {
-        self.former_vm(record).is_none() && self.has_released(&record.node, record.epoch())
+        self.has_roles() && self.former_vm(record).is_none() && self.has_released(&record.node, record.epoch())
     }
 
     /// Whether the record has waited its time for some plugin. This ends the wait for a request that cannot be written.

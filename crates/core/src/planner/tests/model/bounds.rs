@@ -18,6 +18,8 @@ pub struct Bounds {
     /// Node b is a replica, and c has nothing. Node a was a replica and is now writing, or with this it has only a
     /// new VolumeAttachment.
     pub cold: bool,
+    /// Direct mode. The slots of the VolumeAttachments hold the pods, and a node's `IN_USE` is its plugin's report of a mount.
+    pub direct: bool,
     /// The pod is deleted.
     pub stops: u8,
     /// The pod is scheduled again, on a or b.

@@ -81,7 +81,10 @@ impl System {
     /// The pod that the objects have is the first again. The kubelets and plugins go on from what they had.
     fn restore(&mut self, state: &State) {
         let is_quiet = state.orphaned_ops == 0 && state.controllers == [Controller::NEW; 2];
-        if state.left.restores > 0 && is_quiet {
+        let is_reported = |node: usize| state.objects[NODE_SLOTS.start + node] & node_bits::IN_USE != 0;
+        let has_late_report =
+            state.left.direct && (0..3).any(|node| state.staged[node].is_some() && !is_reported(node));
+        if state.left.restores > 0 && is_quiet && !has_late_report {
             let mut next = State { objects: self.start.objects, pod: self.start.pod, ..*state };
             next.left.restores -= 1;
             // As the manual has it, the nodes report before a controller is started.

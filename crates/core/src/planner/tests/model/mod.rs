@@ -208,6 +208,17 @@ fn a_fence_leaves_one_writer() {
     holds(Bounds { silences: 1, ..a_move() }, &[PROMOTED, FENCED]);
 }
 
+#[test]
+fn direct_attach_leaves_one_writer() {
+    let direct = Bounds { direct: true, ..a_move() };
+    holds(Bounds { anywhere: true, delays: 1, ..direct }, &[PROMOTED, DEMOTED, LOST, MOVED]);
+    holds(Bounds { stalls: 1, stale_plans: Some(1), ..direct }, &[DEMOTED, MOVED]);
+    holds(Bounds { crashes: 1, restarts: 1, ..direct }, &[DEMOTED, MOVED]);
+    holds(Bounds { silences: 1, ..direct }, &[FENCED]);
+    holds(Bounds { restores: 1, ..direct }, &[DEMOTED, MOVED]);
+    breaks(direct, Removed::Safeguard(Safeguard::SoleWriter), &[ONE_MOUNT]);
+}
+
 fn an_armed_fence() -> Bounds {
     Bounds { armed: true, silences: 1, ..a_move() }
 }
@@ -288,7 +299,10 @@ fn wider_bounds_leave_one_writer() {
         return holds(Bounds::parse(&json), &[]);
     }
     holds(an_armed_fence(), &[PREEMPTED]);
+    holds(Bounds { direct: true, ..an_armed_fence() }, &[PREEMPTED]);
     for bounds in [
+        Bounds { direct: true, stops: 2, starts: 2, edits: 1, ..Bounds::default() },
+        Bounds { direct: true, losses: 1, delays: 1, ..a_move() },
         Bounds { stops: 2, starts: 2, delays: 1, ..Bounds::default() },
         Bounds { anywhere: true, delays: 1, crashes: 1, ..a_move() },
         Bounds { edits: 1, delays: 1, ..a_move() },

@@ -25,7 +25,7 @@ use crate::{
     planner,
     safeguard::Safeguard,
     state::{Input, KeyState},
-    testing::{HANDLE, NODES, World, give_observation, record_name, volume_attachment_name},
+    testing::{HANDLE, NODES, World, direct::pod_on, give_observation, record_name, volume_attachment_name},
     view::{
         DiskObjects, DiskView, Liveness, Node, NodeObjects, NodeState, NodeView, Reachability, ReadSet, Round, View,
         VolumeObjects,
@@ -73,7 +73,7 @@ pub struct Oracle {
 impl Oracle {
     pub fn new(world: World, removed: Option<Safeguard>) -> Self {
         let volume = VolumeObjects { pvs: world.disk.pvs.clone(), ..VolumeObjects::default() };
-        let blank = DiskObjects { volume, nodes: BTreeMap::new(), ..world.disk.clone() };
+        let blank = DiskObjects { volume, nodes: BTreeMap::new(), pods: Vec::new(), ..world.disk.clone() };
         let nodes = world.disk.nodes.values().cloned().collect();
         Self { world, blank, nodes, removed, answers: HashMap::new() }
     }
@@ -150,10 +150,11 @@ impl Oracle {
             match object.clone() {
                 Object::Volume(volume) => disk.volumes.push(volume),
                 Object::Record(record) => disk.records.push(record),
+                Object::Attachment(it) if disk.is_direct => disk.pods.push(pod_on(&it.node, it.meta.clone())),
                 Object::Attachment(attachment) => disk.volume_attachments.push(attachment),
             }
         }
-        let named = BTreeSet::from_iter(disk.named_nodes());
+        let named = BTreeSet::from_iter(disk.named_nodes().chain(disk.requesting_nodes().cloned()));
         for (node, name) in NODES.into_iter().enumerate() {
             let shares_vm = self.nodes[0].vm == self.nodes[2].vm && node != 1;
             if named.contains(name) || shares_vm || question.cache[NODE_SLOTS.start + node] & node_bits::IN_USE != 0 {
@@ -184,14 +185,14 @@ impl Oracle {
 
     fn node(&self, question: &Question, node: usize) -> Option<(NodeName, Node)> {
         let id = Some(question.cache[NODE_SLOTS.start + node]).filter(|id| *id != NONE)?;
-        let (ready, in_use) = (id & node_bits::READY != 0, id & node_bits::IN_USE != 0);
+        let (ready, in_use) = (id & node_bits::READY != 0, id & node_bits::IN_USE != 0 && !self.blank.is_direct);
         Some((NODES[node].into(), Node { ready, in_use, ..self.nodes[node].clone() }))
     }
 }
 
 /// Requests and the list of overriding detaches only hold a step back, so they are taken as stored. A request
-/// is taken as overdue where the node lists the disk, and elsewhere as answered without a refusal. No plugin is seen to
-/// report its mount: that report may be late, and one writer must not depend on it.
+/// is taken as overdue where the node lists the disk, and elsewhere as answered without a refusal. Only in direct mode is
+/// a plugin seen to report its mount, and that report may be late.
 fn add_driver_nodes(disk: &mut DiskObjects, catalogue: &Catalogue, question: &Question, now: Timestamp) {
     for (node, name) in NODES.into_iter().enumerate() {
         let id = question.cache[NODE_SLOTS.start + node];
@@ -205,12 +206,14 @@ fn add_driver_nodes(disk: &mut DiskObjects, catalogue: &Catalogue, question: &Qu
             let probes_unanswered = request.probe.is_some() && question.silent.is_some();
             ReservationReport { probes_unanswered, ..finding.report(request) }
         });
+        let staged_epoch = released_epoch.filter(|_| disk.is_direct && !is_answered).map(|released| released + 1);
         let report = DriverNode {
+            by_plugin: true,
             reports_disks: true,
             reserves_disks: true,
             disks: [(
                 DiskId::new(HANDLE),
-                DiskReport { released_epoch, needs_epoch, reply, reservation, ..DiskReport::default() },
+                DiskReport { staged_epoch, released_epoch, needs_epoch, reply, reservation, ..DiskReport::default() },
             )]
             .into(),
             requests: vec![ReleaseRequest { volume_id: HANDLE.into(), epoch: i64::MAX, publish_context, time }],
@@ -236,8 +239,11 @@ impl Read {
         for (node, name) in NODES.into_iter().enumerate() {
             slots |= u16::from(named.records.contains(&record_name(name)) || named.list_records_of.is_some())
                 << (RECORDS.start + node);
-            slots |= u16::from(named.volume_attachments.contains(&volume_attachment_name(name)))
-                << (ATTACHMENTS.start + node);
+            let has_request = match named.pod_namespaces {
+                Some(_) => named.nodes.contains(name),
+                None => named.volume_attachments.contains(&volume_attachment_name(name)),
+            };
+            slots |= u16::from(has_request) << (ATTACHMENTS.start + node);
             slots |= u16::from(named.nodes.contains(name)) << (NODE_SLOTS.start + node);
         }
         Self { slots, covers: catalogue.fresh_reads.number(set.covers()) }

@@ -19,7 +19,14 @@ impl System {
             let released_bits = node_bits::released_bits(state.released[node]);
             self.store(&mut next, slot, node_bits::SECOND | node_bits::READY | released_bits);
             self.offer("a Node is made again, with an empty status", state, next, None);
-        } else if id & node_bits::IN_USE == 0 {
+            return;
+        }
+        if state.left.direct && staged.is_some() {
+            let mut next = *state;
+            self.store(&mut next, slot, id | node_bits::IN_USE);
+            self.offer("a plugin reports its mount", state, next, None);
+        }
+        if id & node_bits::IN_USE == 0 && !state.left.direct {
             if wanted || known {
                 self.store(&mut next, slot, id | node_bits::IN_USE);
                 self.offer("a kubelet lists the disk", state, next, None);
@@ -28,13 +35,14 @@ impl System {
             if known && state.left.restarts > 0 {
                 let mut next = State { forgotten: state.forgotten | 1 << node, ..*state };
                 next.left.restarts -= 1;
-                self.store(&mut next, slot, id & !node_bits::IN_USE);
+                self.store(&mut next, slot, if state.left.direct { id } else { id & !node_bits::IN_USE });
                 self.offer("a kubelet restarts, and forgets its mount", state, next, None);
             }
             if known {
                 next.release(node, 0);
             }
-            self.report(&mut next, node, id & !node_bits::IN_USE & !node_bits::NEEDS_EPOCH);
+            let unlisted = if state.left.direct { id } else { id & !node_bits::IN_USE };
+            self.report(&mut next, node, unlisted & !node_bits::NEEDS_EPOCH);
             self.offer("a kubelet unmounts", state, next, None);
         } else if let Some(epoch) = self.granted_epoch(state, node).filter(|_| !known) {
             if staged.is_some_and(|staged| staged != epoch) {
@@ -69,7 +77,9 @@ impl System {
         let is_published = state.staged[node].is_some() && state.forgotten >> node & 1 == 0;
         let is_wanted = self.catalogue.attachment(state.objects[ATTACHMENTS.start + node]);
         let has_cause = match record.effective_role() {
-            Some(Role::Primary) => is_wanted.is_none_or(|it| it.meta.deleting) && id & node_bits::IN_USE == 0,
+            Some(Role::Primary) => {
+                is_wanted.is_none_or(|it| it.meta.deleting) && (state.left.direct || id & node_bits::IN_USE == 0)
+            }
             Some(Role::Replica) => id & node_bits::IN_USE != 0 && is_wanted.is_none(),
             None => false,
         };
@@ -82,6 +92,7 @@ impl System {
 
     /// Stores the node's objects as `id` has them, with the epoch that the plugin has now released.
     pub fn report(&self, state: &mut State, node: usize, id: Id) {
+        let id = if state.left.direct && state.staged[node].is_none() { id & !node_bits::IN_USE } else { id };
         self.store(
             state,
             NODE_SLOTS.start + node,
@@ -91,11 +102,10 @@ impl System {
 
     /// The kubelet checks the VolumeAttachment, and the node plugin the record.
     fn granted_epoch(&self, state: &State, node: usize) -> Option<u8> {
-        let attachment = self.catalogue.attachment(state.objects[ATTACHMENTS.start + node])?;
+        let attachment = self.catalogue.attachment(state.objects[ATTACHMENTS.start + node]);
         let record = self.catalogue.record(state.objects[RECORDS.start + node])?;
         let may_stage = state.holders >> state.vm_of(node) & 1 == 1
-            && attachment.attached
-            && !attachment.meta.deleting
+            && (state.left.direct || attachment.is_some_and(|it| it.attached && !it.meta.deleting))
             && record.status.usable_as() == Some(Role::Primary);
         may_stage.then(|| record.epoch() as u8)
     }

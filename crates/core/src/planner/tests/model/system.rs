@@ -19,6 +19,7 @@ use super::{
 use crate::{
     objects::{ClaimRef, Kind},
     plan::Edit,
+    planner::tests::reservations::{arm, armed},
     testing::{NODES, World},
 };
 
@@ -45,8 +46,15 @@ pub struct System {
 impl System {
     /// The world from which a run starts.
     fn first_world(left: Bounds) -> World {
+        if left.direct {
+            let world = World::new(3);
+            let mut world =
+                arm(if left.armed { world.with_reservations() } else { world.with_plugins() }.direct(), "fast");
+            world.publish("a");
+            return world;
+        }
         if left.armed {
-            return crate::planner::tests::reservations::armed("fast");
+            return armed("fast");
         }
         let mut world = World::new(3);
         if left.same_vm {

@@ -1,0 +1,57 @@
+//! Direct mode: what a pod's request is met with, and what a disk waits for once its pods have gone.
+
+use std::time::Duration;
+
+use diskmoor_api::ReleaseOutcome;
+
+use super::{DiskFacts, REPLY_TIMEOUT};
+use crate::{
+    objects::{AzAttachment, Pod},
+    reason::Blocked,
+};
+
+/// How long a kubelet is given to unstage a disk by itself, before its plugin is asked to.
+pub(in crate::planner) const ASK_AFTER: Duration = Duration::from_secs(2);
+/// How long a node that is not Ready keeps a disk that no pod asks for. Kubernetes waits as long to delete a VolumeAttachment.
+pub(in crate::planner) const MAX_WAIT_FOR_UNMOUNT: Duration = Duration::from_secs(6 * 60);
+
+impl DiskFacts<'_> {
+    /// Why the pod's node is given no record.
+    pub fn obstacle_to_pod(&self, pod: &Pod) -> Option<Blocked> {
+        let pv = self.pv_used_by(pod)?;
+        Blocked::unusable_pv(&pv.meta.name, pv.source.validation_error.as_deref(), pv.meta.deleting).or_else(|| {
+            match self.nodes.get(&pod.node) {
+                None => Some(Blocked::no_node(&pod.node)),
+                Some(node) => node.csi_id.is_none().then(|| Blocked::unregistered(&pod.node, &self.config.driver)),
+            }
+        })
+    }
+
+    /// Whether nothing keeps the disk on the record's node but that its plugin has not released it.
+    pub fn awaits_only_release(&self, record: &AzAttachment) -> bool {
+        let node = &record.node;
+        self.awaits_release_on(node) && !(self.is_requested_on(node) || self.is_in_use(node) || record.is_published())
+    }
+
+    /// Whether a node that is down has had its time to release the disk, or has been declared shut down.
+    pub fn is_release_overdue(&self, record: &AzAttachment) -> bool {
+        self.node_infos.get(&record.node).is_some_and(|info| info.scheduling.is_out_of_service())
+            || record.pods_gone_at().is_some_and(|time| self.now.since(time) >= MAX_WAIT_FOR_UNMOUNT)
+    }
+
+    /// What a record says while it waits for its plugin's release.
+    pub fn blocked_until_release(&self, record: &AzAttachment) -> Blocked {
+        let node = &record.node;
+        if self.nodes.get(node).is_some_and(|node| !node.ready) {
+            return Blocked::unreleased_on_down_node(node);
+        }
+        let request = self.release_request(node).filter(|request| request.epoch >= record.epoch());
+        let reply = self.last_reply(node).filter(|it| request.is_some() && it.outcome != ReleaseOutcome::Released);
+        let is_overdue = request.is_some_and(|request| self.now.since(request.time.0) >= REPLY_TIMEOUT);
+        match reply {
+            Some(reply) => Blocked::held_open(node, &reply.message),
+            None if is_overdue || !self.can_ask(node) => Blocked::plugin_silent(node),
+            None => Blocked::awaiting_plugin(node),
+        }
+    }
+}

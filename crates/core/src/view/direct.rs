@@ -1,0 +1,52 @@
+//! Direct attach: with `attachRequired: false` on the CSIDriver, Kubernetes makes no VolumeAttachment and the kubelet lists
+//! nothing in `status.volumesInUse`. A pod that is bound to a node takes the place of the first, and a Primary that its plugin
+//! has not released takes that of the second.
+
+use diskmoor_api::Role;
+
+use super::DiskObjects;
+use crate::{
+    objects::{AzAttachment, Pod, Pv},
+    safeguard::Safeguard,
+};
+
+impl DiskObjects {
+    /// The pods that ask for the disk themselves. A pod that has it mounted goes on asking after the cluster has left direct
+    /// mode, since Kubernetes can take minutes to make its VolumeAttachment.
+    pub fn requesting_pods(&self) -> impl Iterator<Item = &Pod> {
+        let has_mount = |pod: &Pod| {
+            self.record_on(&pod.node).is_some_and(AzAttachment::is_used_directly)
+                && self.plugin_report(&pod.node).is_some_and(|report| report.staged_epoch.is_some())
+        };
+        let pods = self.pods.iter().map(AsRef::as_ref);
+        pods.filter(move |pod| (self.is_direct || has_mount(pod)) && self.pv_used_by(pod).is_some())
+    }
+
+    pub fn requesting_pod_on(&self, node: &str) -> Option<&Pod> {
+        self.requesting_pods().find(|pod| pod.node == node)
+    }
+
+    /// The PersistentVolume through which the pod has the disk. One that is only reserved for a claim names no uid.
+    pub fn pv_used_by(&self, pod: &Pod) -> Option<&Pv> {
+        let mut bound = self.pvs.iter().map(AsRef::as_ref).filter(|pv| !pv.released);
+        bound.find(|pv| pv.claim.as_ref().is_some_and(|it| !it.uid.is_empty() && pod.claims.contains(&it.key())))
+    }
+
+    /// Whether pods decide anything for this disk, so that a fresh read has to cover them.
+    pub fn depends_on_pods(&self) -> bool {
+        self.is_direct || self.records.iter().any(|record| record.is_used_directly())
+    }
+
+    /// Whether the node may have a mount that no kubelet lists, and its plugin has not said otherwise. In direct mode that is
+    /// true of every Primary, since a pod can come, mount the disk and be force-deleted before a controller has seen it.
+    pub fn awaits_release_on(&self, name: &str) -> bool {
+        let Some((record, node)) = self.record_on(name).zip(self.nodes.get(name)) else { return false };
+        let has_plugin = node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
+        let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
+        (record.is_used_directly() || (self.is_direct && has_plugin))
+            && record.effective_role() == Some(Role::Primary)
+            && !is_on_another_vm
+            && !self.has_released(name, record.epoch())
+            && Safeguard::DirectRelease.stands()
+    }
+}
