@@ -1,12 +1,12 @@
 //! A node dies under a pod that is writing, and later returns. Nobody helps the pod, and the chart has its defaults.
 
+mod benchmark;
+mod direct;
 mod existing_disk;
 mod kubelet_restart;
 mod ledger;
 mod stage;
 mod timing;
-
-use diskmoor_emulator::Power;
 
 use self::stage::WritingPod;
 use crate::program::Program;
@@ -17,12 +17,7 @@ async fn a_pod_whose_node_loses_power_resumes_on_the_replica_with_every_acknowle
     let WritingPod { scene, old, .. } = &stage;
     let boot_id = stage.boot_id().await;
 
-    // The network and the disk go first, so that the node can neither say goodbye nor unmount. The VM is off only for
-    // an instant, which takes its devices away.
-    old.unplug().unwrap();
-    scene.azure.set_power(&old.vm, Power::Stopped).unwrap();
-    scene.azure.set_power(&old.vm, Power::Running).unwrap();
-    old.kill().unwrap();
+    stage.cut_power();
     let superblock = Program::new("dumpe2fs -h").arg(stage.disk_file()).run().unwrap();
     assert!(superblock.contains("needs_recovery"), "the filesystem was unmounted cleanly");
 

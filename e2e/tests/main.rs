@@ -17,6 +17,7 @@ mod crds;
 mod csi_driver;
 mod csi_service;
 mod dangling;
+mod direct;
 mod docs;
 mod doctor;
 mod explain;

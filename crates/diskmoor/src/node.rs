@@ -68,6 +68,10 @@ pub struct Args {
     /// On Azure, use the device at a disk's LUN without asking the instance metadata which disk that is
     #[arg(long)]
     trust_lun: bool,
+    /// Send reservation commands to the Azure emulator at this address, for the benchmark on loop devices
+    #[cfg(feature = "sandbox")]
+    #[arg(long, hide = true)]
+    emulated_reservations: Option<SocketAddr>,
     /// Serve /healthz, /readyz and /metrics at this address, such as :8080 [default: off]
     #[arg(long, value_name = "ADDRESS", value_parser = flags::address)]
     http_endpoint: Option<SocketAddr>,
@@ -98,6 +102,12 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     }
     let client = flags::kube_client(flags::kube_config(args.kubeconfig).await?)?;
     let settings = Settings {
+        #[cfg(feature = "sandbox")]
+        emulated_reservations: args
+            .emulated_reservations
+            .map(|at| diskmoor_sandbox::remote_disks::of(&args.node_name, at)),
+        #[cfg(not(feature = "sandbox"))]
+        emulated_reservations: None,
         node: args.node_name,
         driver,
         namespace: args.namespace,

@@ -90,6 +90,8 @@ pub struct Settings {
     pub kubelet_dir: PathBuf,
     pub host: HostPaths,
     pub node_info: NodeInfoOptions,
+    /// Takes the place of the devices' own persistent reservations. Only a benchmark on loop devices has one.
+    pub emulated_reservations: Option<reservations::OpenTarget>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -144,6 +146,7 @@ pub async fn run(
         disks: DiskReports::new(released.clone()),
         released,
         reservations: Reservations::new(record_api, &settings.node, &settings.driver).into(),
+        emulated_reservations: settings.emulated_reservations.clone(),
         found_devices: Default::default(),
         locks: Default::default(),
         flag_locks: Default::default(),

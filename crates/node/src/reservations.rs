@@ -33,6 +33,7 @@ use crate::tool::blocking;
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type BoxedTarget = Box<dyn Target + Send>;
+pub type OpenTarget = Arc<dyn Fn(&DiskId) -> BoxedTarget + Send + Sync>;
 
 /// One attachment of a disk to this node.
 #[derive(Clone, Debug, PartialEq)]

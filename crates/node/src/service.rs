@@ -61,7 +61,8 @@ impl Service {
     }
 
     /// In direct mode the kubelet calls before the disk is attached, and passes no publish context. A call that failed would be
-    /// repeated only after a growing pause, so it waits. It has no lock meanwhile, so that the controller's requests are answered.
+    /// repeated only after a growing pause, so it waits. It has no lock meanwhile, so that the controller's requests are
+    /// answered. A Cinder volume has no publish context in either mode, and the wait does it no harm.
     async fn await_primary(&self, handle: &str, publish_context: &HashMap<String, String>) -> Result<()> {
         if publish_context.is_empty() {
             let _ = timeout(ATTACH_TIMEOUT, self.volumes.records.until_primary(&self.disk(handle)?)).await;

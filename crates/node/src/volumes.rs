@@ -25,7 +25,7 @@ use crate::{
     records::{Grant, Records},
     released::ReleasedEpochs,
     report::Report,
-    reservations::Reservations,
+    reservations::{OpenTarget, Reservations},
     staged_volume::StagedVolume,
     staged_volumes::StagedVolumes,
     vm_size::VmSize,
@@ -48,6 +48,7 @@ pub struct Volumes {
     pub released: ReleasedEpochs,
     pub disks: DiskReports,
     pub reservations: Arc<Reservations>,
+    pub emulated_reservations: Option<OpenTarget>,
     /// The whole device of each disk that has had a reservation command, with the record under which it was found.
     pub found_devices: parking_lot::Mutex<HashMap<DiskId, StagedVolume>>,
     pub locks: VolumeLocks,

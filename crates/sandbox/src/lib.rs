@@ -16,6 +16,7 @@ mod plugin;
 mod plugin_disks;
 mod probes;
 mod process;
+pub mod remote_disks;
 mod resize;
 mod sandbox;
 mod snapshots;

@@ -5,6 +5,8 @@ mod table;
 
 use std::{fmt, str::FromStr};
 
+use serde::{Deserialize, Serialize};
+
 pub use self::{
     replay::{Replay, Reply},
     table::Table,
@@ -15,7 +17,7 @@ const EPOCH_PREFIX: u64 = 0x64_6d72;
 const EPOCH_BITS: u32 = 40;
 
 /// A reservation key.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key(pub u64);
 
 impl Key {
@@ -53,7 +55,7 @@ impl FromStr for Key {
 }
 
 /// A disk's reservation and its registrations.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Status {
     /// The key that holds the reservation, if there is one.
     pub holder: Option<Key>,
@@ -62,7 +64,7 @@ pub struct Status {
 }
 
 /// A change to a disk's reservation. Each but the first needs `key` to be this node's registered key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Command {
     /// Registers the key, in place of any that this node has. A reservation that this node holds goes on under the new key.
     Register { key: Key },
@@ -75,7 +77,7 @@ pub enum Command {
     Clear { key: Key },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error, Serialize, Deserialize)]
 pub enum Error {
     #[error("the disk answers with a reservation conflict")]
     Conflict,

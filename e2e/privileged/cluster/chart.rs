@@ -33,6 +33,17 @@ pub fn install(cluster: &Cluster) -> Result<()> {
     helm.arg(manifests::deploy_dir().join("chart")).input(values(cluster)?).run().map(drop)
 }
 
+/// Sets the mode and one more flag of the plugin, and waits until the plugins run with it.
+pub fn upgrade(cluster: &Cluster, is_direct: bool, plugin_flag: Option<&str>) -> Result<()> {
+    let mut values = values(cluster)?;
+    values["attachRequired"] = (!is_direct).into();
+    values["node"]["extraArgs"].as_array_mut().context("the plugin has no flags")?.extend(plugin_flag.map(Value::from));
+    let helm = cluster.client("helm", &format!("upgrade --namespace {NAMESPACE} --values - diskmoor"));
+    helm.arg(manifests::deploy_dir().join("chart")).input(values).run()?;
+    cluster.kubectl(&format!("rollout status --namespace {NAMESPACE} daemonset/diskmoor-node")).run()?;
+    cluster.settle()
+}
+
 fn values(cluster: &Cluster) -> Result<Value> {
     // The kubelet puts each node's name in.
     let metadata = cluster.azure.metadata_url("$(NODE_NAME)").context("the emulator serves no metadata")?;

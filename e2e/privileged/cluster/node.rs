@@ -1,6 +1,7 @@
 //! One real node: its configuration, and the ways in which a test can break it. `scripts/boot` runs it.
 
 use std::{
+    env,
     fs::{self, File},
     path::{Path, PathBuf},
     process::Command,
@@ -176,8 +177,8 @@ fn kubelet_config(vm: &Vm, port: &Port, plane: &ControlPlane) -> Value {
         "resolvConf": "",
         // Nothing answers there. Without it, every pod gets a warning.
         "clusterDNS": ["10.96.0.10"],
-        // A volume is mounted only after a status update has reported it in use. The default is 10 s.
-        "nodeStatusUpdateFrequency": "2s",
+        // A volume is mounted only after a status update has reported it in use. The benchmark keeps the default.
+        "nodeStatusUpdateFrequency": if env::var_os("PRIVILEGED_BENCHMARK").is_some() { "10s" } else { "2s" },
         "nodeStatusReportFrequency": "5m",
         // The rest keeps the kubelet from managing the machine, which is not its own.
         "protectKernelDefaults": true,

@@ -36,7 +36,7 @@ impl HostWriter {
 
 /// Moves the pod away, and stops the old node's kubelet while it fails to unstage. Returns the successor's uid.
 async fn stop_kubelet_before_unstage(stage: &WritingPod) -> String {
-    let uid = stage.delete_pod().await;
+    let uid = stage.delete_pod("").await;
     stage.old.stop_kubelet().unwrap();
     assert!(stage.is_listed_in_use().await && is_staged(stage));
     uid

@@ -1,12 +1,12 @@
 //! What the failover tests share: the set-up, the wait for the successor, and the move back to the old node.
 
-use std::{path::PathBuf, time::Instant};
+use std::{collections::BTreeSet, path::PathBuf, time::Instant};
 
 use diskmoor_api::{
     AzDriverNode, AzVolumeAttachment, Role,
     keys::{AZURE_DRIVER, DEFAULT_NAMESPACE, FENCED_TAINT, REPLICA_NODES},
 };
-use diskmoor_emulator::Call;
+use diskmoor_emulator::{Call, Power};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1 as core, storage::v1::VolumeAttachment};
 use kube::{Api, ResourceExt};
 
@@ -24,22 +24,26 @@ pub struct WritingPod {
     pub scene: TestNamespace,
     pub old: &'static Node,
     pub writer: Writer,
-    replica: String,
-    disk: String,
-    uid: String,
+    pub replica: String,
+    pub disk: String,
+    pub uid: String,
 }
 
 impl WritingPod {
     /// The pod is put beside the leading controller. That is the hardest case, since the failover then also needs a
     /// new leader and a webhook that has lost an endpoint, and the scheduler would seldom choose it.
     pub async fn set(namespace: &'static str) -> Self {
-        let scene = TestNamespace::alone(namespace).await;
+        Self::start(TestNamespace::alone(namespace).await, true).await
+    }
+
+    pub async fn start(scene: TestNamespace, is_beside_leader: bool) -> Self {
         let leader = scene.until("a leader", async || leader(&scene).await).await;
-        let others = all_but(&scene, &leader);
+        let home = scene.nodes.iter().map(Node::name).find(|name| (*name == leader) == is_beside_leader).unwrap();
+        let others = all_but(&scene, home);
         scene.run(&format!("cordon {others}"));
         scene.apply(ledger::manifest());
         let (uid, node) = scheduled(&scene, "").await;
-        assert_eq!(node, leader);
+        assert_eq!(node, home);
         scene.run(&format!("uncordon {others}"));
 
         let old = scene.running(POD).await;
@@ -55,6 +59,15 @@ impl WritingPod {
         self.scene.azure.disk_file(&self.disk).unwrap()
     }
 
+    /// The network and the disk go first, so that the node can neither say goodbye nor unmount. The VM is off only for an
+    /// instant, which takes its devices away.
+    pub fn cut_power(&self) {
+        self.old.unplug().unwrap();
+        self.scene.azure.set_power(&self.old.vm, Power::Stopped).unwrap();
+        self.scene.azure.set_power(&self.old.vm, Power::Running).unwrap();
+        self.old.kill().unwrap();
+    }
+
     pub async fn boot_id(&self) -> String {
         self.old_node().await.status.unwrap().node_info.unwrap().boot_id
     }
@@ -66,11 +79,11 @@ impl WritingPod {
     }
 
     /// Deletes the pod, and returns the uid of its successor once that is scheduled on the replica's node.
-    pub async fn delete_pod(&self) -> String {
+    pub async fn delete_pod(&self, flags: &str) -> String {
         let (scene, others) = (&self.scene, all_but(&self.scene, &self.replica));
         scene.run(&format!("annotate pvc {CLAIM} {REPLICA_NODES}={},{}", self.old.name(), self.replica));
         scene.run(&format!("cordon {others}"));
-        scene.run(&format!("delete pod {POD} --wait=false"));
+        scene.run(&format!("delete pod {POD} --wait=false {flags}"));
         let (uid, node) = scheduled(scene, &self.uid).await;
         assert_eq!(node, self.replica);
         scene.run(&format!("uncordon {others}"));
@@ -82,6 +95,17 @@ impl WritingPod {
         let successor = Writer::of(&self.scene, self.scene.node(&self.replica), uid).await;
         successor.acknowledges(&self.scene, 1).await;
         successor
+    }
+
+    /// Waits until the old node has renewed its Lease this often. Probes count only once they have worked up to a heartbeat.
+    pub async fn await_heartbeats(&self, count: usize) {
+        let (leases, mut seen) =
+            (Api::<Lease>::namespaced(self.scene.client.clone(), "kube-node-lease"), BTreeSet::new());
+        let probe = async || {
+            seen.extend(leases.get(self.old.name()).await.unwrap().resource_version());
+            if seen.len() > count { Ok(()) } else { Err(seen.len()) }
+        };
+        self.scene.until("heartbeats", probe).await;
     }
 
     pub async fn is_listed_in_use(&self) -> bool {
@@ -160,7 +184,7 @@ impl WritingPod {
         self.old_node().await.spec.unwrap().taints.iter().flatten().any(|taint| taint.key == FENCED_TAINT)
     }
 
-    async fn holds(&self, node: &Node, role: Role) {
+    pub async fn holds(&self, node: &Node, role: Role) {
         let probe = async || {
             let names = usable_as(&self.scene, &self.disk, role).await;
             if names.iter().any(|name| name == node.name()) { Ok(()) } else { Err(names) }
@@ -169,7 +193,7 @@ impl WritingPod {
     }
 
     /// Waits until Kubernetes has the volume attached to just these nodes.
-    async fn attached_to(&self, nodes: &[&str]) {
+    pub async fn attached_to(&self, nodes: &[&str]) {
         let claim = self.scene.api::<core::PersistentVolumeClaim>().get(CLAIM).await.unwrap();
         let volume = claim.spec.unwrap().volume_name;
         let probe = async || {

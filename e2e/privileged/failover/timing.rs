@@ -56,6 +56,6 @@ impl Drop for Stopwatch<'_> {
     }
 }
 
-fn wall_time(at: Instant) -> f64 {
+pub fn wall_time(at: Instant) -> f64 {
     (SystemTime::now() - at.elapsed()).duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64()
 }

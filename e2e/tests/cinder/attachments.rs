@@ -161,3 +161,20 @@ async fn a_second_volume_that_a_very_late_request_makes_is_deleted() {
     let made = || Vec::from_iter(stack.cloud.volumes().into_iter().filter(|it| !it.name.is_empty()).map(|it| it.id));
     stack.eventually("the second volume to go", || made() == [disk.handle.clone()]).await;
 }
+
+#[tokio::test]
+async fn with_direct_attach_a_volume_follows_its_pod_to_another_server() {
+    let stack = Stack::start(&[]).await;
+    stack.set_direct(true).await;
+    let (a, b, disk) = (stack.node("a").await, stack.node("b").await, stack.volume("data").await);
+    stack.claim_for(&disk, json!({})).await;
+    for (name, node) in [("first", &a), ("second", &b)] {
+        stack.plugin_starts(node, json!([])).await;
+        let pod = diskmoor_sandbox::objects::pod(&stack.id, name, &[&disk.name], Some(&node.name));
+        crate::rig::create(&stack.pods(), pod).await;
+        let epoch = stack.usable(&disk.on(node), diskmoor_api::Role::Primary).await.epoch;
+        stack.plugin_reports_disk(node, &disk, json!({"releasedEpoch": epoch})).await;
+        stack.pods().delete(name, &kube::api::DeleteParams::default().grace_period(0)).await.unwrap();
+    }
+    stack.record_gone(&disk.on(&a)).await;
+}

@@ -2,11 +2,12 @@
 
 use diskmoor_api::{AzDriverNode, AzDriverNodeSpec, ReleaseRequest};
 use diskmoor_emulator::VmSpec;
-use diskmoor_sandbox::{NodeSpec, SimulatedNode};
+use diskmoor_sandbox::{NodeSpec, SimulatedNode, objects};
+use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::{Api, api::Patch};
 use serde_json::{Value, json};
 
-use super::{Disk, Node, Rig};
+use super::{Disk, Node, Rig, create};
 
 impl Rig {
     pub fn driver_nodes(&self) -> Api<AzDriverNode> {
@@ -17,8 +18,20 @@ impl Rig {
     pub async fn node_with_plugin(&self, short: &str) -> (SimulatedNode, Node) {
         let vm = self.azure.add_vm(VmSpec::standalone(self.name(short)));
         let node = Node { name: vm.computer_name.clone(), vm };
-        let spec = NodeSpec { plugin_namespace: Some(self.id.clone()), ..self.live_spec(&node) };
-        (SimulatedNode::start(self.client.clone(), spec).await.unwrap(), node)
+        (self.start_with_plugin(&node).await, node)
+    }
+
+    pub async fn start_with_plugin(&self, node: &Node) -> SimulatedNode {
+        let spec = NodeSpec { plugin_namespace: Some(self.id.clone()), ..self.live_spec(node) };
+        SimulatedNode::start(self.client.clone(), spec).await.unwrap()
+    }
+
+    /// Makes the CSIDriver anew, with or without direct attach.
+    pub async fn set_direct(&self, is_direct: bool) {
+        let mut driver = objects::csi_driver(&self.driver);
+        driver.spec.attach_required = Some(!is_direct);
+        let _ = self.all::<CSIDriver>().delete(&self.driver, &Default::default()).await;
+        create(&self.all(), driver).await;
     }
 
     /// Merges `status` into the node's AzDriverNode, which is made if it is missing.

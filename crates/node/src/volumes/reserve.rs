@@ -82,6 +82,9 @@ impl Host for Volumes {
 
     async fn target(&self, attachment: &Attachment) -> Result<BoxedTarget, reservation::Error> {
         let device = self.device_of(attachment).await.map_err(|error| reservation::Error::Failed(error.to_string()))?;
+        if let Some(open) = &self.emulated_reservations {
+            return Ok(open(&attachment.disk));
+        }
         Ok(Box::new(blocking(move || BlockTarget::open(&device.path)).await?))
     }
 

@@ -106,6 +106,21 @@ fn a_node_that_is_down_loses_a_deleted_pods_disk_after_six_minutes_or_once_it_is
 }
 
 #[test]
+fn the_deletion_of_the_records_namespace_ends_although_no_plugin_can_report() {
+    let mut world = writing(1);
+    world.node("a").driver_node = None;
+    world.plugins.remove("a");
+    world.delete("a");
+    world.run_for(HOUR);
+    assert_eq!(world.blocked("a"), Some("Claimed"));
+    world.remove_pod("a");
+    world.run_for(Duration::from_secs(359));
+    assert!(world.holders.contains("a"));
+    world.run_for(Duration::from_secs(1));
+    assert!(world.holders.is_empty());
+}
+
+#[test]
 fn a_released_disk_waits_a_moment_for_a_pod_on_its_own_node_and_for_none_elsewhere() {
     let released = || {
         let mut world = writing(1);

@@ -130,10 +130,13 @@ impl<'a> DiskFacts<'a> {
     /// Whether the record is detached even if its node requires the disk.
     pub fn overrides_requirement(&self, record: &AzAttachment) -> bool {
         // Kubernetes has done the waiting before it deletes a VolumeAttachment, but only for a disk that the node lists.
-        let has_waited = || !self.awaits_only_release(record) || self.is_release_overdue(record);
+        let is_given_up = match self.awaits_only_release(record) {
+            true => self.is_release_overdue(record),
+            false => self.is_down(&record.node),
+        };
         record.force_detach
             || record.status.fence.is_some()
-            || (self.is_down(&record.node) && self.is_released(record) && has_waited())
+            || (is_given_up && self.is_released(record))
             || self.is_unanswerable_replica(record)
     }
 
@@ -151,7 +154,7 @@ impl<'a> DiskFacts<'a> {
             && !record.is_published()
     }
 
-    fn is_down(&self, node: &NodeName) -> bool {
+    pub(super) fn is_down(&self, node: &NodeName) -> bool {
         self.nodes.get(node).is_none_or(|node| !node.ready)
     }
 

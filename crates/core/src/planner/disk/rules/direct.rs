@@ -33,16 +33,20 @@ impl DiskFacts<'_> {
         self.awaits_release_on(node) && !(self.is_requested_on(node) || self.is_in_use(node) || record.is_published())
     }
 
-    /// Whether a node that is down has had its time to release the disk, or has been declared shut down.
+    /// Whether the record's plugin cannot answer, and the node has had its time or has been declared shut down. A plugin
+    /// cannot answer from a node that is down, or once the namespace of the records is being deleted and has taken its
+    /// AzDriverNode.
     pub fn is_release_overdue(&self, record: &AzAttachment) -> bool {
-        self.node_infos.get(&record.node).is_some_and(|info| info.scheduling.is_out_of_service())
-            || record.pods_gone_at().is_some_and(|time| self.now.since(time) >= MAX_WAIT_FOR_UNMOUNT)
+        let (node, is_down) = (&record.node, self.is_down(&record.node));
+        let cannot_answer = is_down || (record.meta.deleting && self.driver_node_of(node).is_none());
+        (is_down && self.node_infos.get(node).is_some_and(|info| info.scheduling.is_out_of_service()))
+            || (cannot_answer && record.pods_gone_at().is_some_and(|time| self.now.since(time) >= MAX_WAIT_FOR_UNMOUNT))
     }
 
     /// What a record says while it waits for its plugin's release.
     pub fn blocked_until_release(&self, record: &AzAttachment) -> Blocked {
         let node = &record.node;
-        if self.nodes.get(node).is_some_and(|node| !node.ready) {
+        if self.is_down(node) {
             return Blocked::unreleased_on_down_node(node);
         }
         let request = self.release_request(node).filter(|request| request.epoch >= record.epoch());
