@@ -172,9 +172,9 @@ async fn with_direct_attach_a_volume_follows_its_pod_to_another_server() {
         stack.plugin_starts(node, json!([])).await;
         let pod = diskmoor_sandbox::objects::pod(&stack.id, name, &[&disk.name], Some(&node.name));
         crate::rig::create(&stack.pods(), pod).await;
-        let epoch = stack.usable(&disk.on(node), diskmoor_api::Role::Primary).await.epoch;
+        let epoch = stack.usable(&record_of(&disk, node), diskmoor_api::Role::Primary).await.epoch;
         stack.plugin_reports_disk(node, &disk, json!({"releasedEpoch": epoch})).await;
         stack.pods().delete(name, &kube::api::DeleteParams::default().grace_period(0)).await.unwrap();
     }
-    stack.record_gone(&disk.on(&a)).await;
+    stack.record_gone(&record_of(&disk, &a)).await;
 }

@@ -121,7 +121,8 @@ impl<'a> Placer<'a> {
     /// The `count` best nodes for replicas, among those of the `kept` ones and the `candidates`. `taken` are the other nodes
     /// that have the disk.
     ///
-    /// Among nodes of equal merit, a replica stays where it is. A new one goes beside the pod's other disks, else to the
+    /// Among nodes of equal merit, a replica stays where it is, and of two the one beside the pod's other disks stays. A
+    /// new one goes beside the pod's other disks, else to the
     /// emptiest zone, else away from the set's other pods. Ties go by a digest that all of the pod's disks share, so that they
     /// choose alike and different pods do not.
     pub fn choose<'n>(
@@ -142,8 +143,9 @@ impl<'a> Placer<'a> {
                 let members = self.disk.set_members.iter().filter(|member| member.node == *name).count();
                 (
                     self.merit(name, record.is_some()),
-                    record.map(|record| record.status.usable_as().is_some()),
+                    record.is_some(),
                     self.disk.siblings.iter().filter(|sibling| sibling.nodes.contains(*name)).count(),
+                    record.is_some_and(|record| record.status.usable_as().is_some()),
                     Reverse(taken.iter().filter(|other| zone(other) == zone(name)).count()),
                     Reverse(members),
                     // Members that have only each other's nodes each take the next by name, and so all get different ones.

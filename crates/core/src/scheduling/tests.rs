@@ -125,6 +125,17 @@ fn a_replica_leaves_a_node_to_which_the_pods_other_disk_cannot_follow() {
 }
 
 #[test]
+fn a_replica_on_its_way_to_the_pods_other_disk_is_kept_over_an_attached_one_elsewhere() {
+    let mut all = nodes(&["a1", "a2", "a3"]);
+    let pod = run(&mut all, "db-0", "a1", &json!({}));
+    let (nodes, avoided) = (["a1".into(), "a3".into()].into(), [("a2".into(), Timestamp::MAX.into())].into());
+    let wal = Sibling { claim: "ns/wal".into(), pvs: Vec::new(), wanted: 1, nodes, avoided };
+    let mut data = DiskObjects { siblings: vec![wal], ..disk(&all, "data", &[(REPLICAS, "1")], &["a1", "a2", "a3"]) };
+    Arc::make_mut(&mut data.records[2]).status = Default::default();
+    assert_eq!(choice(&data, &pod), "a3");
+}
+
+#[test]
 fn a_node_is_needed_unless_one_that_stays_could_take_its_replica() {
     let is_needed = |change: &dyn Fn(&mut NodeInfos), kept: &[&str]| {
         let mut all = nodes(&["a1", "a2", "a3"]);

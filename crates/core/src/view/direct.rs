@@ -43,8 +43,10 @@ impl DiskObjects {
         let Some((record, node)) = self.record_on(name).zip(self.nodes.get(name)) else { return false };
         let has_plugin = node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
         let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
+        // A record that takes the place of a removed one has no role yet, and only the plugin's report shows the mount.
+        let is_staged = || self.plugin_report(name).is_some_and(|report| report.staged_epoch.is_some());
         (record.is_used_directly() || (self.is_direct && has_plugin))
-            && record.effective_role() == Some(Role::Primary)
+            && record.effective_role().map_or_else(|| !record.is_cut_off() && is_staged(), |role| role == Role::Primary)
             && !is_on_another_vm
             && !self.has_released(name, record.epoch())
             && Safeguard::DirectRelease.stands()

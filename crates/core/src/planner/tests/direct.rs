@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Taint;
 
 use crate::{
     objects::{Kind, NodeScheduling},
-    testing::{World, cluster},
+    testing::{ALL_LAND, World, cluster},
     view::{FreshRead, ReadSet},
 };
 
@@ -80,6 +80,17 @@ fn a_force_deleted_pod_frees_nothing_until_its_plugin_has_released_the_disk() {
         world.settle();
         assert!(world.mount("b") && world.record("a").is_none());
     }
+}
+
+#[test]
+fn a_mount_whose_record_was_removed_by_force_is_kept_by_the_plugins_report() {
+    let mut world = writing(1);
+    world.disk.records.clear();
+    world.round(ALL_LAND);
+    world.plugin("a").hangs = true;
+    world.remove_pod("a");
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a") && world.blocked("a") == Some("HeldOpen"));
 }
 
 #[test]
