@@ -20,7 +20,7 @@ async fn benchmark() {
     let runs: usize = env::var("PRIVILEGED_BENCHMARK").expect("use e2e/privileged/run --benchmark").parse().unwrap();
     let flag = serve_reservations().await;
     for (mode, is_direct) in [("direct", true), ("attach-required", false)] {
-        chart::upgrade(&TestNamespace::alone(mode).await, is_direct, Some(&flag)).unwrap();
+        chart::upgrade(&*TestNamespace::alone(mode).await, is_direct, Some(&flag)).unwrap();
         let (mut moves, mut deaths) = (Vec::new(), [Vec::new(), Vec::new()]);
         for run in 0..2 * runs {
             let (scene, is_beside_leader) = (TestNamespace::alone(format!("{mode}-{run}").leak()).await, run % 2 == 1);
