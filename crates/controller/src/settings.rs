@@ -35,7 +35,13 @@ pub struct Settings {
 #[derive(Clone, Debug)]
 pub struct ElectionSettings {
     pub namespace: String,
+    /// How long a standby waits for a silent leader.
     pub lease_duration: Duration,
+}
+
+impl ElectionSettings {
+    /// The shortest duration, in whole seconds, under which authority outlasts an outage of the API server of 3 s.
+    pub const DEFAULT_LEASE_DURATION: Duration = Duration::from_secs(6);
 }
 
 /// All that the controller takes from its surroundings.

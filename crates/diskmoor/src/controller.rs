@@ -45,8 +45,8 @@ pub struct Args {
     /// Where the Leases are. It has to be where the upstream driver keeps its own
     #[arg(long, value_name = "NAMESPACE", default_value = "kube-system", value_parser = namespace)]
     leader_election_namespace: String,
-    /// How long a standby waits for a silent leader
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration)]
+    /// How long a standby waits for a silent leader. The upstream driver waits for at least 15 s
+    #[arg(long, value_name = "DURATION", default_value = "6s", value_parser = duration)]
     leader_election_lease_duration: Duration,
     /// How long a VM update may take. A detach that takes longer is forced, unless the node claims the disk
     #[arg(long, value_name = "DURATION", default_value = "200s", value_parser = duration)]

@@ -16,8 +16,6 @@ use crate::{
     world::{AUDIT_INTERVAL, CLOUD_TIMEOUT, DRIVER, NAMESPACE, Shared, World, trace},
 };
 
-pub(crate) const LEASE_DURATION: Duration = Duration::from_secs(15);
-
 pub(crate) struct Process {
     authority: Authority,
     /// What ends the process when it is dropped, or `None` once it is dead. Its tasks may go on for a while, but
@@ -99,8 +97,10 @@ impl World {
         let settings = Settings {
             driver: DRIVER.into(),
             namespace: NAMESPACE.into(),
-            election: elected
-                .then(|| ElectionSettings { namespace: "kube-system".into(), lease_duration: LEASE_DURATION }),
+            election: elected.then(|| ElectionSettings {
+                namespace: "kube-system".into(),
+                lease_duration: ElectionSettings::DEFAULT_LEASE_DURATION,
+            }),
             webhook: None,
             csi_endpoint: None,
             csi_lists: Default::default(),

@@ -82,6 +82,7 @@ impl Operation<'_> {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
+            self.arm.authority.wait_out_lapse().await;
             let (progress, policy) = match &monitor {
                 Monitor::Status(url) => (self.poll_status(url).await, Policy::GetOperation),
                 Monitor::Location(url) => (self.poll_location(url).await, Policy::GetOperation),
@@ -96,6 +97,7 @@ impl Operation<'_> {
                 }
                 Progress::Unknown { error, retry_after } => {
                     failures += 1;
+                    self.arm.authority.wait_out_lapse().await;
                     if failures >= MOST_FAILURES || !self.arm.authority.is_held() {
                         return Err(error);
                     }

@@ -14,6 +14,9 @@ use tracing::warn;
 use super::{error::LeadershipError, pause::PauseAnswer};
 use crate::{api_server::ApiError, clock::Clock, relist::Relist};
 
+/// The shortest term of every Lease but our own, which is the one that upstream's components give theirs.
+const UPSTREAM_TERM: Duration = Duration::from_secs(15);
+
 /// The value of the annotation with the leader's status, as it now stands.
 pub(crate) type LatestStatus = tokio::sync::watch::Receiver<String>;
 
@@ -22,7 +25,10 @@ pub(super) struct ElectionConfig {
     pub(super) clock: Clock,
     pub(super) relist: Arc<Relist>,
     pub(super) identity: String,
+    /// The term of our own Lease.
     pub(super) duration: Duration,
+    /// The last holder of our own Lease who let it run out. That holder has no authority once the Lease is ours.
+    pub(super) predecessor: Option<String>,
     /// This process reconciles nothing, as a candidate or in a pause.
     pub(super) idle: bool,
 }
@@ -31,6 +37,8 @@ pub(super) struct ElectionConfig {
 pub(super) struct LeaseLock {
     pub(super) api: Api<Lease>,
     pub(super) name: String,
+    /// This is our own Lease, by which our replicas choose their leader. It is taken first.
+    pub(super) is_own: bool,
     /// The controller leads without this Lease where RBAC does not allow it.
     pub(super) optional: bool,
     /// An upstream component campaigns for this Lease too. A candidate holds all such Leases or none.
@@ -42,6 +50,8 @@ pub(super) struct LeaseLock {
     pub(super) renewed: Option<Instant>,
     /// The leader's status, if this is the Lease that carries it.
     pub(super) status: Option<LatestStatus>,
+    /// The last renewal failed.
+    pub(super) is_failing: bool,
 }
 
 impl ElectionConfig {
@@ -59,13 +69,30 @@ impl LeaseLock {
         Self {
             api,
             name,
+            is_own: false,
             optional: false,
             is_upstreams: false,
             pause: PauseAnswer::default(),
             seen: None,
             renewed: None,
             status: None,
+            is_failing: false,
         }
+    }
+
+    fn term(&self, config: &ElectionConfig) -> Duration {
+        if self.is_own { config.duration } else { config.duration.max(UPSTREAM_TERM) }
+    }
+
+    /// Until when our last write of this Lease lets us act.
+    pub(super) fn authority_end(&self, config: &ElectionConfig) -> Option<Instant> {
+        Some(self.renewed? + self.term(config) * 2 / 3)
+    }
+
+    /// Whether to write the Lease now. It is due a little early, so that it is written together with our own.
+    pub(super) fn is_due(&self, config: &ElectionConfig) -> bool {
+        let period = self.term(config) * 2 / 15 - config.renew_period() / 4;
+        self.renewed.is_none_or(|renewed| renewed.elapsed() >= period)
     }
 
     /// The error for a Lease that cannot be read, taken or renewed, as `verb` says.
@@ -90,12 +117,14 @@ impl LeaseLock {
         self.seen.as_ref()?.0.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
     }
 
-    /// Another holder whose term has not run out, and what is left of that term.
+    /// Another holder whose term has not run out, and what is left of that term. The predecessor's other terms end with
+    /// that of our own Lease.
     pub(super) fn rival(&self, config: &ElectionConfig) -> Option<(&str, Duration)> {
         let (lease, since) = self.seen.as_ref()?;
         let seconds = lease.spec.as_ref()?.lease_duration_seconds.and_then(|seconds| u64::try_from(seconds).ok());
-        let left = seconds.map_or(config.duration, Duration::from_secs).saturating_sub(since.elapsed());
-        Some((self.holder().filter(|holder| *holder != config.identity && !left.is_zero())?, left))
+        let left = seconds.map_or(self.term(config), Duration::from_secs).saturating_sub(since.elapsed());
+        let holder = self.holder().filter(|holder| *holder != config.identity && !left.is_zero())?;
+        (self.is_own || config.predecessor.as_deref() != Some(holder)).then_some((holder, left))
     }
 
     pub(super) async fn read(&mut self, config: &ElectionConfig) -> Result<(), ApiError> {
@@ -153,13 +182,13 @@ impl LeaseLock {
             spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
         }
         spec.renew_time = now;
-        spec.lease_duration_seconds = Some(config.duration.as_secs_f64().ceil() as i32);
+        spec.lease_duration_seconds = Some(self.term(config).as_secs_f64().ceil() as i32);
         let stored = match lease.metadata.resource_version {
             Some(_) => config.call(self.api.replace(&self.name, &PostParams::default(), &lease)).await?,
             None => config.call(self.api.create(&PostParams::default(), &lease)).await?,
         };
         self.seen = Some((stored, Instant::now()));
-        self.renewed = Some(sent);
+        (self.renewed, self.is_failing) = (Some(sent), false);
         Ok(())
     }
 
@@ -172,7 +201,9 @@ impl LeaseLock {
             let Err(again) = self.write(config).await else { return Ok(()) };
             error = again;
         }
-        warn!(lease = self.name, %error, "cannot renew the Lease");
+        if !std::mem::replace(&mut self.is_failing, true) {
+            warn!(lease = self.name, %error, "cannot renew the Lease");
+        }
         Ok(())
     }
 

@@ -4,12 +4,18 @@
 //! a Lease change, so clocks need not agree. The leader's authority ends a third of the duration before anyone
 //! else may take over. It begins again if every Lease is still ours when the API server next answers, since nobody
 //! else can then have led.
+//!
+//! Our own Lease has a short term, and the others have upstream's. Nobody of ours has authority without our own, so the
+//! candidate that has taken it over takes its last holder's other Leases at once. They pass from one holder to the next
+//! without being free, and upstream still has to wait out their whole term.
 
 mod error;
 mod handback;
 mod lease_lock;
 mod pause;
 mod sidecars;
+#[cfg(test)]
+mod tests;
 
 pub use self::error::LeadershipError;
 pub(crate) use self::{handback::lead, lease_lock::LatestStatus};
@@ -20,8 +26,8 @@ use diskmoor_cloud::Authority;
 use diskmoor_core::{names, objects::HandbackStage};
 use diskmoor_types::Sidecars;
 use futures::future::join_all;
-use kube::Api;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use kube::{Api, Client};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tracing::{info, warn};
 
 use self::{
@@ -35,6 +41,8 @@ use crate::{
 
 /// How often a standby reads the Leases. It bounds the gap after a leader has resigned.
 const STANDBY_POLL: Duration = Duration::from_millis(400);
+/// How long after an outage of the API server a standby leaves our own Lease to its holder, who could not renew it.
+const AFTER_OUTAGE: Duration = Duration::from_secs(3);
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) fn identity() -> String {
@@ -48,6 +56,22 @@ pub(crate) struct Election {
     /// for the rest.
     locks: Vec<LeaseLock>,
     sidecars: SidecarLeases,
+    /// When a campaign last failed to read our own Lease.
+    last_outage: Option<Instant>,
+}
+
+/// The Leases of a controller that does `jobs`, in the order in which they are taken. The first is our own.
+fn locks(client: &Client, namespace: &str, driver: &str, records_namespace: &str, jobs: Sidecars) -> Vec<LeaseLock> {
+    let lock = |(place, name)| {
+        let mut lock = LeaseLock::new(Api::namespaced(client.clone(), namespace), name);
+        (lock.is_own, lock.is_upstreams) = (place == 0, place > 0);
+        lock
+    };
+    let mut locks = Vec::from_iter(names::leases(driver, jobs).into_iter().enumerate().map(lock));
+    let of_records = names::records_lease(driver, records_namespace);
+    let of_records = LeaseLock::new(Api::namespaced(client.clone(), names::RECORDS_LEASE_NAMESPACE), of_records);
+    locks.insert(1, LeaseLock { optional: true, ..of_records });
+    locks
 }
 
 impl Election {
@@ -61,21 +85,19 @@ impl Election {
     ) -> Option<Self> {
         let (client, election) = (&dependencies.client, settings.election.as_ref()?);
         let lock = |name| LeaseLock::new(Api::namespaced(client.clone(), &election.namespace), name);
-        let mut locks = Vec::from_iter(names::leases(&settings.driver, jobs).into_iter().map(lock));
+        let mut locks = locks(client, &election.namespace, &settings.driver, &settings.namespace, jobs);
         locks.first_mut()?.status = status;
-        locks.iter_mut().skip(1).for_each(|lock| lock.is_upstreams = true);
-        let of_records = names::records_lease(&settings.driver, &settings.namespace);
-        let of_records = LeaseLock::new(Api::namespaced(client.clone(), names::RECORDS_LEASE_NAMESPACE), of_records);
-        locks.insert(1, LeaseLock { optional: true, ..of_records });
         let watched = settings.csi_endpoint.iter().flat_map(|_| sidecars::leases(&settings.driver));
         let config = ElectionConfig {
             clock: dependencies.clock,
             relist,
             identity: dependencies.identity.clone(),
             duration: election.lease_duration,
+            predecessor: None,
             idle: true,
         };
-        Some(Self { config, locks, sidecars: SidecarLeases::new(watched.map(lock).collect(), &settings.driver) })
+        let sidecars = SidecarLeases::new(watched.map(lock).collect(), &settings.driver);
+        Some(Self { config, locks, sidecars, last_outage: None })
     }
 
     /// The handback's stage, as our own Lease last showed it.
@@ -120,6 +142,7 @@ impl Election {
             }
             return Err(LeadershipError::HandedBack);
         }
+        self.judge_holder(reads.first().is_some_and(Result::is_ok))?;
         sidecars?;
         let (config, mut forbidden) = (&self.config, None);
         self.sidecars.check(config)?;
@@ -141,7 +164,7 @@ impl Election {
             if read.is_ok() {
                 lock.check_free(config)?;
             }
-            let due = lock.renewed.is_none_or(|renewed| renewed.elapsed() >= config.renew_period());
+            let due = lock.is_due(config);
             let (verb, result) = if read.is_ok() && due { ("taken", lock.write(config).await) } else { ("read", read) };
             match result {
                 Err(error) if lock.optional && error.has_code(403) => forbidden = Some((index, error)),
@@ -155,16 +178,34 @@ impl Election {
         upstream_obstacle.map_or(Ok(()), Err)
     }
 
+    /// Makes a holder who has let our own Lease run out the predecessor, unless an outage may be the cause. `was_read` says
+    /// whether this campaign could read that Lease.
+    fn judge_holder(&mut self, was_read: bool) -> Result<(), LeadershipError> {
+        if !was_read {
+            self.last_outage = Some(Instant::now());
+            return Ok(());
+        }
+        let own = &self.locks[0];
+        let has_run_out = |holder: &&str| *holder != self.config.identity && own.rival(&self.config).is_none();
+        let Some(holder) = own.holder().filter(has_run_out) else { return Ok(()) };
+        if self.last_outage.is_some_and(|outage| outage.elapsed() < AFTER_OUTAGE) {
+            return Err(LeadershipError::Held { lease: own.name.clone(), holder: holder.into() });
+        }
+        self.config.predecessor = Some(holder.into());
+        Ok(())
+    }
+
     /// Keeps the Leases and `authority` alive until the handback's stage changes, or `authority` runs out. The error
     /// says why they are lost for good.
     pub(crate) async fn hold(&mut self, authority: &Authority) -> Result<(), LeadershipError> {
         let stage = self.stage();
         while self.stage() == stage {
             let end = self.term_end().unwrap_or_else(Instant::now);
-            let config = &self.config;
+            let (config, next) = (&self.config, self.next_renewal());
             let renewal = async {
-                sleep(config.renew_period()).await;
-                let renewals = join_all(self.locks.iter_mut().map(|lock| lock.renew(config)));
+                sleep_until(next).await;
+                let due = self.locks.iter_mut().filter(|lock| lock.is_own || lock.is_due(config));
+                let renewals = join_all(due.map(|lock| lock.renew(config)));
                 let sidecars = async {
                     if self.sidecars.read(config).await.is_ok() {
                         self.sidecars.free_expired(config).await;
@@ -183,6 +224,13 @@ impl Election {
             }
         }
         Ok(())
+    }
+
+    /// When to renew our own Lease. A renewal that failed is soon tried again, so that authority outlasts any outage that
+    /// ends in time.
+    fn next_renewal(&self) -> Instant {
+        let (period, now) = (self.config.renew_period(), Instant::now());
+        self.locks[0].renewed.map_or(now, |renewed| renewed + period).max(now + period / 8)
     }
 
     /// Waits for the API server after `authority` has run out, and begins it again. To exit instead would leave the
@@ -234,30 +282,6 @@ impl Election {
     }
 
     fn term_end(&self) -> Option<Instant> {
-        let oldest = self.locks.iter().map(|lock| lock.renewed).min()??;
-        Some(oldest + self.config.duration * 2 / 3)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use diskmoor_api::keys;
-
-    use super::*;
-
-    #[test]
-    fn the_leases_are_our_own_and_those_of_the_jobs_that_we_do() {
-        let all = Sidecars { attacher: true, provisioner: true, resizer: true, snapshotter: true };
-        let upstream = [
-            "external-attacher-leader-disk-csi-azure-com",
-            "disk-csi-azure-com",
-            "external-resizer-disk-csi-azure-com",
-            "external-snapshotter-leader-disk-csi-azure-com",
-            "csi-azuredisk-controller",
-        ];
-        assert_eq!(names::leases(keys::AZURE_DRIVER, all)[1..], upstream);
-        let resizer = Sidecars { resizer: true, ..Sidecars::default() };
-        assert_eq!(names::leases("a.b", resizer), ["diskmoor-a-b", "external-resizer-a-b"]);
-        assert_eq!(names::leases("a.b", Sidecars::default()), ["diskmoor-a-b"]);
+        self.locks.iter().map(|lock| lock.authority_end(&self.config)).min()?
     }
 }

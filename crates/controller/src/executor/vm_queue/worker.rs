@@ -123,6 +123,7 @@ impl VmWorker {
     /// Reads the VM and those of the disks that need it, and has the queue decide.
     async fn decide(&mut self) -> Result<(Option<Vm>, BatchDecision), CloudError> {
         let (Executor { cloud, deadline, vm_reads, cluster, capabilities, .. }, id) = (&*self.executor, &self.vm);
+        cluster.leadership.authority.wait_out_lapse().await;
         let priority = self.queue.priority();
         let vm = deadline.read(vm_reads.fresh(id, priority)).await.map_err(unsent)?;
         let unproven = self.queue.ops().iter().filter(|queued| queued.needs_holders(vm.as_ref()));
