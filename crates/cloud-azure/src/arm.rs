@@ -7,7 +7,7 @@ pub(crate) mod limits;
 pub(crate) mod operation;
 mod prose;
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+use std::{future::poll_fn, ops::ControlFlow, pin::pin, task::Poll, time::Duration};
 
 use diskmoor_cloud::{Authority, traffic::Traffic};
 use diskmoor_types::{CloudError, Code, ErrorKind, Priority};
@@ -200,6 +200,21 @@ impl Arm {
 
     /// Every item of a list, or `None` if what holds the list does not exist.
     pub(crate) async fn list<T: DeserializeOwned>(&self, call: Call) -> Result<Option<Vec<T>>, CloudError> {
+        let mut items = Vec::new();
+        let keep = |page| {
+            items.extend::<Vec<T>>(page);
+            ControlFlow::Continue(())
+        };
+        Ok(self.pages(call, keep).await?.map(|_| items))
+    }
+
+    /// Hands each page of a list to `take`, until that breaks off. Says whether pages were left, or gives `None` if what holds
+    /// the list does not exist.
+    pub(crate) async fn pages<T: DeserializeOwned>(
+        &self,
+        call: Call,
+        mut take: impl FnMut(Vec<T>) -> ControlFlow<()>,
+    ) -> Result<Option<bool>, CloudError> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Page<T> {
@@ -208,16 +223,16 @@ impl Arm {
         }
 
         let mut call = Call { bounds: Bounds::LIST, ..call };
-        let mut items = Vec::new();
         for number in 0..MOST_PAGES {
             let Some(reply) = self.read(&call).await? else {
                 return if number == 0 { Ok(None) } else { Err(call.unreadable()) };
             };
             let page: Page<T> = serde_json::from_slice(&reply.body).map_err(|_| call.unreadable())?;
-            items.extend(page.value);
+            let flow = take(page.value);
             match page.next_link.filter(|link| !link.is_empty()) {
+                Some(_) if flow.is_break() => return Ok(Some(true)),
                 Some(link) => call.url = self.link(&link).ok_or_else(|| call.unreadable())?,
-                None => return Ok(Some(items)),
+                None => return Ok(Some(false)),
             }
         }
         Err(call.unreadable())

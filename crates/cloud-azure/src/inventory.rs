@@ -87,9 +87,12 @@ impl Inventory {
     }
 
     pub(crate) async fn disks_in(&self, group: &Group) -> Result<Vec<DiskModel>, CloudError> {
+        Ok(self.arm.list(self.disk_list_call(group, Priority::Background)).await?.unwrap_or_default())
+    }
+
+    pub(crate) fn disk_list_call(&self, group: &Group, priority: Priority) -> Call {
         let purpose = format!("list the disks of resource group {}", group.name);
-        let call = self.get(Policy::ListDisks, group, &group.path("disks"), Priority::Background, purpose);
-        Ok(self.arm.list(call).await?.unwrap_or_default())
+        self.get(Policy::ListDisks, group, &group.path("disks"), priority, purpose)
     }
 
     /// The snapshots in the subscription of `group`, or as many as the identity may list.
@@ -122,7 +125,7 @@ impl Inventory {
         Ok(Some((found, reply)))
     }
 
-    fn convert(&self, model: &VmModel) -> Option<Vm> {
+    pub(crate) fn convert(&self, model: &VmModel) -> Option<Vm> {
         if let Some(name) = model.location.as_deref().and_then(region) {
             self.region.get_or_init(|| name);
         }
@@ -130,11 +133,15 @@ impl Inventory {
     }
 
     async fn list(&self, collection: &Collection, priority: Priority) -> Result<Option<Vec<VmModel>>, CloudError> {
+        self.arm.list(self.vm_list_call(collection, priority)).await
+    }
+
+    pub(crate) fn vm_list_call(&self, collection: &Collection, priority: Priority) -> Call {
         let (policy, purpose) = match &collection.scale_set {
             Some(set) => (Policy::ListInstances, format!("list the VMs of scale set {set}")),
             None => (Policy::ListVms, format!("list the VMs of resource group {}", collection.group.name)),
         };
-        self.arm.list(self.get(policy, &collection.group, &collection.path(), priority, purpose)).await
+        self.get(policy, &collection.group, &collection.path(), priority, purpose)
     }
 
     /// Reads `vms`, and gives one answer for each, in their order.

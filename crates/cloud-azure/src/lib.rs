@@ -1,12 +1,13 @@
 //! The Azure back end: managed disks on standalone VMs and on flexible and uniform scale sets.
 //!
-//! From the outside in: `inventory`, `skus`, `update`, `power` and `provision` say what to ask; `arm` sends it
-//! within the call budget and names what went wrong; `identity` and `http` carry it.
+//! From the outside in: `inventory`, `burst_lists`, `skus`, `update`, `power` and `provision` say what to ask; `arm`
+//! sends it within the call budget and names what went wrong; `identity` and `http` carry it.
 //!
 //! Internal to diskmoor: nothing here is stable between releases.
 
 mod access;
 mod arm;
+mod burst_lists;
 mod config;
 mod http;
 mod identity;
@@ -33,6 +34,7 @@ use diskmoor_types::{
 
 use crate::{
     arm::Arm,
+    burst_lists::BurstLists,
     config::endpoints::{Dialect, Endpoints},
     http::Http,
     identity::{Identity, Tokens, transport::TokenTransport},
@@ -59,6 +61,7 @@ pub struct AzureCloud {
     env: Environment,
     endpoints: Endpoints,
     inventory: Arc<Inventory>,
+    burst_lists: BurstLists,
     skus: Skus,
     updater: Updater,
     switch: PowerControl,
@@ -106,6 +109,7 @@ impl AzureCloud {
             managed_identity,
             env: env.clone(),
             endpoints: endpoints.clone(),
+            burst_lists: BurstLists::new(inventory.clone()),
             skus: Skus::new(arm.clone()),
             provisioner: Provisioner::new(arm.clone(), inventory.clone(), config),
             switch: PowerControl::new(arm.clone()),
@@ -169,6 +173,14 @@ impl Cloud for AzureCloud {
 
     async fn list_disks(&self, disks: &[DiskId]) -> Result<Vec<Disk>, CloudError> {
         self.inventory.list_disks(disks).await
+    }
+
+    fn lists_for_bursts(&self, disk: &DiskId, priority: Priority) -> bool {
+        DiskRef::parse(disk.as_str()).is_ok_and(|disk| self.burst_lists.covers(&disk.group, priority))
+    }
+
+    async fn list_for_burst(&self, disks: &[DiskId], vms: &[VmId], priority: Priority) -> (Vec<Disk>, Vec<Vm>) {
+        tokio::join!(self.burst_lists.disks(disks, priority), self.burst_lists.vms(vms, priority))
     }
 
     async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {

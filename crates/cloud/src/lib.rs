@@ -73,6 +73,18 @@ pub trait Cloud: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
+    /// Whether [`Self::list_for_burst`] is now likely to find this disk, so that its read is worth holding back for
+    /// others. Makes no call.
+    fn lists_for_bursts(&self, _: &DiskId, _: Priority) -> bool {
+        false
+    }
+
+    /// Reads disks and VMs for callers who are waiting, by lists that begin after this call and take a few seconds at
+    /// most. It leaves out whatever is cheaper to read singly or could not be listed, so it never shows an absence.
+    async fn list_for_burst(&self, _: &[DiskId], _: &[VmId], _: Priority) -> (Vec<Disk>, Vec<Vm>) {
+        (Vec::new(), Vec::new())
+    }
+
     /// The handle and size of every disk where new ones go by default, for CSI's ListVolumes.
     async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {
         Err(unsupported("list its disks"))

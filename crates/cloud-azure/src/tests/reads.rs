@@ -48,6 +48,30 @@ async fn a_survey_lists_each_group_and_scale_set_page_by_page() {
 }
 
 #[tokio::test]
+async fn a_burst_is_listed_only_while_that_takes_at_most_half_as_many_calls() {
+    let rig = AttachFixture::new().await;
+    rig.configure(|options| options.page_size = 10);
+    let disks = Vec::from_iter((0..39).map(|number| rig.add_disk(DiskSpec::new(format!("disk-{number:02}")))));
+    rig.attach(&rig.vm, &disks[0]).unwrap();
+    let list_every = async |nth| {
+        let wanted = Vec::from_iter(disks.iter().step_by(nth).map(|disk| DiskId::new(disk)));
+        let (found, _) = rig.cloud.list_for_burst(&wanted, &[], Primary).await;
+        (found, rig.drain_journal().iter().filter(|call| call.kind == CallKind::Read).count())
+    };
+    // Four disks are worth two of the four pages. After that the list is known to be longer.
+    let (found, calls) = list_every(10).await;
+    assert_eq!((found.len(), calls), (2, 2));
+    assert_eq!(list_every(10).await, (vec![], 0));
+    let (found, calls) = list_every(5).await;
+    assert_eq!((found.len(), calls), (8, 4));
+    assert_eq!(rig.cloud.disk(&found[0].id, Primary).await.unwrap().as_ref(), Some(&found[0]));
+
+    rig.inject(Fault::reject(ArmError::forbidden("read", "the list")).on(CallKind::Read).once());
+    assert!(rig.cloud.lists_for_bursts(&found[0].id, Primary));
+    assert!(list_every(5).await.0.is_empty() && !rig.cloud.lists_for_bursts(&found[0].id, Primary));
+}
+
+#[tokio::test]
 async fn one_scale_set_that_cannot_be_listed_does_not_hide_the_others() {
     let rig = AttachFixture::new().await;
     let specs = [("a", 0), ("a", 1), ("b", 0), ("b", 1)].map(|(set, number)| VmSpec::uniform(set, number));

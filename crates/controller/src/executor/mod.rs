@@ -3,6 +3,7 @@
 //! The executor makes no choice about what to do, and writes no Kubernetes object but events.
 
 mod adoption;
+mod bursts;
 mod deadline;
 mod deleted_disks;
 mod disk;
@@ -21,7 +22,7 @@ use diskmoor_types::{Capabilities, CloudError, SecretRef, Uid};
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span};
 
-use self::{publish::PublishPermits, vm_queue::VmQueues, vm_reads::VmReads};
+use self::{bursts::Bursts, publish::PublishPermits, vm_queue::VmQueues, vm_reads::VmReads};
 use crate::{api_server::secrets, clock::Clock, cluster::Cluster};
 
 pub(crate) use self::{deadline::Deadline, snapshot::SNAPSHOT_PRIORITY};
@@ -34,6 +35,8 @@ pub(crate) struct Executor {
     clock: Clock,
     vm_queues: VmQueues,
     vm_reads: VmReads,
+    primary_bursts: Arc<Bursts>,
+    background_bursts: Arc<Bursts>,
     publish_permits: PublishPermits,
     snapshot_permits: Semaphore,
     adoption_permits: Semaphore,
@@ -46,6 +49,8 @@ impl Executor {
             capabilities: cloud.capabilities(),
             vm_queues: VmQueues::default(),
             vm_reads: VmReads::new(cloud.clone()),
+            primary_bursts: Arc::default(),
+            background_bursts: Arc::default(),
             publish_permits: PublishPermits::default(),
             snapshot_permits: Semaphore::new(snapshot::OPEN_CALLS),
             adoption_permits: Semaphore::new(adoption::OPEN_READS),

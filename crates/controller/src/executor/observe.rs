@@ -8,12 +8,12 @@ use diskmoor_core::{
     urgency::Urgency,
     view::Key,
 };
-use diskmoor_types::{CloudError, DiskId};
+use diskmoor_types::{CloudError, DiskId, Priority};
 use futures::future::join_all;
 use tokio::sync::Notify;
 use tracing::{Instrument, info_span};
 
-use super::{Executor, deadline::SETTLE_TIMEOUT};
+use super::{Executor, bursts::Found, deadline::SETTLE_TIMEOUT};
 use crate::{cache::Listed, states::Cancellable};
 
 impl Executor {
@@ -40,8 +40,10 @@ impl Executor {
     async fn run_read(self: Arc<Self>, disk: DiskId, query: CloudQuery, adopting: bool, cancelled: Arc<Notify>) {
         let read = async {
             let _permit = if adopting { self.adoption_permits.acquire().await.ok() } else { None };
+            self.cluster.leadership.authority.wait_out_lapse().await;
+            let listed = if adopting { Arc::default() } else { self.list_with_others(&disk, &query).await };
             // Boxed, so that the thousands that may wait for a permit stay small.
-            Box::pin(self.observe(&disk, query)).await
+            Box::pin(self.observe(&disk, query, &listed)).await
         };
         let observation = tokio::select! {
             biased;
@@ -54,9 +56,47 @@ impl Executor {
         states.enqueue_within(key, Urgency::Background);
     }
 
-    async fn observe(&self, disk: &DiskId, query: CloudQuery) -> CloudObservation {
-        let vms = join_all(query.lookups.values().map(|lookup| self.deadline.read(self.observe_vm(lookup, &query))));
-        let read_disk = self.deadline.read(self.cloud.disk(disk, query.priority));
+    /// What lists show of the query's disk and VMs, if it is one of a burst. A fence never waits for others, and a settled
+    /// read has an order to keep.
+    async fn list_with_others(self: &Arc<Self>, disk: &DiskId, query: &CloudQuery) -> Arc<Found> {
+        let priority = query.priority;
+        let bursts = match (query.freshness, priority) {
+            (Freshness::Settled, _) | (_, Priority::Fence) => return Arc::default(),
+            (Freshness::Recent, Priority::Primary) => &self.primary_bursts,
+            (Freshness::Recent, Priority::Background) => &self.background_bursts,
+        };
+        let unread = query.lookups.values().filter_map(|lookup| match lookup {
+            VmLookup::Known(id) if !self.vm_reads.has_recent(id) => Some(id.clone()),
+            _ => None,
+        });
+        let Some(ticket) = bursts.join(disk, unread.collect(), || self.cloud.lists_for_bursts(disk, priority)) else {
+            return Arc::default();
+        };
+        if ticket.is_first {
+            // In a task of its own, since this read may be cancelled.
+            let (executor, bursts) = (self.clone(), bursts.clone());
+            let list = async move {
+                let Some(gathering) = bursts.close(|| executor.cluster.states.queue.is_busy()).await else { return };
+                let disks = Vec::from_iter(gathering.disks.iter().cloned());
+                let vms = Vec::from_iter(gathering.vms.iter().cloned());
+                executor.cluster.leadership.authority.wait_out_lapse().await;
+                let (disks, vms) = executor.cloud.list_for_burst(&disks, &vms, priority).await;
+                gathering.answer(disks, vms);
+            };
+            tokio::spawn(list.instrument(info_span!(parent: None, "burst")));
+        }
+        ticket.found().await
+    }
+
+    async fn observe(&self, disk: &DiskId, query: CloudQuery, listed: &Found) -> CloudObservation {
+        let read_vm = |lookup| self.deadline.read(self.observe_vm(lookup, &query, listed));
+        let vms = join_all(query.lookups.values().map(read_vm));
+        let read_disk = async {
+            match listed.disks.get(disk) {
+                Some(found) => Ok(Some(found.clone())),
+                None => self.deadline.read(self.cloud.disk(disk, query.priority)).await,
+            }
+        };
         let (vms, disk) = match query.freshness {
             Freshness::Recent => tokio::join!(vms, read_disk),
             // The disk is read last, so that it reflects the update that was waited for.
@@ -66,7 +106,12 @@ impl Executor {
         CloudObservation { query, disk, vms }
     }
 
-    async fn observe_vm(&self, lookup: &VmLookup, query: &CloudQuery) -> Result<ObservedVm, CloudError> {
+    async fn observe_vm(
+        &self,
+        lookup: &VmLookup,
+        query: &CloudQuery,
+        listed: &Found,
+    ) -> Result<ObservedVm, CloudError> {
         let id = match lookup {
             VmLookup::Known(id) => Some(id.clone()),
             VmLookup::ByNodeId(node_id) => self.cloud.find_vm(node_id, query.priority).await?,
@@ -75,6 +120,7 @@ impl Executor {
         let vm = match (&id, query.freshness) {
             (None, _) => None,
             _ if self.capabilities.attaches_by_publish() => None,
+            (Some(id), Freshness::Recent) if listed.vms.contains_key(id) => listed.vms.get(id).cloned(),
             (Some(id), Freshness::Recent) => self.vm_reads.recent(id, query.priority).await?,
             (Some(id), Freshness::Settled) => self.vm_reads.settled(id, query.priority, SETTLE_TIMEOUT).await?,
         };

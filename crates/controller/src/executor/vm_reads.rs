@@ -33,6 +33,12 @@ struct Reading {
     result: Result<Option<Vm>, CloudError>,
 }
 
+impl Reading {
+    fn found_lately(&self) -> bool {
+        matches!(self.result, Ok(Some(_))) && self.began.elapsed() < RECENT
+    }
+}
+
 /// The pause before reading a busy VM for the `nth` time. The longest keeps within the VM's refill of reads.
 pub(super) fn poll_interval(nth: u32) -> Duration {
     (Duration::from_millis(500) * (1 << nth.min(4))).min(Duration::from_secs(6))
@@ -52,9 +58,12 @@ impl VmReads {
     /// A recent read that found the VM, or else a fresh one.
     pub(super) async fn recent(&self, vm: &VmId, priority: Priority) -> Result<Option<Vm>, CloudError> {
         let asked = Instant::now();
-        let found_lately =
-            |reading: &Reading| matches!(reading.result, Ok(Some(_))) && reading.began.elapsed() < RECENT;
-        self.read(vm, priority, |reading| reading.began >= asked || found_lately(reading)).await.result
+        self.read(vm, priority, |reading| reading.began >= asked || reading.found_lately()).await.result
+    }
+
+    /// Whether [`Self::recent`] would now answer without a call.
+    pub(super) fn has_recent(&self, vm: &VmId) -> bool {
+        self.vms.get(vm).is_some_and(|shared| shared.last.lock().as_ref().is_some_and(Reading::found_lately))
     }
 
     /// A fresh read, repeated for up to `limit` while the VM is being updated.

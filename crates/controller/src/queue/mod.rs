@@ -86,6 +86,11 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static> WorkQueue<K> {
         self.order.lock().note_read(key);
     }
 
+    /// Whether the work of any key of the [`Lane::Volume`] is running.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.volume_permits.available_permits() < WORKERS
+    }
+
     /// Returns once no work is running.
     pub(crate) async fn pause(&self) -> Paused<'_> {
         let volumes = self.volume_permits.acquire_many(WORKERS as u32).await.ok();

@@ -161,6 +161,15 @@ impl Cloud for Measured {
         answers
     }
 
+    fn lists_for_bursts(&self, disk: &DiskId, priority: Priority) -> bool {
+        self.cloud.lists_for_bursts(disk, priority)
+    }
+
+    /// Lists without measuring the call, which hides its failures. The single reads that follow one show them.
+    async fn list_for_burst(&self, disks: &[DiskId], vms: &[VmId], priority: Priority) -> (Vec<Disk>, Vec<Vm>) {
+        self.cloud.list_for_burst(disks, vms, priority).await
+    }
+
     async fn list_disks(&self, disks: &[DiskId]) -> CloudResult<Vec<Disk>> {
         self.measure(Audit, self.cloud.list_disks(disks)).await
     }
