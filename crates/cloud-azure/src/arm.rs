@@ -1,6 +1,7 @@
 //! One call to Azure Resource Manager: budget, token, authority, request. Reads are retried; writes are not.
 
 pub(crate) mod catalogue;
+pub(crate) mod durations;
 pub(crate) mod fault;
 mod gate;
 pub(crate) mod limits;

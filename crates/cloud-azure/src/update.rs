@@ -19,10 +19,11 @@ use tokio::time::Instant;
 use self::{change::Change, outcome::Outcome};
 use crate::{
     arm::{
-        Arm, Call, FRESH,
+        Admission, Arm, Call, FRESH,
+        durations::Durations,
         fault::{Failure, Fault},
         limits::{Cost, Policy},
-        operation::Operation,
+        operation::{Operation, Timing},
     },
     config::endpoints::Dialect,
     http::{Bounds, Reply},
@@ -48,11 +49,21 @@ pub(crate) struct Updater {
     inventory: Arc<Inventory>,
     /// When the POST was last refused, by resource group or scale set.
     refusals: Mutex<HashMap<Collection, Instant>>,
+    attach_durations: Durations,
+    detach_durations: Durations,
+}
+
+/// Azure's first reply to an update.
+struct Accepted {
+    reply: Reply,
+    /// Halfway between the request and the reply.
+    began: Instant,
 }
 
 impl Updater {
     pub(crate) fn new(arm: Arc<Arm>, inventory: Arc<Inventory>, options: UpdateOptions) -> Self {
-        Self { options, arm, inventory, refusals: Mutex::default() }
+        let (attach_durations, detach_durations) = Default::default();
+        Self { options, arm, inventory, refusals: Mutex::default(), attach_durations, detach_durations }
     }
 
     pub(crate) fn delay(&self, vm: &VmRef, priority: Priority) -> Duration {
@@ -63,13 +74,31 @@ impl Updater {
         let change = Change::new(vm, update, self.arm.dialect, self.options)?;
         let posted =
             if self.may_post(&change.target) && change.is_plain() { self.post(&change, priority).await? } else { None };
-        let accepted = match posted {
-            Some(reply) => reply,
+        let Accepted { reply, began } = match posted {
+            Some(accepted) => accepted,
             None => self.write_list(&change, priority).await?,
         };
         let written = Outcome { updater: self, change: &change, priority };
         let operation = Operation { arm: &self.arm, written: &written, priority };
-        operation.follow(accepted).await.map_err(|error| CloudError { kind: ErrorKind::Uncertain, ..error })
+        let timing = self.durations(update, priority).map(|durations| Timing { durations, began });
+        operation.follow_timed(reply, timing).await.map_err(|error| CloudError { kind: ErrorKind::Uncertain, ..error })
+    }
+
+    /// The durations by which the update's polls are timed, if it only attaches or only detaches. A fence's polls are never
+    /// put off.
+    fn durations(&self, update: &Update, priority: Priority) -> Option<&Durations> {
+        match (update.attach.is_empty(), update.detach.is_empty()) {
+            _ if priority == Priority::Fence || update.detach.iter().any(|it| it.force) => None,
+            (false, true) => Some(&self.attach_durations),
+            (true, false) => Some(&self.detach_durations),
+            _ => None,
+        }
+    }
+
+    async fn send(&self, call: &Call, admission: Admission) -> Result<Accepted, Failure> {
+        let sent = Instant::now();
+        let reply = self.arm.send(call, admission).await?;
+        Ok(Accepted { reply, began: sent + sent.elapsed() / 2 })
     }
 
     fn may_post(&self, vm: &VmRef) -> bool {
@@ -87,7 +116,7 @@ impl Updater {
     }
 
     /// Sends the change as an attach and detach call. Gives `None` if this cloud, or our role, does not have that call.
-    async fn post(&self, change: &Change<'_>, priority: Priority) -> Result<Option<Reply>, CloudError> {
+    async fn post(&self, change: &Change<'_>, priority: Priority) -> Result<Option<Accepted>, CloudError> {
         let call = Call { body: Some(change.post_body()?), ..self.call(change, Method::POST, priority) };
         let asked = Instant::now();
         let admission = self.arm.admit(&call).await.map_err(|failure| change.error(failure))?;
@@ -96,8 +125,8 @@ impl Updater {
             let (fresh, _) = self.reread(change, priority).await?;
             change.check(&fresh)?;
         }
-        let fault = match self.arm.send(&call, admission).await {
-            Ok(reply) => return Ok(Some(reply)),
+        let fault = match self.send(&call, admission).await {
+            Ok(accepted) => return Ok(Some(accepted)),
             Err(Failure::Refused(fault)) if is_unavailable(&fault) => fault,
             Err(failure) => return Err(self.explain(change, failure, priority).await),
         };
@@ -112,7 +141,7 @@ impl Updater {
         self.refusals.lock().insert(vm.collection.clone(), Instant::now());
     }
 
-    async fn write_list(&self, change: &Change<'_>, priority: Priority) -> Result<Reply, CloudError> {
+    async fn write_list(&self, change: &Change<'_>, priority: Priority) -> Result<Accepted, CloudError> {
         let method = if change.target.is_uniform() { Method::PUT } else { Method::PATCH };
         let mut call = self.call(change, method, priority);
         // Wait first and read second: a stale list detaches other writers' disks, and not every cloud gives an ETag.
@@ -122,8 +151,8 @@ impl Updater {
         let raw: Value = serde_json::from_slice(&reply.body).map_err(|_| call.unreadable())?;
         call.if_match = reply.header("etag").or(raw["etag"].as_str()).and_then(|etag| HeaderValue::from_str(etag).ok());
         call.body = Some(list::body(change, &fresh, &raw, self.arm.dialect).to_string());
-        match self.arm.send(&call, admission).await {
-            Ok(reply) => Ok(reply),
+        match self.send(&call, admission).await {
+            Ok(accepted) => Ok(accepted),
             Err(failure) => Err(self.explain(change, failure, priority).await),
         }
     }

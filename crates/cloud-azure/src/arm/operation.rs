@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use diskmoor_types::{CloudError, ErrorKind, Priority};
+use jiff::Timestamp;
 use reqwest::StatusCode;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -14,6 +15,7 @@ use url::Url;
 
 use super::{
     Arm, Call,
+    durations::Durations,
     fault::{Failure, Fault},
     limits::{Cost, Policy},
 };
@@ -43,6 +45,15 @@ pub(crate) struct Operation<'a> {
     pub(crate) priority: Priority,
 }
 
+/// What an operation's polls are timed by.
+#[derive(Clone, Copy)]
+pub(crate) struct Timing<'a> {
+    /// The durations of the operations of its kind.
+    pub(crate) durations: &'a Durations,
+    /// When Azure began it, as nearly as that is known.
+    pub(crate) began: Instant,
+}
+
 enum Monitor {
     Status(Url),
     Location(Url),
@@ -51,6 +62,8 @@ enum Monitor {
 
 pub(crate) enum Progress {
     Done,
+    /// The operation is done, and Azure says that it took this long.
+    DoneIn(Duration),
     Failed(CloudError),
     Running {
         retry_after: Option<Duration>,
@@ -66,23 +79,38 @@ pub(crate) enum Progress {
 
 impl Operation<'_> {
     pub(crate) async fn follow(&self, accepted: Reply) -> Result<(), CloudError> {
+        self.follow_timed(accepted, None).await
+    }
+
+    /// Follows it, and with `timing` aims a poll at when such operations usually end.
+    pub(crate) async fn follow_timed(&self, accepted: Reply, timing: Option<Timing<'_>>) -> Result<(), CloudError> {
         let pause = accepted.retry_after().unwrap_or_default().min(Policy::GetOperation.sustainable_interval());
-        self.poll(self.monitor(&accepted), pause).await
+        // Without `Retry-After`, polls are frequent enough as they are.
+        self.poll(self.monitor(&accepted), pause, timing.filter(|_| !pause.is_zero())).await
     }
 
     /// Follows it by the resource's state alone.
     pub(crate) async fn watch(&self) -> Result<(), CloudError> {
-        self.poll(Monitor::Resource, Duration::ZERO).await
+        self.poll(Monitor::Resource, Duration::ZERO, None).await
     }
 
-    async fn poll(&self, mut monitor: Monitor, mut pause: Duration) -> Result<(), CloudError> {
+    async fn poll(
+        &self,
+        mut monitor: Monitor,
+        mut pause: Duration,
+        timing: Option<Timing<'_>>,
+    ) -> Result<(), CloudError> {
         let began = Instant::now();
-        let mut failures = 0;
+        let (mut failures, mut seen_running) = (0, Duration::ZERO);
         loop {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
+            if let Some(Timing { durations, began }) = timing {
+                sleep(durations.delay(began.elapsed(), pause)).await;
+            }
             self.arm.authority.wait_out_lapse().await;
+            let age = timing.map(|timing| timing.began.elapsed()).unwrap_or_default();
             let (progress, policy) = match &monitor {
                 Monitor::Status(url) => (self.poll_status(url).await, Policy::GetOperation),
                 Monitor::Location(url) => (self.poll_location(url).await, Policy::GetOperation),
@@ -90,9 +118,15 @@ impl Operation<'_> {
             };
             pause = match progress {
                 Progress::Done => return Ok(()),
+                Progress::DoneIn(took) => {
+                    if let Some(timing) = timing {
+                        timing.durations.note(took, seen_running);
+                    }
+                    return Ok(());
+                }
                 Progress::Failed(error) => return Err(error),
                 Progress::Running { retry_after } => {
-                    failures = 0;
+                    (failures, seen_running) = (0, age);
                     next_pause(began.elapsed(), retry_after, policy.sustainable_interval())
                 }
                 Progress::Unknown { error, retry_after } => {
@@ -141,7 +175,7 @@ impl Operation<'_> {
         };
         let body: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         match body["status"].as_str().map(str::to_ascii_lowercase).as_deref() {
-            Some("succeeded") => Progress::Done,
+            Some("succeeded") => reported_duration(&body).map_or(Progress::Done, Progress::DoneIn),
             Some("failed" | "canceled") => {
                 let fault = Fault::of_operation(&body["error"]);
                 tracing::info!(operation = url.path(), code = fault.code(), "an operation ended badly");
@@ -192,6 +226,12 @@ impl Operation<'_> {
             retry_after,
         }
     }
+}
+
+/// How long an operation took, by the status that says that it has ended.
+fn reported_duration(status: &Value) -> Option<Duration> {
+    let time = |field: &str| status[field].as_str()?.parse::<Timestamp>().ok();
+    time("endTime")?.duration_since(time("startTime")?).try_into().ok()
 }
 
 /// The pause after a poll that found the operation running.
