@@ -20,15 +20,19 @@ use crate::{
     feed::Feed,
     rig::{create, patch},
     row::Row,
+    short,
     stage::{BenchCluster, Host, Volume, deal, for_all, set_status},
 };
 
 /// Attachments, nodes, and the seconds that their adoption may take.
 const SIZES: [(usize, usize, f64); 2] = [(1000, 200, 30.0), (10_000, 1000, 180.0)];
+const SHORT_SIZE: (usize, usize, f64) = (4, 2, 30.0);
 
 pub async fn run(program: &Program, thousands: usize) -> Vec<Row> {
     let mut rows = Vec::new();
-    for (count, nodes, target) in SIZES.into_iter().filter(|(count, ..)| *count <= thousands * 1000) {
+    for (count, nodes, target) in
+        short::pick(&SIZES[..], &[SHORT_SIZE]).iter().copied().filter(|(count, ..)| *count <= thousands * 1000)
+    {
         rows.extend(first_start(program, count, nodes, target).await);
     }
     rows

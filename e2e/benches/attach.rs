@@ -5,16 +5,14 @@ use std::time::Instant;
 use diskmoor_emulator::Profile;
 use futures::future::join_all;
 
-use crate::{cluster, row::Row};
-
-const NODES: usize = 20;
-const ATTACHES: usize = 100;
+use crate::{cluster, row::Row, short};
 
 pub async fn run() -> Vec<Row> {
     let rig = cluster::start(Profile::Instant).await;
-    let nodes = join_all((0..NODES).map(async |index| cluster::idle_node(&rig, &format!("n{index}")).await)).await;
+    let nodes =
+        join_all((0..short::pick(20, 1)).map(async |index| cluster::idle_node(&rig, &format!("n{index}")).await)).await;
     let mut disks = Vec::new();
-    for index in 0..ATTACHES {
+    for index in 0..short::pick(100, 2) {
         disks.push(rig.volume(&format!("d{index}")).await);
     }
 

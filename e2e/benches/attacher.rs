@@ -10,6 +10,8 @@ use std::{
 use diskmoor_sandbox::{Process, Signal};
 use rustix::process::{Pid, kill_process_group};
 
+use crate::short;
+
 /// Linux counts CPU time in these for every program, whatever the kernel's own tick.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -41,6 +43,7 @@ impl Attacher {
             Program::External(path) => Command::new(path),
         };
         command.args(matches!(program, Program::Diskmoor).then_some("controller"));
+        command.args(short::is_on().then(|| format!("--fence-after={}s", short::FENCE_AFTER.as_secs())));
         command.current_dir(dir).env_clear().envs(env).envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         Self(Process::spawn("the attacher", command, &dir.join("attacher.log")).unwrap())
     }
@@ -70,6 +73,9 @@ impl Attacher {
 
     /// Returns when it has used next to no CPU for two seconds, which is all that a standby shows of being ready.
     pub async fn settle(&self) {
+        if short::is_on() {
+            return;
+        }
         for _ in 0..150 {
             let before = self.cpu();
             tokio::time::sleep(Duration::from_secs(2)).await;

@@ -5,21 +5,30 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskmoor_emulator::{Options, Profile, Throttling, VmSpec};
+use diskmoor_core::config::DEFAULT_FENCE_AFTER;
+use diskmoor_emulator::{Profile, VmSpec};
 use diskmoor_sandbox::{EmulatedVm, NodeSpec, PROBE_PORT, SimulatedNode, node_address};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 
 use crate::{
     feed::Feed,
     rig::{Node, Rig},
+    short, stage,
 };
 
-pub const HEARTBEAT: Duration = Duration::from_secs(10);
+/// The time between two heartbeats of a node.
+pub fn heartbeat() -> Duration {
+    Duration::from_secs(short::pick(10, 2))
+}
+
+/// How long the controller waits for a node that is silent and is not probed.
+pub fn fence_after() -> Duration {
+    short::pick(DEFAULT_FENCE_AFTER, short::FENCE_AFTER)
+}
 
 /// Starts a cluster whose controller serves the webhook, which nothing calls before [`steer`].
 pub async fn start(profile: Profile) -> Rig {
-    let options = Options { profile, throttling: Throttling::enforced(), ..Options::default() };
-    Rig::with(options, &flags().each_ref().map(String::as_str)).await
+    Rig::with(stage::exactly(profile), &flags().each_ref().map(String::as_str)).await
 }
 
 /// The controller's flags. The rig turns election off unless it is named.
@@ -68,7 +77,7 @@ pub async fn idle_node(rig: &Rig, short: &str) -> (SimulatedNode, Node) {
 fn machine(rig: &Rig, short: &str) -> (NodeSpec, Node) {
     let vm = rig.azure.add_vm(VmSpec::standalone(rig.name(short)).custom_size("Standard_X64", 64));
     let node = Node { name: vm.computer_name.clone(), vm };
-    (NodeSpec { heartbeat: HEARTBEAT, ..rig.live_spec(&node) }, node)
+    (NodeSpec { heartbeat: heartbeat(), ..rig.live_spec(&node) }, node)
 }
 
 pub async fn attachments(rig: &Rig) -> Feed<VolumeAttachment> {

@@ -6,7 +6,6 @@ use std::{
 };
 
 use diskmoor_api::keys::FAILOVER;
-use diskmoor_core::config::DEFAULT_FENCE_AFTER;
 use diskmoor_emulator::{Options, Profile};
 use diskmoor_sandbox::objects;
 use k8s_openapi::api::{coordination::v1::Lease, storage::v1::VolumeAttachment};
@@ -21,38 +20,48 @@ use tokio::time::{sleep, sleep_until, timeout};
 use crate::{
     attacher::Program,
     burst,
-    cluster::HEARTBEAT,
+    cluster::{fence_after, heartbeat},
     feed::Feed,
     rig::create,
     row::Row,
+    short,
     stage::{self, BenchCluster, NAMESPACE, Volume, for_all},
 };
 
-const DISKS: usize = 32;
 const TARGET: f64 = 50.0;
 /// An attacher that waits for a person is given up on.
 const LIMIT: Duration = Duration::from_secs(300);
-/// When the burst begins, from the node's last heartbeat but one: so that the node dies during it, or so that the fence
-/// and the new attaches have to get through it.
-const AT_THE_DEATH: Duration = HEARTBEAT.saturating_sub(Duration::from_secs(1));
-const AT_THE_FENCE: Duration = HEARTBEAT.saturating_add(DEFAULT_FENCE_AFTER).saturating_sub(Duration::from_secs(2));
 
-pub async fn run(program: &Program) -> Vec<Row> {
-    let work = format!("Node with {DISKS} disks dies");
-    vec![
-        evacuate(program, &format!("{work} during a burst"), Profile::Recorded, AT_THE_DEATH).await.at_most(TARGET),
-        evacuate(program, &format!("{work}, burst at its fence"), Profile::Recorded, AT_THE_FENCE)
-            .await
-            .at_most(TARGET),
-    ]
+fn disks() -> usize {
+    short::pick(32, 2)
 }
 
-/// Runs the evacuation at Azure's lower speeds.
+/// When a burst begins so that the node dies during it, from the node's last heartbeat but one.
+fn at_the_death() -> Duration {
+    heartbeat() - Duration::from_secs(1)
+}
+
+/// When a burst begins so that the fence and the new attaches have to get through it, from that same heartbeat.
+fn at_the_fence() -> Duration {
+    heartbeat() + fence_after() - Duration::from_secs(2)
+}
+
+pub async fn run(program: &Program) -> Vec<Row> {
+    let (mut rows, cases) =
+        (Vec::new(), [(" during a burst", at_the_death()), (", burst at its fence", at_the_fence())]);
+    for (case, burst_after) in cases.into_iter().take(short::pick(cases.len(), 1)) {
+        let work = format!("Node with {} disks dies{case}", disks());
+        rows.push(evacuate(program, &work, Profile::Recorded, burst_after).await.at_most(TARGET));
+    }
+    rows
+}
+
+/// Runs the evacuation at Azure's lower speeds, which the short form does not have.
 pub async fn run_profiles(program: &Program) -> Vec<Row> {
     let mut rows = Vec::new();
-    for profile in [Profile::ScaleSet, Profile::Degraded] {
-        let work = format!("Node with {DISKS} disks dies during a burst, {profile}");
-        rows.push(evacuate(program, &work, profile, AT_THE_DEATH).await);
+    for profile in [Profile::ScaleSet, Profile::Degraded].into_iter().filter(|_| !short::is_on()) {
+        let work = format!("Node with {} disks dies during a burst, {profile}", disks());
+        rows.push(evacuate(program, &work, profile, at_the_death()).await);
     }
     rows
 }
@@ -61,13 +70,13 @@ async fn evacuate(program: &Program, work: &str, profile: Profile, burst_after: 
     let cloud = stage::azure(profile);
     let stage = BenchCluster::whole(program, Options { profile: Profile::Instant, ..cloud.clone() }).await;
     let attacher = stage.lead().await;
-    let (disks, others) = (stage.volumes(0..DISKS).await, stage.volumes(DISKS..DISKS + burst::ATTACHES).await);
+    let (others, disks) = (stage.volumes(disks()..disks() + burst::attaches()).await, stage.volumes(0..disks()).await);
     let mut attachments = Feed::open(stage.all(), Config::default()).await;
     for_all(&disks, async |disk| start_database(&stage, disk).await).await;
     // The only node so far, so every pod goes there.
     let doomed = stage.hosts(0..1).await.remove(0);
     stage.beside(&attacher, all_attached(&mut attachments, &disks, None)).await;
-    let hosts = stage.hosts(1..1 + burst::NODES).await;
+    let hosts = stage.hosts(1..1 + burst::nodes()).await;
     stage.azure.set_profile(cloud.profile);
 
     let (name, vm) = (doomed.name.clone(), doomed.vm.clone());

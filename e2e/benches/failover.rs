@@ -15,9 +15,9 @@ use crate::{
     feed::Feed,
     rig::{Disk, Rig},
     row::{Row, WORST},
+    short,
 };
 
-const RUNS: usize = 3;
 /// Long enough for both observers to have had an answer to their probes.
 const PROBES_SETTLE: Duration = Duration::from_secs(3);
 
@@ -78,17 +78,17 @@ struct Run {
 }
 
 pub async fn run() -> Vec<Row> {
-    let mut times = Vec::new();
-    for case in FAST.into_iter().flat_map(|case| [case; RUNS]) {
+    let (mut times, (fast, slow, repeats)) = (Vec::new(), short::pick((&FAST[..], &SLOW[..], 3), (&FAST[..1], &[], 1)));
+    for case in fast.iter().flat_map(|case| vec![*case; repeats]) {
         times.push(Run::set_up(case).await.time().await);
     }
     // All are set up before any is timed, so that the timed ones have the machine to themselves.
-    let runs = join_all(SLOW.into_iter().flat_map(|case| [case; RUNS]).map(Run::set_up)).await;
+    let runs = join_all(slow.iter().flat_map(|case| vec![*case; repeats]).map(Run::set_up)).await;
     times.extend(join_all(runs.into_iter().map(Run::time)).await);
     let row = |(case, times): (Case, &[Duration])| {
         case.target.into_iter().fold(Row::median(case.name, times, WORST), Row::at_most)
     };
-    FAST.into_iter().chain(SLOW).zip(times.chunks(RUNS)).map(row).collect()
+    fast.iter().chain(slow).copied().zip(times.chunks(repeats)).map(row).collect()
 }
 
 impl Run {

@@ -13,9 +13,9 @@ use crate::{
     cluster::{self, ProbedNode},
     rig::Rig,
     row::Row,
+    short,
 };
 
-const DATABASES: usize = 8;
 const PAUSE: Duration = Duration::from_secs(2);
 /// How long a plugin takes to restart. The simulated kubelet is away meanwhile too.
 const RESTART: Duration = Duration::from_secs(5);
@@ -33,11 +33,11 @@ pub async fn run(length: Duration) -> Vec<Row> {
         rig.shown_reservation(&disk, |shown| shown.is_some_and(|it| it.armed)).await;
         (rig.pod_uid(&pod).await, pod, disk)
     };
-    let databases = join_all((0..DATABASES).map(database)).await;
+    let databases = join_all((0..short::pick(8, 1)).map(database)).await;
     let (_heartbeats, loaded) = cluster::idle_node(&rig, "load").await;
     rig.edit_node(&loaded, json!({"spec": {"unschedulable": true}})).await;
     let load = join_all((0..LOAD).map(async |index| rig.volume(&format!("load{index}")).await)).await;
-    rig.azure.set_profile(Profile::Recorded);
+    rig.azure.set_profile(short::pick(Profile::Recorded, Profile::Instant));
 
     let (end, mut random, mut counts) = (Instant::now() + length, fastrand::Rng::with_seed(1), [0; 3]);
     let mut attaches = 0;
@@ -48,7 +48,7 @@ pub async fn run(length: Duration) -> Vec<Row> {
             rig.va_gone(&name).await;
         };
         let disturb = async {
-            for _ in 0..4 {
+            for _ in 0..short::pick(4, 1) {
                 let (index, is_pause) = (random.usize(..nodes.len()), random.u8(..3) != 0);
                 if is_pause {
                     let began = Instant::now();

@@ -20,6 +20,7 @@ mod results;
 mod rig;
 mod row;
 mod scale;
+mod short;
 mod stage;
 mod steering;
 mod takeover;
@@ -33,6 +34,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
+use futures::future::join_all;
 
 use crate::{
     attacher::Program,
@@ -52,9 +54,13 @@ struct Args {
     /// Where results.json and the charts are kept up to date
     #[arg(long, value_name = "DIR", default_value = "target/benchmarks")]
     out: PathBuf,
-    /// How many thousands of attachments `scale` grows to, `adoption` at most starts on, and `protection` reads
-    #[arg(long, value_name = "COUNT", default_value = "10", value_parser = clap::value_parser!(u8).range(2..=100))]
-    thousands: u8,
+    /// How many thousands of attachments `scale` grows to [default: 30], and `adoption` at most starts on and `protection`
+    /// reads [default: 10]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(2..=100))]
+    thousands: Option<u8>,
+    /// Run a tiny form of each benchmark, false-failovers too, to see that it works. No figure is kept
+    #[arg(long, conflicts_with_all = ["external", "out", "thousands", "minutes"])]
+    short: bool,
     /// How long `false-failovers` runs
     #[arg(long, value_name = "COUNT", default_value = "60", value_parser = clap::value_parser!(u64).range(1..=1440))]
     minutes: u64,
@@ -95,6 +101,7 @@ impl Benchmark {
     }
 
     async fn run(self, program: &Program, args: &Args) -> Vec<Row> {
+        let thousands = |default| args.thousands.map_or(default, usize::from);
         match self {
             Self::Burst => burst::run(program).await,
             Self::Cold => cold::run(program).await,
@@ -104,15 +111,15 @@ impl Benchmark {
                 let bursts = burst::run_profiles(program).await;
                 bursts.into_iter().chain(evacuation::run_profiles(program).await).collect()
             }
-            Self::Scale => scale::run(program, args.thousands.into()).await,
-            Self::Adoption => adoption::run(program, args.thousands.into()).await,
-            Self::Protection => protection::run(program, args.thousands.into()).await,
+            Self::Scale => scale::run(program, short::pick(thousands(30), 2)).await,
+            Self::Adoption => adoption::run(program, thousands(10)).await,
+            Self::Protection => protection::run(program, short::pick(thousands(10) * 1000, 20)).await,
             Self::Move => moves::run().await,
             Self::Attach => attach::run().await,
             Self::Failover => failover::run().await,
             Self::Steering => steering::run().await,
             Self::Memory => memory::run().await,
-            Self::FalseFailovers => false_failovers::run(Duration::from_secs(60 * args.minutes)).await,
+            Self::FalseFailovers => false_failovers::run(Duration::from_secs(short::pick(60 * args.minutes, 1))).await,
         }
     }
 }
@@ -144,10 +151,11 @@ async fn measure(args: &Args) -> Result<()> {
         bail!("`{}` measures diskmoor alone; leave it out, or drop --external", unfit.name());
     }
     let mut chosen = Benchmark::value_variants().to_vec();
-    chosen.retain(|it| {
-        it.suits(&program)
-            && (args.benchmarks.contains(it) || (args.benchmarks.is_empty() && *it != Benchmark::FalseFailovers))
-    });
+    let is_default = |it: &Benchmark| args.benchmarks.is_empty() && (args.short || *it != Benchmark::FalseFailovers);
+    chosen.retain(|it| it.suits(&program) && (args.benchmarks.contains(it) || is_default(it)));
+    if args.short {
+        return try_out(&chosen, &program, args).await;
+    }
 
     let (attacher, out) = (program.name(), root.join(&args.out));
     let mut results = Results::open(out.clone())?;
@@ -160,5 +168,36 @@ async fn measure(args: &Args) -> Result<()> {
     }
     row::print(chosen.iter().flat_map(|benchmark| results.rows(&benchmark.name(), &attacher)));
     println!("\nThese are of {attacher}. The JSON and the charts are in {}.", out.display());
+    Ok(())
+}
+
+/// Runs the short forms, together since they mostly wait.
+async fn try_out(chosen: &[Benchmark], program: &Program, args: &Args) -> Result<()> {
+    short::turn_on();
+    let start = Instant::now();
+    let run = async |benchmark: Benchmark| {
+        let rows = Box::pin(benchmark.run(program, args)).await;
+        eprintln!("{}: ended after {:.0?}", benchmark.name(), start.elapsed());
+        Run { benchmark: benchmark.name(), attacher: program.name(), machine: results::machine(), rows }
+    };
+    // `memory` restarts the API server that it shares with others.
+    let (last, together): (Vec<_>, Vec<_>) = chosen.iter().partition(|it| **it == Benchmark::Memory);
+    let (shared, apart): (Vec<_>, Vec<_>) = together.into_iter().partition(|it: &Benchmark| *it >= Benchmark::Move);
+    let on_shared_plane = async {
+        let mut runs = join_all(shared.into_iter().map(&run)).await;
+        runs.extend(join_all(last.into_iter().map(&run)).await);
+        runs
+    };
+    let (shared, apart) = tokio::join!(on_shared_plane, join_all(apart.into_iter().map(&run)));
+
+    let out = tempfile::tempdir()?;
+    let mut results = Results::open(out.path().into())?;
+    for run in apart.into_iter().chain(shared) {
+        if let Some(row) = run.rows.iter().find(|row| row.value.is_none()) {
+            bail!("`{}` did not finish this work: {}", run.benchmark, row.work);
+        }
+        results.add(run)?;
+    }
+    println!("The short forms of {} benchmarks ran.", chosen.len());
     Ok(())
 }

@@ -10,18 +10,18 @@ use crate::{
     attacher, cluster,
     rig::{Rig, create, plane},
     row::Row,
+    short,
 };
 
-const CLAIMS: usize = 20;
-const PODS: usize = 20_000;
 const LIMIT_MIB: f64 = 40.0;
 
 pub async fn run() -> Vec<Row> {
+    let (claims, others) = short::pick((20, 20_000), (1, 10));
     let mut rig = cluster::start(Profile::Instant).await;
     let (_kubelet, _) = cluster::node(&rig, "a").await;
     let (_heartbeat, crowded) = cluster::idle_node(&rig, "crowded").await;
     rig.edit_node(&crowded, json!({"spec": {"unschedulable": true}})).await;
-    let disks = join_all((0..CLAIMS).map(async |index| rig.claimed_disk(&format!("d{index}"), 1, json!({})).await));
+    let disks = join_all((0..claims).map(async |index| rig.claimed_disk(&format!("d{index}"), 1, json!({})).await));
     rig.schedule("db", &Vec::from_iter(disks.await.iter().map(|disk| disk.name.as_str()))).await;
     rig.running("db").await;
     rig.restart(&[]).await;
@@ -29,14 +29,14 @@ pub async fn run() -> Vec<Row> {
 
     rig.kill().await;
     let pods = rig.pods();
-    let crowd = stream::iter(0..PODS).map(|index| create(&pods, unrelated(&rig.id, index, &crowded.name)));
+    let crowd = stream::iter(0..others).map(|index| create(&pods, unrelated(&rig.id, index, &crowded.name)));
     crowd.buffer_unordered(16).count().await;
     rig.restart(&[]).await;
     relist(&rig).await;
     let among_pods = peak_mib(&rig);
     vec![
-        Row::new(format!("Peak RSS, {CLAIMS} claims"), alone, "MiB"),
-        Row::new(format!("Peak RSS, {CLAIMS} claims among {PODS} other pods"), among_pods, "MiB").at_most(LIMIT_MIB),
+        Row::new(format!("Peak RSS, {claims} claims"), alone, "MiB"),
+        Row::new(format!("Peak RSS, {claims} claims among {others} other pods"), among_pods, "MiB").at_most(LIMIT_MIB),
     ]
 }
 

@@ -6,9 +6,7 @@ use diskmoor_api::keys::REPLICAS;
 use diskmoor_emulator::{Call, Profile};
 use serde_json::json;
 
-use crate::{cluster, row::Row};
-
-const MOVES: usize = 100;
+use crate::{cluster, row::Row, short};
 
 pub async fn run() -> Vec<Row> {
     let rig = cluster::start(Profile::Recorded).await;
@@ -21,7 +19,7 @@ pub async fn run() -> Vec<Row> {
     let mut feed = cluster::attachments(&rig).await;
     let (mut times, mut from, mut to) = (Vec::new(), &a, &b);
     rig.azure.drain_journal();
-    for _ in 0..MOVES {
+    for _ in 0..short::pick(100, 2) {
         rig.unstage(&disk, from).await;
         let start = Instant::now();
         rig.delete_va(&attachment).await;

@@ -8,7 +8,7 @@ use diskmoor_api::{
 };
 use diskmoor_emulator::Options;
 use diskmoor_sandbox::objects;
-use k8s_openapi::api::core::v1::{Namespace, Node};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::Api;
 use serde_json::{from_value, json};
 
@@ -17,15 +17,15 @@ use crate::{
     attacher::Program,
     rig::{create, operator, patch},
     row::{Row, WORST},
+    short,
     stage::{BenchCluster, Host, NAMESPACE, Volume, deal, for_all},
 };
 
 const VOLUMES_PER_NODE: usize = 10;
-const RUNS: usize = 3;
 const TARGET_SECONDS: f64 = 5.0;
 
-pub async fn run(program: &Program, thousands: usize) -> Vec<Row> {
-    let (stage, count) = (BenchCluster::bare(program, Options::default()).await, thousands * 1000);
+pub async fn run(program: &Program, count: usize) -> Vec<Row> {
+    let stage = BenchCluster::bare(program, Options::default()).await;
     let (hosts, volumes) = (stage.hosts(0..count / VOLUMES_PER_NODE).await, stage.volumes(0..count).await);
     // No controller here takes off the taint that the API server gives a new Node.
     for_all(&hosts, async |host| patch(&stage.all::<Node>(), &host.name, json!({"spec": {"taints": null}})).await)
@@ -39,7 +39,7 @@ pub async fn run(program: &Program, thousands: usize) -> Vec<Row> {
     let stored = Api::<AzVolume>::namespaced(stage.client.clone(), DEFAULT_NAMESPACE);
     let adopted = async {
         while stored.list_metadata(&Default::default()).await.unwrap().items.len() < count {
-            tokio::time::sleep(Duration::from_secs(20)).await;
+            tokio::time::sleep(Duration::from_secs(short::pick(20, 1))).await;
         }
         attacher.settle().await;
     };
@@ -56,16 +56,21 @@ pub async fn run(program: &Program, thousands: usize) -> Vec<Row> {
 /// Attaches the volume as upstream does, and gives it a pod of a StatefulSet of its own.
 async fn start_member(stage: &BenchCluster<'_>, volume: &Volume, host: &Host) {
     attach_as_upstream(stage, volume, host).await;
+    create(&stage.pods(), member_pod(volume, host)).await;
+}
+
+/// A pod on `host` that uses the volume, and belongs to a StatefulSet of its own.
+pub fn member_pod(volume: &Volume, host: &Host) -> Pod {
     let mut pod = objects::pod(NAMESPACE, &volume.name, &[&volume.name], Some(&host.name));
     let owner = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": volume.name, "uid": volume.name, "controller": true});
     pod.metadata.owner_references = from_value(json!([owner])).unwrap();
-    create(&stage.pods(), pod).await;
+    pod
 }
 
 /// The times of several runs, each of which has to give `verdict` for `count` pods.
 async fn time(stage: &BenchCluster<'_>, count: usize, verdict: &str) -> Vec<Duration> {
     let mut times = Vec::new();
-    for _ in 0..RUNS {
+    for _ in 0..short::pick(3, 1) {
         let start = Instant::now();
         let run = operator::run(stage.kubeconfig(), "protection -o json").await;
         times.push(start.elapsed());

@@ -1,41 +1,64 @@
 //! Memory and CPU while a cluster grows by a thousand attachments at a time, and what the attacher does once it is idle.
 
-use std::time::Duration;
+use std::{slice::from_ref, time::Duration};
 
+use diskmoor_api::keys::FAILOVER;
 use diskmoor_emulator::{Bucket, CallKind, Options};
 use diskmoor_sandbox::Signal;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{Api, runtime::watcher::Config};
+use serde_json::json;
 
 use crate::{
     attacher::{Attacher, Program},
+    cluster::fence_after,
+    feed::Feed,
     memory,
-    rig::create,
+    protection::member_pod,
+    rig::{create, patch},
     row::Row,
+    short,
     stage::{BenchCluster, Host, NAMESPACE, for_all},
 };
 
-pub const WAVE: usize = 1000;
-/// The nodes of one wave.
-pub const NODES: usize = 100;
 const OTHER_PODS_PER_NODE: usize = 20;
-/// How long the cluster is left idle, which is two of diskmoor's audits.
-const IDLE: Duration = Duration::from_secs(120);
+const MOST_OTHER_PODS: usize = 20_000;
+/// By how many seconds two failovers can differ by chance, since a silence is looked for at intervals.
+const FAILOVER_NOISE: f64 = 0.5;
+
+/// The attachments of one wave.
+pub fn wave_size() -> usize {
+    short::pick(1000, 4)
+}
+
+/// The nodes of one wave.
+pub fn nodes() -> usize {
+    short::pick(100, 2)
+}
 
 pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     // Under Azure's limits the reads alone would take ten minutes.
     let stage = BenchCluster::bare(program, Options::default()).await;
-    let attacher = stage.lead().await;
+    let (attacher, first) = (stage.lead().await, wave_size());
     let (mut hosts, first_cpu) = wave(&stage, &attacher, 0).await;
     attacher.settle().await;
     let mut rows = vec![
-        Row::new(format!("Peak RSS, {WAVE} attachments"), attacher.peak_mib(), "MiB")
-            .at_most(40.0)
+        Row::new(format!("Peak RSS, {first} attachments"), attacher.peak_mib(), "MiB")
+            .at_most(30.0)
             .stated("V1", 185.0)
             .stated("V2", 250.0),
-        Row::new(format!("CPU for each attach, at {WAVE}"), first_cpu, "ms"),
+        Row::new(format!("CPU for each attach, at {first}"), first_cpu, "ms"),
     ];
+    let has_failover = matches!(program, Program::Diskmoor);
+    let failover = async |attacher: &Attacher, spare: usize| match has_failover {
+        true => Some(stage.beside(attacher, fail_over(&stage, waves * wave_size() + spare)).await),
+        false => None,
+    };
+    // The short form has time for one.
+    let first_failover = if short::is_on() { None } else { failover(&attacher, 0).await };
 
     // Before the last wave, so that it is measured among them.
-    let (others, mut last_cpu) = (waves * NODES * OTHER_PODS_PER_NODE, first_cpu);
+    let (others, mut last_cpu) = (MOST_OTHER_PODS.min(waves * nodes() * OTHER_PODS_PER_NODE), first_cpu);
     for number in 1..waves {
         if number + 1 == waves {
             let pod = |index| memory::unrelated(NAMESPACE, index, &hosts[index % hosts.len()].name);
@@ -46,7 +69,7 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
         hosts.extend(more);
     }
     attacher.settle().await;
-    let total = waves * WAVE;
+    let total = waves * wave_size();
     let idle = stage.beside(&attacher, idle(&stage, &attacher, total)).await;
     let peak = attacher.peak_mib();
 
@@ -55,47 +78,76 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     let writes = stage.writes().await;
     let successor = stage.lead().await;
     successor.settle().await;
+    let most_mib = if total <= 10_000 { 150.0 } else { 250.0 };
     let size = format!("{total} attachments, {} nodes, {others} other pods", hosts.len());
     rows.extend([
-        Row::new(format!("Peak RSS, {size}"), peak, "MiB").at_most(150.0),
+        Row::new(format!("Peak RSS, {size}"), peak, "MiB").at_most(most_mib),
         Row::new(format!("CPU for each attach, at {total}"), last_cpu, "ms"),
-        Row::new(format!("CPU for each attach, at {total} against {WAVE}"), last_cpu / first_cpu, "times").at_most(1.5),
-        Row::new(format!("Restart at {total}: peak RSS"), successor.peak_mib(), "MiB").at_most(150.0),
+        Row::new(format!("CPU for each attach, at {total} against {first}"), last_cpu / first_cpu, "times")
+            .at_most(1.3),
+        Row::new(format!("Restart at {total}: peak RSS"), successor.peak_mib(), "MiB").at_most(most_mib),
         Row::count(format!("Restart at {total}: writes but Leases"), stage.writes().await - writes),
     ]);
     rows.extend(idle);
+    let row =
+        |size, seconds| Row::new(format!("Failover at {size}: from the wait's end to the pod's release"), seconds, "s");
+    let last = failover(&successor, 1).await.map(|seconds| row(total, seconds));
+    rows.extend(first_failover.map(|seconds| row(first, seconds)));
+    rows.extend(last.map(|row| first_failover.iter().fold(row, |row, first| row.at_most(first + FAILOVER_NOISE))));
     rows
+}
+
+/// Lets a new node with one pod fall silent, and gives the seconds beyond `--fence-after` until that pod is deleted. The node
+/// and the volume get this `number`.
+async fn fail_over(stage: &BenchCluster<'_>, number: usize) -> f64 {
+    let (host, volume) = (stage.hosts(number..number + 1).await.remove(0), stage.volumes([number]).await.remove(0));
+    patch(&stage.claims(), &volume.name, json!({"metadata": {"annotations": {FAILOVER: "true"}}})).await;
+    create(&stage.pods(), member_pod(&volume, &host)).await;
+    stage.attach(from_ref(&volume), from_ref(&host)).await;
+    stage.mount(from_ref(&volume), from_ref(&host)).await;
+
+    let named = |name: &str| Config::default().fields(&format!("metadata.name={name}"));
+    let mut pods = Feed::open(stage.pods(), named(&volume.name)).await;
+    let leases = Api::<Lease>::namespaced(stage.client.clone(), "kube-node-lease");
+    let (heard, ()) = Feed::open(leases, named(&host.name)).await.applied("a heartbeat", |_| Some(())).await;
+    let vm = host.vm.clone();
+    drop(host);
+    let released = pods.deleted(&volume.name).await;
+    assert!(!stage.azure.is_attached(&vm, &volume.id), "the pod was released, and its disk is on the dead node");
+    (released - heard).saturating_sub(fence_after()).as_secs_f64()
 }
 
 /// Returns its nodes, and the attacher's CPU time in milliseconds for each of its attaches.
 async fn wave(stage: &BenchCluster<'_>, attacher: &Attacher, number: usize) -> (Vec<Host>, f64) {
-    let hosts = stage.hosts(number * NODES..(number + 1) * NODES).await;
-    let volumes = stage.volumes(number * WAVE..(number + 1) * WAVE).await;
+    let (hosts, size) = (stage.hosts(number * nodes()..(number + 1) * nodes()).await, wave_size());
+    let volumes = stage.volumes(number * size..(number + 1) * size).await;
     stage.use_in_pods(&volumes, &hosts).await;
     let before = attacher.cpu();
     let time = stage.beside(attacher, stage.attach(&volumes, &hosts)).await;
-    let cpu = (attacher.cpu() - before).as_secs_f64() * 1000.0 / WAVE as f64;
+    let cpu = (attacher.cpu() - before).as_secs_f64() * 1000.0 / size as f64;
     stage.mount(&volumes, &hosts).await;
-    let (total, peak) = ((number + 1) * WAVE, attacher.peak_mib());
-    eprintln!("  {total} attachments: the last {WAVE} took {time:.0?} and {cpu:.1} ms of CPU each; peak {peak:.1} MiB");
+    let (total, peak) = ((number + 1) * size, attacher.peak_mib());
+    eprintln!("  {total} attachments: the last {size} took {time:.0?} and {cpu:.1} ms of CPU each; peak {peak:.1} MiB");
     (hosts, cpu)
 }
 
 async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> [Row; 4] {
+    // Two of diskmoor's audits.
+    let length = Duration::from_secs(short::pick(120, 1));
     let (writes, cpu) = (stage.writes().await, attacher.cpu());
     stage.azure.drain_journal();
-    tokio::time::sleep(IDLE).await;
+    tokio::time::sleep(length).await;
     let (reads, cpu) = (stage.calls(&[CallKind::Read, CallKind::Poll]), attacher.cpu() - cpu);
     let changes = stage.azure.journal().iter().filter(|call| call.is_write()).count();
     let budget = Bucket::ArmReads.documented_size().unwrap();
-    let allowed = f64::from(budget.refill) * IDLE.div_duration_f64(budget.period);
+    let allowed = f64::from(budget.refill) * length.div_duration_f64(budget.period);
     [
         Row::count(format!("Idle at {total}: Kubernetes writes but Leases"), stage.writes().await - writes)
             .at_most(0.0),
         Row::count(format!("Idle at {total}: cloud writes"), changes).at_most(0.0),
         Row::new(format!("Idle at {total}: share of the ARM read budget"), 100.0 * reads as f64 / allowed, "%")
             .at_most(5.0)
-            .noting(format!("{reads} reads in {IDLE:?}")),
-        Row::new(format!("Idle at {total}: share of one core"), 100.0 * cpu.div_duration_f64(IDLE), "%"),
+            .noting(format!("{reads} reads in {length:?}")),
+        Row::new(format!("Idle at {total}: share of one core"), 100.0 * cpu.div_duration_f64(length), "%"),
     ]
 }

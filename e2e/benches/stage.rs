@@ -31,9 +31,10 @@ use tempfile::TempDir;
 
 use crate::{
     attacher::{Attacher, Program},
-    cluster::HEARTBEAT,
+    cluster::heartbeat,
     feed::Feed,
     rig::create,
+    short,
 };
 
 pub const NAMESPACE: &str = "default";
@@ -41,6 +42,8 @@ pub const NAMESPACE: &str = "default";
 pub const PROFILES: [Profile; 3] = [Profile::Recorded, Profile::ScaleSet, Profile::Degraded];
 /// A VM size that takes 32 disks.
 const VM_SIZE: &str = "Standard_D16s_v5";
+/// A VM size that takes 64 disks.
+pub const LARGE_VM_SIZE: &str = "Standard_D32s_v6";
 const SCALE_SET: usize = 100;
 /// How many requests to the API server are open at once.
 const WIDTH: usize = 16;
@@ -73,13 +76,19 @@ pub struct Volume {
     pub id: String,
 }
 
+/// Azure's call limits, and the profile's times as they are.
+pub fn exactly(profile: Profile) -> Options {
+    let quick = Profile::Custom(Latencies::all(short::CLOUD_TIME.min(profile.latencies().attach)));
+    Options { profile: short::pick(profile, quick), throttling: Throttling::enforced(), ..Options::default() }
+}
+
 /// Azure's call limits, and the profile's times spread evenly over 2 s around their value: one period of polling.
 pub fn azure(profile: Profile) -> Options {
     let (mut times, second) = (profile.latencies(), Duration::from_secs(1));
     if times.jitter.is_zero() {
         times = Latencies { attach: times.attach - second, detach: times.detach - second, jitter: second * 2, ..times };
     }
-    Options { profile: Profile::Custom(times), throttling: Throttling::enforced(), ..Options::default() }
+    exactly(Profile::Custom(times))
 }
 
 /// Does `work` for each item, a few at a time and in order.
@@ -105,7 +114,7 @@ impl<'a> BenchCluster<'a> {
         let client = plane.client().await.unwrap();
         if matches!(program, Program::Diskmoor) {
             install_crds(&client).await.unwrap();
-            tokio::time::sleep(NEW_CRD).await;
+            tokio::time::sleep(short::pick(NEW_CRD, Duration::ZERO)).await;
         }
         create(&Api::all(client.clone()), objects::namespace(DEFAULT_NAMESPACE)).await;
         create(&Api::all(client.clone()), objects::csi_driver(AZURE_DRIVER)).await;
@@ -169,13 +178,17 @@ impl<'a> BenchCluster<'a> {
 
     /// Nodes on instances of uniform scale sets, as on AKS.
     pub async fn hosts(&self, numbers: Range<usize>) -> Vec<Host> {
+        self.hosts_of_size(numbers, VM_SIZE).await
+    }
+
+    pub async fn hosts_of_size(&self, numbers: Range<usize>, size: &str) -> Vec<Host> {
         let start = async |number: usize| {
             let spec = VmSpec::uniform(format!("pool{}-vmss", number / SCALE_SET), (number % SCALE_SET) as u32);
-            let vm = self.azure.add_vm(spec.size(VM_SIZE));
+            let vm = self.azure.add_vm(spec.size(size));
             let spec = NodeSpec {
                 slots: Some(vm.slots),
-                labels: [("node.kubernetes.io/instance-type".into(), VM_SIZE.into())].into(),
-                heartbeat: HEARTBEAT,
+                labels: [("node.kubernetes.io/instance-type".into(), size.into())].into(),
+                heartbeat: heartbeat(),
                 ..NodeSpec::new(&vm.computer_name, &vm.provider_id)
             };
             let kubelet = match self.whole {
@@ -188,7 +201,7 @@ impl<'a> BenchCluster<'a> {
     }
 
     /// Disks with bound claims, named as a provisioner names them.
-    pub async fn volumes(&self, numbers: Range<usize>) -> Vec<Volume> {
+    pub async fn volumes(&self, numbers: impl IntoIterator<Item = usize>) -> Vec<Volume> {
         let make = async |number: usize| {
             let name = format!("pvc-00000000-0000-4000-8000-{number:012}");
             let id = self.azure.add_disk(DiskSpec::new(&name));
@@ -250,6 +263,15 @@ impl<'a> BenchCluster<'a> {
             }
         }
         end - start
+    }
+
+    /// Deletes the volume's VolumeAttachment, and returns once it has gone.
+    pub async fn detach(&self, volume: &Volume, host: &Host) {
+        let name = names::volume_attachment(AZURE_DRIVER, &volume.id, &host.name);
+        let only = Config::default().fields(&format!("metadata.name={name}"));
+        let mut feed = Feed::<VolumeAttachment>::open(self.all(), only).await;
+        self.all::<VolumeAttachment>().delete(&name, &Default::default()).await.unwrap();
+        feed.deleted(&name).await;
     }
 
     /// Gives each volume a pod on the host that [`Self::attach`] deals it to.

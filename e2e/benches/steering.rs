@@ -14,23 +14,19 @@ use crate::{
     feed::Feed,
     rig::{Disk, Node, Rig, create},
     row::Row,
+    short,
 };
 
-const STEERED: usize = 100;
-const UNSTEERED: usize = 30;
 const TARGET: f64 = 95.0;
-/// How many nodes the pods start on.
-const DRAINED: usize = 4;
-/// How many nodes the pods can go to.
-const ELIGIBLE: usize = 10;
 
 pub async fn run() -> Vec<Row> {
+    let (with, without) = short::pick((100, 30), (1, 1));
     let rig = cluster::start(Profile::Recorded).await;
     let start_nodes = async |prefix: &str, count| {
         join_all((0..count).map(async |index| cluster::node(&rig, &format!("{prefix}{index}")).await)).await
     };
-    let drained = start_nodes("old", DRAINED).await;
-    let workloads = workloads(&rig, STEERED + UNSTEERED).await;
+    let drained = start_nodes("old", short::pick(4, 1)).await;
+    let workloads = workloads(&rig, with + without).await;
     for (pod, _) in &workloads {
         rig.until("the pod to exist", async || rig.pods().get(pod).await).await;
         rig.running(pod).await;
@@ -38,21 +34,21 @@ pub async fn run() -> Vec<Row> {
     for (_, node) in &drained {
         rig.edit_node(node, json!({"spec": {"unschedulable": true}})).await;
     }
-    let eligible = start_nodes("new", ELIGIBLE).await;
+    let eligible = start_nodes("new", short::pick(10, 2)).await;
     for (tenths, (_, node)) in eligible.iter().enumerate() {
         load(&rig, node, tenths).await;
     }
     join_all(workloads.iter().map(|(_, disk)| rig.option(disk, json!({REPLICAS: "1"})))).await;
     rig.eventually("the replicas", || rig.azure.attachments().len() >= 2 * workloads.len()).await;
 
-    let (steered, unsteered) = workloads.split_at(STEERED);
+    let (steered, unsteered) = workloads.split_at(with);
     cluster::steer(&rig).await;
     let hits = replace(&rig, steered).await;
     stop_steering(&rig, &unsteered[0].1).await;
     let by_chance = replace(&rig, unsteered).await;
     vec![
-        Row::count(format!("Replacement pods on their replica's node, of {STEERED}"), hits).at_least(TARGET),
-        Row::count(format!("The same without steering, of {UNSTEERED}"), by_chance),
+        Row::count(format!("Replacement pods on their replica's node, of {with}"), hits).at_least(TARGET),
+        Row::count(format!("The same without steering, of {without}"), by_chance),
     ]
 }
 
