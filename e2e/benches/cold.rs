@@ -30,7 +30,7 @@ fn attaches() -> usize {
 
 pub async fn run(program: &Program) -> Vec<Row> {
     let mut rows = recorded(program).await;
-    for profile in PROFILES.into_iter().take(short::pick(PROFILES.len(), 1)) {
+    for profile in PROFILES.into_iter().filter(|_| !short::is_on()) {
         rows.extend(spread(program, profile).await);
     }
     rows

@@ -64,7 +64,7 @@ async fn a_burst_is_listed_only_while_that_takes_at_most_half_as_many_calls() {
     assert_eq!(list_every(10).await, (vec![], 0));
     let (found, calls) = list_every(5).await;
     assert_eq!((found.len(), calls), (8, 4));
-    assert_eq!(rig.cloud.disk(&found[0].id, Primary).await.unwrap().as_ref(), Some(&found[0]));
+    assert_eq!(found[0].attached_to, [VmId::new(&rig.vm.id)]);
 
     rig.inject(Fault::reject(ArmError::forbidden("read", "the list")).on(CallKind::Read).once());
     assert!(rig.cloud.lists_for_bursts(&found[0].id, Primary));
