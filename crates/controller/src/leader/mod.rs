@@ -35,6 +35,7 @@ use self::{
     sidecars::SidecarLeases,
 };
 use crate::{
+    api_server::ApiError,
     relist::Relist,
     settings::{Dependencies, Settings},
 };
@@ -52,8 +53,8 @@ pub(crate) fn identity() -> String {
 
 pub(crate) struct Election {
     config: ElectionConfig,
-    /// The Leases to hold. They are always taken in this order, so that two candidates cannot each hold some and wait
-    /// for the rest.
+    /// The Leases to hold. diskmoor's are taken in this order and before upstream's, so that two candidates cannot each
+    /// hold some and wait for the rest.
     locks: Vec<LeaseLock>,
     sidecars: SidecarLeases,
     /// When a campaign last failed to read our own Lease.
@@ -72,6 +73,29 @@ fn locks(client: &Client, namespace: &str, driver: &str, records_namespace: &str
     let of_records = LeaseLock::new(Api::namespaced(client.clone(), names::RECORDS_LEASE_NAMESPACE), of_records);
     locks.insert(1, LeaseLock { optional: true, ..of_records });
     locks
+}
+
+/// Takes upstream's Leases, given the result of each one's read. They are written together, so that a slow API server does not
+/// use up our own Lease's term.
+async fn take_all_or_none(
+    locks: &mut [LeaseLock],
+    reads: impl Iterator<Item = Result<(), ApiError>>,
+    config: &ElectionConfig,
+) -> Result<(), LeadershipError> {
+    let free = locks.iter().zip(reads).try_for_each(|(lock, read)| {
+        read.map_err(|cause| lock.error("read", cause))?;
+        lock.check_free(config)
+    });
+    if free.is_err() {
+        // With some of upstream's Leases we would keep those sidecars from working, and not work ourselves.
+        for lock in locks.iter_mut().filter(|lock| lock.holder() == Some(&config.identity)) {
+            lock.release(config).await.map_err(|cause| lock.error("released", cause))?;
+        }
+        return free;
+    }
+    let due = locks.iter_mut().filter(|lock| lock.is_due(config));
+    let writes = due.map(async |lock| lock.write(config).await.map_err(|cause| lock.error("taken", cause)));
+    join_all(writes).await.into_iter().collect()
 }
 
 impl Election {
@@ -146,21 +170,9 @@ impl Election {
         sidecars?;
         let (config, mut forbidden) = (&self.config, None);
         self.sidecars.check(config)?;
-        let mut reads = Vec::from_iter(reads.into_iter().map(Some));
-        let mut upstreams = self.locks.iter().zip(&mut reads).filter(|(lock, _)| lock.is_upstreams);
-        let upstream_obstacle = upstreams.find_map(|(lock, read)| match read.take()? {
-            Ok(()) => lock.check_free(config).err(),
-            Err(cause) => Some(lock.error("read", cause)),
-        });
-        for (index, (lock, read)) in self.locks.iter_mut().zip(reads).enumerate() {
-            if lock.is_upstreams && upstream_obstacle.is_some() {
-                // With some of upstream's Leases we would keep those sidecars from working, and not work ourselves.
-                if lock.holder() == Some(&config.identity) {
-                    lock.release(config).await.map_err(|cause| lock.error("released", cause))?;
-                }
-                continue;
-            }
-            let read = read.unwrap_or(Ok(()));
+        let ours = self.locks.partition_point(|lock| !lock.is_upstreams);
+        let ((ours, upstreams), mut reads) = (self.locks.split_at_mut(ours), reads.into_iter());
+        for (index, (lock, read)) in ours.iter_mut().zip(&mut reads).enumerate() {
             if read.is_ok() {
                 lock.check_free(config)?;
             }
@@ -171,11 +183,12 @@ impl Election {
                 result => result.map_err(|cause| lock.error(verb, cause))?,
             }
         }
+        let taken = take_all_or_none(upstreams, reads, config).await;
         if let Some((index, error)) = forbidden {
             let lease = self.locks.remove(index).name;
             warn!(lease, %error, "leading without this Lease, so a controller with another --leader-election-namespace could lead too; grant it in RBAC");
         }
-        upstream_obstacle.map_or(Ok(()), Err)
+        taken
     }
 
     /// Makes a holder who has let our own Lease run out the predecessor, unless an outage may be the cause. `was_read` says
@@ -238,7 +251,7 @@ impl Election {
     pub(crate) async fn regain(&mut self, authority: &Authority) -> Result<(), LeadershipError> {
         warn!("the Leases could not be renewed in time, so nothing is sent until they are; check the API server");
         loop {
-            if let Some(end) = self.renew_in_order().await?.filter(|end| *end > Instant::now()) {
+            if let Some(end) = self.renew_all().await?.filter(|end| *end > Instant::now()) {
                 info!("the Leases are still ours, so work goes on");
                 authority.resume(end);
                 return authority.check().map_err(|_| LeadershipError::Stopped);
@@ -248,7 +261,7 @@ impl Election {
     }
 
     /// Renews every Lease. Gives the new term's end, or `None` if that has to be tried again.
-    async fn renew_in_order(&mut self) -> Result<Option<Instant>, LeadershipError> {
+    async fn renew_all(&mut self) -> Result<Option<Instant>, LeadershipError> {
         let config = &self.config;
         let reads = join_all(self.locks.iter_mut().map(|lock| lock.read(config)));
         let (reads, sidecars) = tokio::join!(biased; reads, self.sidecars.read(config));
@@ -258,8 +271,9 @@ impl Election {
             return Ok(None);
         }
         self.sidecars.check(config)?;
-        for lock in &mut self.locks {
-            match lock.write(config).await {
+        let writes = join_all(self.locks.iter_mut().map(|lock| lock.write(config))).await;
+        for (lock, written) in self.locks.iter().zip(writes) {
+            match written {
                 Ok(()) => {}
                 Err(error) if error.is_outage() || error.has_code(409) || error.has_code(404) => return Ok(None),
                 Err(error) => return Err(lock.error("renewed", error)),

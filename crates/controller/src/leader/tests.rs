@@ -15,6 +15,7 @@ use crate::{clock::Clock, settings::ElectionSettings};
 
 const TERM: Duration = ElectionSettings::DEFAULT_LEASE_DURATION;
 const ATTACHERS: &str = "external-attacher-leader-a-b";
+const ALL_JOBS: Sidecars = Sidecars { attacher: true, provisioner: true, resizer: true, snapshotter: true };
 const STEP: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Default)]
@@ -25,6 +26,7 @@ struct Leases {
     stored: BTreeMap<String, Lease>,
     writes: u32,
     outage: Option<(Outage, Instant)>,
+    latency: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +48,8 @@ impl ApiServer {
         if let Some((Outage::Hangs, end)) = outage {
             sleep_until(end).await;
         }
-        sleep(STEP).await;
+        let latency = self.0.lock().latency;
+        sleep(latency.max(STEP)).await;
         let mut leases = self.0.lock();
         let result = match (outage, head.method) {
             (Some((Outage::Refuses, _)), _) => Err((503, "ServiceUnavailable")),
@@ -69,7 +72,7 @@ impl ApiServer {
         let (clock, relist, identity) = (Clock::default(), Arc::default(), identity.into());
         let mut election = Election {
             config: ElectionConfig { clock, relist, identity, duration, predecessor: None, idle: false },
-            locks: locks(&client, "leases", "a.b", "records", Sidecars { attacher: true, ..Sidecars::default() }),
+            locks: locks(&client, "leases", "a.b", "records", ALL_JOBS),
             sidecars: SidecarLeases::new(Vec::new(), "a.b"),
             last_outage: None,
         };
@@ -181,9 +184,21 @@ async fn after_an_outage_longer_than_the_term_the_same_leader_goes_on() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_standby_takes_over_and_keeps_its_authority_where_each_call_takes_most_of_a_second() {
+    let server = ApiServer::default();
+    let (leader, standby) = server.leader_and_standby(TERM).await;
+    server.0.lock().latency = Duration::from_millis(900);
+    leader.task.abort();
+    standby.time_to_lead().await;
+    for _ in 0..1000 {
+        sleep(STEP).await;
+        assert!(standby.authority.is_held());
+    }
+}
+
 #[test]
 fn the_leases_are_our_own_and_those_of_the_jobs_that_we_do() {
-    let all = Sidecars { attacher: true, provisioner: true, resizer: true, snapshotter: true };
     let upstream = [
         "external-attacher-leader-disk-csi-azure-com",
         "disk-csi-azure-com",
@@ -191,7 +206,7 @@ fn the_leases_are_our_own_and_those_of_the_jobs_that_we_do() {
         "external-snapshotter-leader-disk-csi-azure-com",
         "csi-azuredisk-controller",
     ];
-    assert_eq!(names::leases(keys::AZURE_DRIVER, all)[1..], upstream);
+    assert_eq!(names::leases(keys::AZURE_DRIVER, ALL_JOBS)[1..], upstream);
     let resizer = Sidecars { resizer: true, ..Sidecars::default() };
     assert_eq!(names::leases("a.b", resizer), ["diskmoor-a-b", "external-resizer-a-b"]);
     assert_eq!(names::leases("a.b", Sidecars::default()), ["diskmoor-a-b"]);
