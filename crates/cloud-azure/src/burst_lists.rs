@@ -47,9 +47,9 @@ impl BurstLists {
         Self { inventory, lengths: Mutex::default() }
     }
 
-    /// Whether the disks of `group` would now be listed, if enough of them were wanted.
-    pub(crate) fn covers(&self, group: &Group, priority: Priority) -> bool {
-        self.fits(&self.inventory.disk_list_call(group, priority), MOST_PAGES)
+    /// How many disks of `group` have to be wanted for it to be listed now.
+    pub(crate) fn fewest_disks(&self, group: &Group, priority: Priority) -> Option<usize> {
+        self.fewest_wanted(&self.inventory.disk_list_call(group, priority))
     }
 
     pub(crate) async fn disks(&self, disks: &[DiskId], priority: Priority) -> Vec<Disk> {
@@ -79,11 +79,12 @@ impl BurstLists {
         join_all(lists).await.into_iter().flatten().collect()
     }
 
-    /// Whether the list can begin soon, and is expected to take no more than `most_pages`.
-    fn fits(&self, call: &Call, most_pages: usize) -> bool {
+    /// How many wanted items make the list worth its calls. `None` if it is too long, or cannot begin soon.
+    fn fewest_wanted(&self, call: &Call) -> Option<usize> {
         let known = self.lengths.lock().get(call.url.path()).copied().filter(|(_, until)| Instant::now() < *until);
-        known.is_none_or(|(pages, _)| pages <= most_pages)
-            && self.inventory.arm.delay(&call.cost, call.priority) <= LONGEST_DELAY
+        let pages = known.map_or(1, |(pages, _)| pages);
+        let fits = pages <= MOST_PAGES && self.inventory.arm.delay(&call.cost, call.priority) <= LONGEST_DELAY;
+        fits.then(|| FEWEST_WANTED.max(pages * 2))
     }
 
     /// Reads the list until `pick` has taken `wanted` items from it, or going on is not worth the calls or the time.
@@ -94,7 +95,7 @@ impl BurstLists {
         mut pick: impl FnMut(M) -> Option<T>,
     ) -> Vec<T> {
         let (mut found, mut pages, most_pages) = (Vec::new(), 0, (wanted / 2).min(MOST_PAGES));
-        if wanted < FEWEST_WANTED || !self.fits(&call, most_pages) {
+        if self.fewest_wanted(&call).is_none_or(|fewest| wanted < fewest) {
             return found;
         }
         let path = call.url.path().to_owned();

@@ -175,8 +175,8 @@ impl Cloud for AzureCloud {
         self.inventory.list_disks(disks).await
     }
 
-    fn lists_for_bursts(&self, disk: &DiskId, priority: Priority) -> bool {
-        DiskRef::parse(disk.as_str()).is_ok_and(|disk| self.burst_lists.covers(&disk.group, priority))
+    fn fewest_to_list(&self, disk: &DiskId, priority: Priority) -> Option<usize> {
+        self.burst_lists.fewest_disks(&DiskRef::parse(disk.as_str()).ok()?.group, priority)
     }
 
     async fn list_for_burst(&self, disks: &[DiskId], vms: &[VmId], priority: Priority) -> (Vec<Disk>, Vec<Vm>) {

@@ -73,10 +73,10 @@ pub trait Cloud: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
-    /// Whether [`Self::list_for_burst`] is now likely to find this disk, so that its read is worth holding back for
-    /// others. Makes no call.
-    fn lists_for_bursts(&self, _: &DiskId, _: Priority) -> bool {
-        false
+    /// For how many disks like this one [`Self::list_for_burst`] would now make a list, or `None` if it would for no
+    /// number. Makes no call.
+    fn fewest_to_list(&self, _: &DiskId, _: Priority) -> Option<usize> {
+        None
     }
 
     /// Reads disks and VMs for callers who are waiting, by lists that begin after this call and take a few seconds at

@@ -67,8 +67,8 @@ async fn a_burst_is_listed_only_while_that_takes_at_most_half_as_many_calls() {
     assert_eq!(found[0].attached_to, [VmId::new(&rig.vm.id)]);
 
     rig.inject(Fault::reject(ArmError::forbidden("read", "the list")).on(CallKind::Read).once());
-    assert!(rig.cloud.lists_for_bursts(&found[0].id, Primary));
-    assert!(list_every(5).await.0.is_empty() && !rig.cloud.lists_for_bursts(&found[0].id, Primary));
+    assert_eq!(rig.cloud.fewest_to_list(&found[0].id, Primary), Some(8));
+    assert!(list_every(5).await.0.is_empty() && rig.cloud.fewest_to_list(&found[0].id, Primary).is_none());
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ const SINGLE_READS: usize = 4;
 const QUIET: Duration = Duration::from_millis(50);
 /// The quiet that ends a gathering while reconciles, which may bring more reads, are running.
 const QUIET_WHILE_BUSY: Duration = Duration::from_millis(400);
-const LONGEST: Duration = Duration::from_millis(2500);
+const LONGEST: Duration = Duration::from_secs(3);
 
 /// The reads of one priority.
 #[derive(Default)]
@@ -39,6 +39,8 @@ struct State {
 pub(super) struct Gathering {
     pub(super) disks: BTreeSet<DiskId>,
     pub(super) vms: BTreeSet<VmId>,
+    /// How many disks it takes for a list to be made.
+    fewest: usize,
     answer: watch::Sender<Arc<Found>>,
 }
 
@@ -57,18 +59,26 @@ pub(super) struct Ticket {
 }
 
 impl Bursts {
-    /// Notes a read. If it is part of a burst and `can_list`, it joins the gathering.
-    pub(super) fn join(&self, disk: &DiskId, vms: Vec<VmId>, can_list: impl FnOnce() -> bool) -> Option<Ticket> {
+    /// Notes a read. If it is part of a burst and its disk can be listed, it joins the gathering. `fewest_to_list` gives how
+    /// many disks a list takes.
+    pub(super) fn join(
+        &self,
+        disk: &DiskId,
+        vms: Vec<VmId>,
+        fewest_to_list: impl FnOnce() -> Option<usize>,
+    ) -> Option<Ticket> {
         let mut state = self.0.lock();
         state.arrivals.push_back(Instant::now());
         let oldest = if state.arrivals.len() > SINGLE_READS { state.arrivals.pop_front() } else { None };
         let is_first = state.gathering.is_none();
-        if (is_first && oldest.is_none_or(|oldest| oldest.elapsed() >= QUIET_WHILE_BUSY)) || !can_list() {
+        if is_first && oldest.is_none_or(|oldest| oldest.elapsed() >= QUIET_WHILE_BUSY) {
             return None;
         }
+        let fewest = fewest_to_list()?;
         let gathering = state.gathering.get_or_insert_with(|| Gathering {
             disks: BTreeSet::new(),
             vms: BTreeSet::new(),
+            fewest,
             answer: watch::Sender::default(),
         });
         gathering.disks.insert(disk.clone());
@@ -76,14 +86,17 @@ impl Bursts {
         Some(Ticket { is_first, answer: gathering.answer.subscribe() })
     }
 
-    /// Waits until reads stop coming, and ends the gathering. `is_busy` says whether reconciles are running.
+    /// Waits until reads stop coming or come too slowly for a list, and ends the gathering. `is_busy` says whether reconciles are running.
     pub(super) async fn close(&self, is_busy: impl Fn() -> bool) -> Option<Gathering> {
         let began = Instant::now();
         loop {
             sleep(QUIET).await;
             let quiet = if is_busy() { QUIET_WHILE_BUSY } else { QUIET };
             let mut state = self.0.lock();
-            if began.elapsed() >= LONGEST || state.arrivals.back().is_none_or(|last| last.elapsed() >= quiet) {
+            let (gathering, age) = (state.gathering.as_ref()?, began.elapsed());
+            let falls_short =
+                age >= QUIET_WHILE_BUSY && LONGEST * gathering.disks.len() as u32 <= age * gathering.fewest as u32;
+            if age >= LONGEST || falls_short || state.arrivals.back().is_none_or(|last| last.elapsed() >= quiet) {
                 return state.gathering.take();
             }
         }
@@ -113,7 +126,7 @@ mod tests {
     use super::*;
 
     fn join(bursts: &Bursts, disk: &str) -> Option<Ticket> {
-        bursts.join(&DiskId::new(disk), Vec::new(), || true)
+        bursts.join(&DiskId::new(disk), Vec::new(), || Some(4))
     }
 
     fn in_a_burst() -> Bursts {
@@ -143,15 +156,17 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_gathering_ends_though_reads_keep_coming() {
-        let (bursts, began) = (in_a_burst(), Instant::now());
-        let keep_coming = async {
-            while began.elapsed() < LONGEST * 2 {
-                join(&bursts, "d");
-                sleep(QUIET / 2).await;
-            }
-        };
-        let (lasted, ()) = tokio::join!(bursts.close(|| true).map(|_| began.elapsed()), keep_coming);
-        assert_eq!(lasted, LONGEST);
+    async fn a_gathering_lasts_for_a_limited_time_and_only_while_it_may_fill_a_list() {
+        for (fewest, expected) in [(40, LONGEST), (400, QUIET_WHILE_BUSY)] {
+            let (bursts, began) = (in_a_burst(), Instant::now());
+            let keep_coming = async {
+                for number in 0..200 {
+                    bursts.join(&DiskId::new(&number.to_string()), Vec::new(), || Some(fewest));
+                    sleep(QUIET / 2).await;
+                }
+            };
+            let ((), lasted) = tokio::join!(keep_coming, bursts.close(|| true).map(|_| began.elapsed()));
+            assert_eq!(lasted, expected);
+        }
     }
 }

@@ -69,7 +69,7 @@ impl Executor {
             VmLookup::Known(id) if !self.vm_reads.has_recent(id) => Some(id.clone()),
             _ => None,
         });
-        let Some(ticket) = bursts.join(disk, unread.collect(), || self.cloud.lists_for_bursts(disk, priority)) else {
+        let Some(ticket) = bursts.join(disk, unread.collect(), || self.cloud.fewest_to_list(disk, priority)) else {
             return Arc::default();
         };
         if ticket.is_first {

@@ -161,8 +161,8 @@ impl Cloud for Measured {
         answers
     }
 
-    fn lists_for_bursts(&self, disk: &DiskId, priority: Priority) -> bool {
-        self.cloud.lists_for_bursts(disk, priority)
+    fn fewest_to_list(&self, disk: &DiskId, priority: Priority) -> Option<usize> {
+        self.cloud.fewest_to_list(disk, priority)
     }
 
     /// Lists without measuring the call, which hides its failures. The single reads that follow one show them.
