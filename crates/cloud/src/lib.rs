@@ -73,6 +73,18 @@ pub trait Cloud: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
+    /// For how many disks like this one [`Self::list_for_burst`] would now make a list, or `None` if it would for no
+    /// number. Makes no call.
+    fn fewest_to_list(&self, _: &DiskId, _: Priority) -> Option<usize> {
+        None
+    }
+
+    /// Reads disks and VMs for callers who are waiting, by lists that begin after this call and take a few seconds at
+    /// most. It leaves out whatever is cheaper to read singly or could not be listed, so it never shows an absence.
+    async fn list_for_burst(&self, _: &[DiskId], _: &[VmId], _: Priority) -> (Vec<Disk>, Vec<Vm>) {
+        (Vec::new(), Vec::new())
+    }
+
     /// The handle and size of every disk where new ones go by default, for CSI's ListVolumes.
     async fn all_disks(&self) -> Result<Vec<(String, i64)>, CloudError> {
         Err(unsupported("list its disks"))
