@@ -70,6 +70,12 @@ async fn a_node_gets_no_more_disks_than_its_plugin_states_and_the_next_follows_w
     bind(&rig, "two", &two, &a).await;
     rig.event_saying("two", "FailedAttachVolume", "as many volumes as its CSINode allows").await;
     assert_eq!(rig.updates().len(), 1);
+
+    let invalid = Disk { handle: "nonsense".into(), ..rig.disk("invalid") };
+    rig.pv(&invalid, json!({})).await;
+    rig.claim_for(&invalid, json!({})).await;
+    bind(&rig, "invalid", &invalid, &a).await;
+    rig.event_saying("invalid", "FailedAttachVolume", "Correct the PersistentVolume").await;
     rig.pods().delete("one", &Default::default()).await.unwrap();
     rig.runs_on("two", &a).await;
 }

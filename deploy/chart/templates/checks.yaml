@@ -134,6 +134,14 @@ recordsNamespace: {{ include "diskmoor.flag" (list $args "namespace") | quote }}
 {{- fail (printf "Node %s has VolumeAttachment %s of %s and is not in pool %s, so both drivers would attach to its VM. Stop the pod that uses it first." .spec.nodeName .metadata.name $driver $pool) }}
 {{- end }}
 {{- end }}
+{{- /* Replicas, and disks that are attached directly, have no VolumeAttachment. */}}
+{{- if lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" "azvolumeattachments.disk.csi.azure.com" }}
+{{- range (lookup "disk.csi.azure.com/v1beta2" "AzVolumeAttachment" $.root.Values.recordsNamespace "").items }}
+{{- if and (eq (dig "labels" "diskmoor.io/driver" "" .metadata) $driver) (not (hasKey $members .spec.nodeName)) }}
+{{- fail (printf "Node %s has AzVolumeAttachment %s of %s and is not in pool %s, so both drivers would attach to its VM. Stop the pod that uses it first, and wait until the disk is detached." .spec.nodeName .metadata.name $driver $pool) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- else if and (not $wasUpstream) (lookup "storage.k8s.io/v1" "CSIDriver" "" $upstream) }}
 {{- fail (printf "The cluster also has driver %s, so both drivers would attach to the same VMs, and it can detach the disks of %s. Set nodePool.name to a pool that is diskmoor's alone. See docs/swap.md." $upstream $driver) }}
 {{- end }}

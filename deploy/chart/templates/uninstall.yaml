@@ -49,6 +49,11 @@ spec:
       reason: Forbidden
       messageExpression: >-
         'AzVolumeAttachment ' + params.metadata.name + ' is a replica, which only diskmoor can detach. {{ $remedy }}'
+    - expression: >-
+        !variables.ours || !variables.mayBeAttached || !params.?status.?annotation[?'diskmoor.io/direct-since'].hasValue()
+      reason: Forbidden
+      messageExpression: >-
+        'AzVolumeAttachment ' + params.metadata.name + ' is attached directly, which only diskmoor keeps safe. {{ $remedy }}'
   {{- else }}
   validations:
     - expression: params.?spec.?fenced.orValue([]).size() == 0

@@ -106,6 +106,10 @@ impl TestNamespace {
         self.until(&format!("{pod} to print {lines:?}"), probe).await;
     }
 
+    pub fn node(&self, name: &str) -> &'static Node {
+        self.cluster.node(name)
+    }
+
     /// The id of a bound claim's disk.
     pub async fn disk_of(&self, claim: &str) -> String {
         let claim = self.api::<PersistentVolumeClaim>().get(claim).await.unwrap();

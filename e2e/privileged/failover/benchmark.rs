@@ -8,7 +8,7 @@ use diskmoor_emulator::Profile;
 use diskmoor_sandbox::{EmulatedVm, remote_disks};
 
 use super::{
-    ledger::{CLAIM, POD, Writer},
+    ledger::CLAIM,
     stage::{WritingPod, scheduled},
     timing::wall_time,
 };
@@ -24,12 +24,12 @@ async fn benchmark() {
         let (mut moves, mut deaths) = (Vec::new(), [Vec::new(), Vec::new()]);
         for run in 0..2 * runs {
             let (scene, is_beside_leader) = (TestNamespace::alone(format!("{mode}-{run}").leak()).await, run % 2 == 1);
-            let stage = WritingPod::start(scene, is_beside_leader).await;
+            let mut stage = WritingPod::start(scene, is_beside_leader).await;
             stage.scene.run(&format!("annotate --overwrite pvc {CLAIM} {FAILOVER}=fast"));
             stage.scene.azure.set_profile(Profile::Recorded);
-            let (times, uid) = move_there_and_back(&stage).await;
-            moves.extend(times);
-            deaths[usize::from(is_beside_leader)].push(die(&stage, &uid).await);
+            // Two moves bring the pod back to its node.
+            moves.extend([move_pod(&mut stage).await, move_pod(&mut stage).await]);
+            deaths[usize::from(is_beside_leader)].push(die(&stage).await);
             stage.scene.azure.set_profile(Profile::Instant);
         }
         let [elsewhere, beside_leader] = deaths;
@@ -65,31 +65,20 @@ async fn await_armed(stage: &WritingPod) {
     stage.scene.until("the disk to be armed", is_armed).await;
 }
 
-/// The seconds from each old container's last write to its successor's first, and the uid of the last pod.
-async fn move_there_and_back(stage: &WritingPod) -> ([f64; 2], String) {
-    let scene = &stage.scene;
+/// The seconds from the old container's last write to its successor's first.
+async fn move_pod(stage: &mut WritingPod) -> f64 {
     await_armed(stage).await;
-    let uid = stage.delete_pod("").await;
-    let there = stage.successor(&uid).await;
-    await_armed(stage).await;
-    scene.run(&format!("cordon {}", stage.replica));
-    scene.run(&format!("delete pod {POD} --wait=false"));
-    let (uid, node) = scheduled(scene, &uid).await;
-    scene.run(&format!("uncordon {}", stage.replica));
-    assert_eq!(node, stage.old.name());
-    let back = Writer::of(scene, stage.old, &uid).await;
-    back.acknowledges(scene, 1).await;
-    let gap = |old: &Writer, new: &Writer| new.acknowledged()[0].ended - old.attempts().last().unwrap().ended;
-    ([gap(&stage.writer, &there), gap(&there, &back)], uid)
+    let old = stage.follow(stage.delete_pod("").await).await;
+    stage.writer.acknowledged()[0].ended - old.attempts().last().unwrap().ended
 }
 
 /// The seconds from the loss of the pod's node to its successor's first write.
-async fn die(stage: &WritingPod, uid: &str) -> f64 {
+async fn die(stage: &WritingPod) -> f64 {
     await_armed(stage).await;
     stage.await_heartbeats(1).await;
     let died = wall_time(Instant::now());
     stage.cut_power();
-    let (uid, node) = scheduled(&stage.scene, uid).await;
+    let (uid, node) = scheduled(&stage.scene, &stage.uid).await;
     let scheduled_after = wall_time(Instant::now()) - died;
     assert_eq!(node, stage.replica);
     let seconds = stage.successor(&uid).await.acknowledged()[0].ended - died;

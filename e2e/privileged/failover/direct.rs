@@ -6,7 +6,7 @@ use diskmoor_api::Role;
 use serde_json::json;
 
 use super::{
-    ledger::{self, CLAIM, POD, SET},
+    ledger::{self, CLAIM, POD, SET, Writer},
     stage::WritingPod,
 };
 use crate::cluster::{Node, TestNamespace, chart, manifests};
@@ -25,15 +25,52 @@ fn start_on(scene: &TestNamespace, name: &str, claim: &str, node: &Node) {
 
 #[tokio::test]
 async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_deletion_gives_no_second_writer() {
-    let stage = WritingPod::set("direct").await;
-    let WritingPod { scene, old, writer, .. } = &stage;
-    let third = scene.nodes.iter().find(|node| ![old.name(), &stage.replica].contains(&node.name())).unwrap();
+    let mut stage = WritingPod::set("direct").await;
     let began = Instant::now();
 
-    // This restarts the plugins too. A kubelet that restarts stops listing the disk, and Kubernetes then gives it up.
-    chart::upgrade(scene, true, Some("--max-volumes=1")).unwrap();
-    old.stop_kubelet().and_then(|()| old.start_kubelet()).unwrap();
+    // Each upgrade restarts the plugins too.
+    chart::upgrade(&stage.scene, true, Some("--max-volumes=1")).unwrap();
+    let first = stage.follow(stage.delete_pod("").await).await;
     stage.attached_to(&[]).await;
+    stage.old.stop_kubelet().and_then(|()| stage.old.start_kubelet()).unwrap();
+    try_other_pods(&stage).await;
+    assert!(!stage.is_listed_in_use().await);
+
+    // With its kubelet stopped, the force-deleted pod goes on writing.
+    stage.old.stop_kubelet().unwrap();
+    let uid = stage.delete_pod("--force").await;
+    says(&stage.scene, &format!("events --for pod/{POD}"), "whose plugin finds it in use").await;
+    goes_on_writing(&stage).await;
+    stage.old.start_kubelet().unwrap();
+    let second = stage.follow(uid).await;
+
+    let WritingPod { scene, old, writer, .. } = &stage;
+    chart::upgrade(scene, false, None).unwrap();
+    // Kubernetes looks at a pod again when it changes, and otherwise within 3 minutes.
+    scene.run(&format!("annotate pod {POD} touched=yes"));
+    stage.attached_to(&[old.name()]).await;
+    assert!(!stage.is_listed_in_use().await, "a handback need not ask for the kubelet's restart any more");
+    old.stop_kubelet().and_then(|()| old.start_kubelet()).unwrap();
+    scene.until("the kubelet to list the disk", async || stage.is_listed_in_use().await.then_some(()).ok_or(())).await;
+    goes_on_writing(&stage).await;
+
+    scene.run(&format!("scale statefulset {SET} --replicas 0"));
+    stage.holds(old, Role::Replica).await;
+    let records = ledger::read_disk(&stage.disk_file());
+    ledger::audit(&records, &first, &second);
+    ledger::audit(&records, &second, writer);
+    let mut attempts = [&first, &second, writer].into_iter().flat_map(Writer::attempts);
+    assert!(attempts.all(|attempt| attempt.acknowledged) && stage.cloud_writes_since(began).is_empty());
+}
+
+async fn goes_on_writing(stage: &WritingPod) {
+    stage.writer.acknowledges(&stage.scene, stage.writer.acknowledged().len() + 5).await;
+}
+
+/// On the third node, which has one slot: a pod that wants the writer's disk, and two with disks of their own.
+async fn try_other_pods(stage: &WritingPod) {
+    let scene = &stage.scene;
+    let third = scene.nodes.iter().find(|node| ![stage.old.name(), &stage.replica].contains(&node.name())).unwrap();
     start_on(scene, "rival", CLAIM, third);
     says(scene, "events --for pod/rival", &format!("pod direct/{POD} has it")).await;
     scene.run("delete pod rival --force");
@@ -46,25 +83,4 @@ async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_d
     start_on(scene, "spills", "spills", third);
     says(scene, "events --for pod/spills", "exceed max volume count").await;
     scene.run("delete pod spills --force");
-
-    // With its kubelet stopped, the force-deleted pod goes on writing.
-    old.stop_kubelet().unwrap();
-    let uid = stage.delete_pod("--force").await;
-    says(scene, &format!("events --for pod/{POD}"), "whose plugin finds it in use").await;
-    writer.acknowledges(scene, writer.acknowledged().len() + 5).await;
-    old.start_kubelet().unwrap();
-    let successor = stage.successor(&uid).await;
-    stage.assert_old_writer_stopped_before(&successor);
-
-    chart::upgrade(scene, false, None).unwrap();
-    // Kubernetes looks at a pod again when it changes, and otherwise within 3 minutes.
-    scene.run(&format!("annotate pod {POD} touched=yes"));
-    stage.attached_to(&[&stage.replica]).await;
-    successor.acknowledges(scene, successor.acknowledged().len() + 5).await;
-
-    scene.run(&format!("scale statefulset {SET} --replicas 0"));
-    stage.holds(scene.node(&stage.replica), Role::Replica).await;
-    ledger::audit(&ledger::read_disk(&stage.disk_file()), writer, &successor);
-    let mut attempts = writer.attempts().into_iter().chain(successor.attempts());
-    assert!(attempts.all(|attempt| attempt.acknowledged) && stage.cloud_writes_since(began).is_empty());
 }

@@ -81,13 +81,21 @@ impl WritingPod {
     /// Deletes the pod, and returns the uid of its successor once that is scheduled on the replica's node.
     pub async fn delete_pod(&self, flags: &str) -> String {
         let (scene, others) = (&self.scene, all_but(&self.scene, &self.replica));
-        scene.run(&format!("annotate pvc {CLAIM} {REPLICA_NODES}={},{}", self.old.name(), self.replica));
+        scene.run(&format!("annotate --overwrite pvc {CLAIM} {REPLICA_NODES}={},{}", self.old.name(), self.replica));
         scene.run(&format!("cordon {others}"));
         scene.run(&format!("delete pod {POD} --wait=false {flags}"));
         let (uid, node) = scheduled(scene, &self.uid).await;
         assert_eq!(node, self.replica);
         scene.run(&format!("uncordon {others}"));
         uid
+    }
+
+    /// Waits until the pod with this uid has written on the replica's node, and swaps the two nodes. Returns the last writer.
+    pub async fn follow(&mut self, uid: String) -> Writer {
+        let successor = self.successor(&uid).await;
+        self.assert_old_writer_stopped_before(&successor);
+        (self.old, self.replica, self.uid) = (self.scene.node(&self.replica), self.old.name().into(), uid);
+        std::mem::replace(&mut self.writer, successor)
     }
 
     /// Waits until the pod with this uid has written on the replica's node.

@@ -1,5 +1,8 @@
 //! The CSIDriver, of which only one thing is kept: whether it has `attachRequired: false`, which is direct mode.
 
+use std::sync::Arc;
+
+use diskmoor_core::{objects::Pod, view::Key};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::{Api, Client};
 
@@ -15,6 +18,13 @@ pub(crate) struct DirectMode;
 impl Cache {
     pub(super) fn is_direct(&self) -> bool {
         self.direct_mode.get(&self.driver).is_some()
+    }
+
+    /// The pods that have the volume of `key`, if the cluster is in direct mode.
+    pub(super) fn direct_pods(&self, key: &Key) -> Vec<Arc<Pod>> {
+        let pvs = if self.is_direct() { self.pvs.open(key) } else { Vec::new() };
+        let claims = pvs.iter().filter(|pv| !pv.released).filter_map(|pv| pv.claim.as_ref());
+        claims.flat_map(|claim| self.pods_named(self.pods_by_claim.get(&claim.key()))).collect()
     }
 }
 

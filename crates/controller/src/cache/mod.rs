@@ -165,8 +165,12 @@ impl Cache {
     /// The objects of `key`, for its view.
     pub(crate) fn objects(&self, key: &Key, more: MoreNodes<'_>) -> CachedObjects {
         let unresolved = |cause| {
-            let objects =
-                UnresolvedObjects { cause, volume: self.volume_objects(key), snapshots: self.snapshots_of(key) };
+            let objects = UnresolvedObjects {
+                cause,
+                volume: self.volume_objects(key),
+                pods: self.direct_pods(key),
+                snapshots: self.snapshots_of(key),
+            };
             CachedObjects::Unresolved(objects.into())
         };
         match key {
@@ -184,10 +188,12 @@ impl Cache {
         }
     }
 
-    /// The disk behind the claim `namespace/name`. A released volume of an earlier claim of that name does not count.
+    /// The disk behind the claim `namespace/name`. A released volume of an earlier claim of that name does not count, and
+    /// one that is bound goes before one that is only reserved for the name.
     pub(crate) fn key_of_claim(&self, full_name: &str) -> Option<&Key> {
-        let mut pvs = self.pvs_by_claim.get(full_name).iter().filter_map(|name| self.pvs.store.open(name));
-        self.pvs.key_of(&pvs.find(|pv| !pv.released)?.meta.name)
+        let pvs = self.pvs_by_claim.get(full_name).iter().filter_map(|name| self.pvs.store.open(name));
+        let is_only_reserved = |pv: &Arc<Pv>| pv.claim.as_ref().is_none_or(|claim| claim.uid.is_empty());
+        self.pvs.key_of(&pvs.filter(|pv| !pv.released).min_by_key(is_only_reserved)?.meta.name)
     }
 
     /// Every key that may have work to do.

@@ -10,11 +10,7 @@ impl Cache {
         match key {
             Key::Node(_) => Urgency::Fence,
             Key::Disk(_) => {
-                let pvs = if self.is_direct() { self.pvs.open(key) } else { Vec::new() };
-                let claims = pvs.iter().filter(|pv| !pv.released).filter_map(|pv| pv.claim.as_ref());
-                let pods =
-                    Vec::from_iter(claims.flat_map(|claim| self.pods_named(self.pods_by_claim.get(&claim.key()))));
-                Urgency::of_disk(&self.records.open(key), &self.volume_attachments.open(key), &pods)
+                Urgency::of_disk(&self.records.open(key), &self.volume_attachments.open(key), &self.direct_pods(key))
             }
             Key::Provisioning(_) | Key::InvalidHandle { .. } | Key::UnknownPv(_) => Urgency::Pod,
             Key::SnapshotContent(_) | Key::DataSource(_) => Urgency::Background,

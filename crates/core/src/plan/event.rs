@@ -19,6 +19,11 @@ impl Event {
         Self { warning: false, reason, message: message.into() }
     }
 
+    /// The event on a pod that waits for a claim's disk. Kubernetes passes a VolumeAttachment's error on with the same reason.
+    pub(crate) fn failed_attach(claim: &str, cause: &str) -> Self {
+        Self::warning("FailedAttachVolume", format!("Claim {claim}: {cause}"))
+    }
+
     pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
         Self { warning: true, reason, message: message.into() }
     }

@@ -14,7 +14,7 @@ use crate::{
     config::Config,
     names,
     objects::Kind,
-    plan::{Edit, Plan, Write},
+    plan::{Edit, Event, Plan, Write},
     reason::{Blocked, Reason},
     view::{ReadSet, Unresolved, UnresolvedView, VolumeObjects},
 };
@@ -27,6 +27,11 @@ pub(super) fn plan(view: &UnresolvedView, config: &Config, now: Now) -> Plan {
         Unresolved::InvalidHandle(cause) => {
             explain_to_records(objects, &mut out, cause, now);
             explain_to_volume_attachments(objects, &attacher, &mut out, cause);
+            let message = format!("The volume cannot be attached: {cause}. Correct the PersistentVolume.");
+            let claim = objects.claim().map_or("", |claim| &claim.name);
+            for pod in &view.objects.pods {
+                out.emit(Kind::Pod, &pod.meta, Event::failed_attach(claim, &message));
+            }
             release_deleted(objects, config, &mut out);
         }
         Unresolved::UnknownPv(name) => {

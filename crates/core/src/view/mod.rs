@@ -21,6 +21,8 @@ use std::{fmt::Debug, sync::Arc};
 
 use diskmoor_types::PvName;
 
+use crate::objects::Pod;
+
 pub use self::{
     data_source::*, disk::*, heartbeats::*, key::*, node::*, node_info::*, probes::*, provisioning::*, read_set::*,
     round::*, snapshot::*, volume_objects::*,
@@ -76,6 +78,8 @@ impl CachedObjects {
 pub struct UnresolvedObjects {
     pub cause: Unresolved,
     pub volume: VolumeObjects,
+    /// The pods that ask for the volume themselves, in direct mode.
+    pub pods: Vec<Arc<Pod>>,
     pub snapshots: Vec<SnapshotView>,
 }
 

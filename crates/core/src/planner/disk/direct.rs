@@ -28,9 +28,7 @@ pub(super) fn plan_all(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) {
             None => create_record(disk, out, pod),
         };
         if let Some(wait) = wait {
-            // This is the event with which Kubernetes passes a VolumeAttachment's error on.
-            let event = Event::warning("FailedAttachVolume", format!("Claim {}: {wait}", claim_of(disk, pod)));
-            out.emit(Kind::Pod, &pod.meta, event);
+            out.emit(Kind::Pod, &pod.meta, Event::failed_attach(claim_of(disk, pod), &wait));
         }
     }
     delete_leftover_attachments(disk, out);
@@ -75,22 +73,23 @@ fn delete_leftover_attachments(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) {
     let live = disk.volume_attachments.iter().filter(|va| disk.is_direct && !va.meta.deleting && va.inline.is_none());
     for attachment in live {
         let node = &attachment.node;
-        let is_down = disk.nodes.get(node).is_none_or(|node| !node.ready);
-        let is_shut_down = is_down && disk.node_infos.get(node).is_some_and(|it| it.scheduling.is_out_of_service());
-        let is_unused = disk.requesting_pod_on(node).is_none() && (!disk.is_in_use(node) || is_shut_down);
+        let is_unused = disk.requesting_pod_on(node).is_none() && (!disk.is_in_use(node) || disk.is_down(node));
         if is_unused && out.require_fresh(Scope::Node(node)).is_ok() {
             out.edit(&attachment.meta, Edit::Delete(Kind::VolumeAttachment));
         }
     }
 }
 
-/// Asks the plugin of a record that waits for nothing else, unless the kubelet may be about to unstage the disk.
+/// Asks the plugin of a record that waits for nothing else, unless the kubelet may be about to unstage the disk. A record whose
+/// plugin cannot be asked is looked at again when its node's time is up.
 pub(super) fn ask_for_release(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) {
     let gone_for = record.pods_gone_at().map(|time| disk.now.since(time));
     match gone_for {
         None if record.is_used_directly() => {}
         Some(time) if time < ASK_AFTER => out.requeue_after(ASK_AFTER - time),
-        _ if disk.can_ask(&record.node) => drop(release::ask_about(disk, out, record, record.epoch())),
+        _ if disk.can_ask(&record.node) && disk.awaits_only_release(record) => {
+            release::ask_about(disk, out, record, record.epoch());
+        }
         Some(time) if time < MAX_WAIT_FOR_UNMOUNT => out.requeue_after(MAX_WAIT_FOR_UNMOUNT - time),
         _ => {}
     }

@@ -95,23 +95,29 @@ fn a_mount_whose_record_was_removed_by_force_is_kept_by_the_plugins_report() {
 
 #[test]
 fn a_node_that_is_down_loses_a_deleted_pods_disk_after_six_minutes_or_once_it_is_out_of_service() {
-    let down = || {
+    // A disk that was mounted before direct mode began is still listed in volumesInUse.
+    let down = |is_listed| {
         let mut world = writing(1);
+        world.set_in_use("a", is_listed);
         (world.node("a").ready, world.plugin("a").hangs) = (false, true);
         world.run_for(HOUR);
         world.remove_pod("a");
         world.bind_pod("b");
         world.run_for(Duration::from_secs(359));
-        assert_eq!((world.blocked("a"), world.role("b")), (Some("StillMounted"), None));
+        assert_eq!(
+            (world.blocked("a"), world.role("b")),
+            (Some(if is_listed { "Claimed" } else { "StillMounted" }), None)
+        );
         world
     };
-    let (mut waited, mut declared) = (down(), down());
+    let (mut waited, mut listed, mut declared) = (down(false), down(true), down(false));
+    listed.run_for(Duration::from_secs(1));
     waited.run_for(Duration::from_secs(1));
     let taints = vec![Taint { key: "node.kubernetes.io/out-of-service".into(), ..Taint::default() }];
     cluster::node(&mut declared.disk.node_infos, "a").scheduling =
         Arc::new(NodeScheduling { taints, ..Default::default() });
     declared.settle();
-    for mut world in [waited, declared] {
+    for mut world in [waited, listed, declared] {
         assert_eq!((world.role("b"), world.driver_node("a").fenced.len()), (Some(Role::Primary), 1));
     }
 }
@@ -167,6 +173,17 @@ fn a_primary_that_was_made_by_hand_is_not_demoted_on_an_edit_alone() {
     world.plugin("a").hangs = false;
     world.settle();
     assert_eq!(world.role("a"), Some(Role::Replica));
+}
+
+#[test]
+fn a_primary_that_was_made_by_hand_leaves_a_node_that_is_down_once_it_is_deleted() {
+    let mut world = World::new(1).with_plugins().direct();
+    world.request("a", Role::Primary);
+    world.settle();
+    (world.node("a").ready, world.plugin("a").hangs) = (false, true);
+    world.delete("a");
+    world.run_for(Duration::from_secs(360));
+    assert!(world.holders.is_empty());
 }
 
 #[test]

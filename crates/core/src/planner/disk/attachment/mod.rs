@@ -85,7 +85,7 @@ fn decide(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDr
 /// Takes a record that has no cloud work in flight one step towards its desired state.
 fn pursue_desired_state(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDraft<'_>) -> Flow {
     let attached = draft.record.state() == Some(State::Attached);
-    if matches!(draft.desired, DesiredState::Blocked(..)) && disk.awaits_only_release(draft.record) {
+    if matches!(draft.desired, DesiredState::Blocked(..)) && disk.awaits_release_on(&draft.record.node) {
         direct::ask_for_release(disk, out, draft.record);
     }
     match draft.desired.clone() {

@@ -118,7 +118,7 @@ fn note_pods(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
         }
     } else if disk.is_requested_on(node) {
         notes.remove(names::PODS_GONE_NOTE);
-    } else if record.is_used_directly() || (disk.awaits_release_on(node) && disk.is_released(record)) {
+    } else if record.is_used_directly() || (disk.awaits_release_on(node) && disk.is_abandoned(record)) {
         notes.entry(names::PODS_GONE_NOTE.into()).or_insert(now);
     }
 }

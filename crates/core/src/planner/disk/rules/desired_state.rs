@@ -129,15 +129,12 @@ impl<'a> DiskFacts<'a> {
 
     /// Whether the record is detached even if its node requires the disk.
     pub fn overrides_requirement(&self, record: &AzAttachment) -> bool {
-        // Kubernetes has done the waiting before it deletes a VolumeAttachment, but only for a disk that the node lists.
-        let is_given_up = match self.awaits_only_release(record) {
-            true => self.is_release_overdue(record),
-            false => self.is_down(&record.node),
+        // Kubernetes waits for a node that is down before it deletes a VolumeAttachment. In direct mode we do that waiting.
+        let is_given_up = match self.awaits_release_on(&record.node) {
+            true => self.is_abandoned(record) && self.is_release_overdue(record),
+            false => self.is_down(&record.node) && self.is_released(record),
         };
-        record.force_detach
-            || record.status.fence.is_some()
-            || (is_given_up && self.is_released(record))
-            || self.is_unanswerable_replica(record)
+        record.force_detach || record.status.fence.is_some() || is_given_up || self.is_unanswerable_replica(record)
     }
 
     /// Whether the record is a replica of ours that shows a use on a node that is down, while a pod waits elsewhere. Nobody
@@ -154,7 +151,7 @@ impl<'a> DiskFacts<'a> {
             && !record.is_published()
     }
 
-    pub(super) fn is_down(&self, node: &NodeName) -> bool {
+    pub fn is_down(&self, node: &NodeName) -> bool {
         self.nodes.get(node).is_none_or(|node| !node.ready)
     }
 

@@ -33,6 +33,13 @@ impl DiskFacts<'_> {
         self.awaits_release_on(node) && !(self.is_requested_on(node) || self.is_in_use(node) || record.is_published())
     }
 
+    /// Whether nothing asks for the disk on the record's node any more, although something has used it or asks for its detach.
+    pub fn is_abandoned(&self, record: &AzAttachment) -> bool {
+        let is_asked_to_detach = record.meta.deleting || record.detach_requested;
+        self.is_released(record)
+            || (is_asked_to_detach && !self.is_requested_on(&record.node) && !record.is_published())
+    }
+
     /// Whether the record's plugin cannot answer, and the node has had its time or has been declared shut down. A plugin
     /// cannot answer from a node that is down, or once the namespace of the records is being deleted and has taken its
     /// AzDriverNode.
