@@ -1,5 +1,5 @@
 # diskmoor beside another CSI driver, in place of its attacher, provisioner, resizer and snapshotter.
-# See docs/csi-drivers.md. Replace the two images, the driver's arguments, and its name in those of the Leases.
+# See docs/reference/csi-drivers.md. Replace the two images, the driver's arguments, and its name in those of the Leases.
 # The CRDs come from `diskmoor crds`.
 apiVersion: v1
 kind: ServiceAccount

@@ -40,7 +40,7 @@ use crate::{
     row::Row,
 };
 
-/// Paths are taken from the repository's root. docs/benchmarks.md has the methods.
+/// Paths are taken from the repository's root. docs/internals/benchmarks.md has the methods.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench -p diskmoor --bench targets --")]
 struct Args {

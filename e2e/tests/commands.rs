@@ -183,7 +183,7 @@ async fn the_documented_first_steps_explain_a_stuck_pod_on_a_machine_without_kub
         shell.output().unwrap()
     };
     // The second time, the sandbox and its pods are there already.
-    let outputs = ["README.md", "docs/sandbox.md"].map(|page| paste(&first_steps(page)));
+    let outputs = ["README.md", "docs/reference/sandbox.md"].map(|page| paste(&first_steps(page)));
     assert!(paste("cargo run -- sandbox down").status.success());
     for output in outputs {
         let said = text(&output);

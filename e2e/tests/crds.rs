@@ -126,13 +126,13 @@ fn the_diagram_in_the_docs_is_the_table() {
         format!("    {from} --> {}: {}\n", edge.to, edge.cause)
     });
     let diagram = format!("```mermaid\nstateDiagram-v2\n{}```\n", edges.collect::<String>());
-    assert!(repository_file("docs/states.md").contains(&diagram), "docs/states.md should have:\n{diagram}");
+    assert!(repository_file("docs/internals/states.md").contains(&diagram), "docs/internals/states.md should have:\n{diagram}");
 }
 
 #[test]
 fn the_docs_explain_every_reason_for_waiting() {
-    let docs = repository_file("docs/troubleshooting.md");
+    let docs = repository_file("docs/reference/reasons.md");
     for reason in diskmoor_core::reason::Reason::ALL {
-        assert!(docs.contains(&format!("`{}`", reason.name())), "docs/troubleshooting.md lacks {}", reason.name());
+        assert!(docs.contains(&format!("`{}`", reason.name())), "docs/reference/reasons.md lacks {}", reason.name());
     }
 }

@@ -218,7 +218,7 @@ fn assert_safe(explanation: &Value) {
     }
     for finding in list(&explanation["findings"]) {
         let reason = format!("`{}`", finding["reason"].as_str().unwrap());
-        assert!(include_str!("../../../docs/troubleshooting.md").contains(&reason), "{reason} is not in the docs");
+        assert!(include_str!("../../../docs/reference/reasons.md").contains(&reason), "{reason} is not in the docs");
         let is_fine = finding["verdict"] == "Healthy" || finding["verdict"] == "NotManaged";
         assert!(is_fine || !list(&finding["next"]).is_empty(), "no next step in {finding}");
         for step in list(&finding["next"]) {

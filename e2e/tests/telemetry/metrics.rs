@@ -85,7 +85,7 @@ async fn a_standby_is_ready_and_serves_every_metric_that_the_manual_lists_and_no
 
     let kinds = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     let served = kinds.map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }));
-    let manual = fs::read_to_string(format!("{REPOSITORY}/docs/monitoring.md")).unwrap();
+    let manual = fs::read_to_string(format!("{REPOSITORY}/docs/reference/monitoring.md")).unwrap();
     let quoted = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     let listed = quoted.filter(|name| name.starts_with("diskmoor_") || name.starts_with("process_"));
     assert_eq!(BTreeSet::from_iter(served), listed.map(String::from).collect());

@@ -89,7 +89,7 @@ async fn the_plugin_counts_its_calls_by_their_codes_and_serves_the_metrics_that_
     assert!(!page.contains(&disk.name), "{page}");
     let kinds = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     let served = kinds.map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }));
-    let manual = fs::read_to_string(format!("{REPOSITORY}/docs/node.md")).unwrap();
+    let manual = fs::read_to_string(format!("{REPOSITORY}/docs/reference/node.md")).unwrap();
     let quoted = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     let listed = quoted.filter(|name| name.starts_with("diskmoor_") || name.starts_with("process_"));
     assert_eq!(BTreeSet::from_iter(served), listed.map(String::from).collect());

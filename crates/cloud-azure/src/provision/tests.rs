@@ -131,7 +131,7 @@ fn every_parameter_has_its_effect_in_any_key_case() {
             assert_eq!(all.pointer(pointer), Some(expected), "{:?}", request.parameters);
         }
     }
-    let manual = include_str!("../../../../docs/storage-classes.md");
+    let manual = include_str!("../../../../docs/reference/storage-classes.md");
     for key in SUPPORTED {
         assert!(cases.iter().any(|case| case.0.iter().any(|pair| pair.0 == *key)), "{key} has no case");
         assert!(manual.contains(&format!("`{key}`")), "{key} is not in the manual");
