@@ -152,7 +152,7 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /csi}
         - name: diskmoor
-          image: registry.example.com/diskmoor:0.1.0
+          image: registry.example.com/diskmoor:0.2.0
           args:
             - controller
             - --cloud=csi
