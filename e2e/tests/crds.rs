@@ -126,7 +126,10 @@ fn the_diagram_in_the_docs_is_the_table() {
         format!("    {from} --> {}: {}\n", edge.to, edge.cause)
     });
     let diagram = format!("```mermaid\nstateDiagram-v2\n{}```\n", edges.collect::<String>());
-    assert!(repository_file("docs/internals/states.md").contains(&diagram), "docs/internals/states.md should have:\n{diagram}");
+    assert!(
+        repository_file("docs/internals/states.md").contains(&diagram),
+        "docs/internals/states.md should have:\n{diagram}"
+    );
 }
 
 #[test]

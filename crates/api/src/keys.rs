@@ -32,7 +32,7 @@ pub const DISK_LABEL: &str = "diskmoor.io/disk";
 pub const ATTACH_REQUEST: &str = "disk.csi.azure.com/volume-attach-request";
 /// Asks for the detach, in the metadata or in `status.annotation`. Its value names the requester.
 pub const DETACH_REQUEST: &str = "disk.csi.azure.com/volume-detach-request";
-/// `"true"` detaches the disk even while the node claims it.
+/// `"true"` detaches the disk even while the node uses it.
 pub const FORCE_DETACH: &str = "diskmoor.io/force-detach";
 /// Marks a record as being in the current layout.
 pub const API_VERSION: &str = "disk.csi.azure.com/apiversion";

@@ -147,7 +147,7 @@ impl Blocked {
 
     pub(crate) fn duplicate(of: &str) -> Self {
         let message = format!(
-            "AzVolumeAttachment {of} already stands for this disk on this node. Use that one and delete this one."
+            "AzVolumeAttachment {of} already exists for this disk on this node. Use that one and delete this one."
         );
         Self::new(Reason::Duplicate, message)
     }
@@ -166,7 +166,7 @@ impl Blocked {
 
     pub(crate) fn no_roles() -> Self {
         let message =
-            format!("This record cannot be a Replica: {NO_ROLES}. Set spec.role to Primary, or delete the record.");
+            format!("This AzVolumeAttachment cannot be a Replica: {NO_ROLES}. Set spec.role to Primary, or delete it.");
         Self::new(Reason::ReplicasUnsupported, message)
     }
 
@@ -188,7 +188,7 @@ impl Blocked {
     pub(crate) fn vm_replaced(node: &str, old: &VmId) -> Self {
         let message = format!(
             "Node {node} now runs on another VM, and the disk is still on the old one, {old}. Once that VM has stopped \
-             using it, set the annotation {}=true on this record.",
+             using it, set the annotation {}=true on this AzVolumeAttachment.",
             keys::FORCE_DETACH
         );
         Self::new(Reason::VmReplaced, message)
@@ -218,8 +218,8 @@ impl Blocked {
 
     pub(crate) fn unproven(node: &str) -> Self {
         let message = format!(
-            "The disk names the VM of node {node}, but that VM is failed, is going, or does not list it. If this lasts, \
-             reapply the VM in the cloud."
+            "The disk names the VM of node {node}, but that VM has failed, is being deleted, or does not list it. \
+             If this lasts, reapply the VM in the cloud."
         );
         Self::new(Reason::Unproven, message)
     }

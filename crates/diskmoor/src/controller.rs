@@ -48,7 +48,7 @@ pub struct Args {
     /// How long a standby waits for a silent leader
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration)]
     leader_election_lease_duration: Duration,
-    /// How long a VM update may take. A detach that takes longer is forced, unless the node claims the disk
+    /// How long a VM update may take. A detach that takes longer is forced, unless the node still uses the disk
     #[arg(long, value_name = "DURATION", default_value = "200s", value_parser = duration)]
     cloud_timeout: Duration,
     /// How often the records are compared with the cloud

@@ -47,7 +47,7 @@ pub struct Args {
     /// OpenStack 256]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     max_volumes: Option<u32>,
-    /// How many of the VM size's slots to keep for disks that are no volumes
+    /// How many of the VM size's slots to keep for disks that are not Kubernetes volumes
     #[arg(long, value_name = "COUNT", default_value = "0")]
     reserved_data_disk_slot_num: u32,
     /// On Azure, take the node's zone and size from its labels, and not only when the instance metadata fails

@@ -115,7 +115,10 @@ async fn a_handback_names_claims_and_status_then_says_that_it_is_done() {
     assert!(run.code == 0 && run.out.contains(&format!("claim {key}: Disk {claim} stays")), "{run:?}");
 
     let screen = scene.text(&format!("status -n {}", rig.id)).await;
-    assert!(screen.contains(&format!("{}: handed back", rig.driver)) && !screen.contains("at work"), "{screen}");
+    assert!(
+        screen.contains(&format!("{}: handed back", rig.driver)) && !screen.contains("no controller is running"),
+        "{screen}"
+    );
     let said = scene.status().await;
     assert_eq!(said["controllers"][0]["handback"], "released");
     assert!(problem(&said, "HandedBack")["next"][0]["advice"].as_str().unwrap().starts_with("Uninstall"), "{said}");

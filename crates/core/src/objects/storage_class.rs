@@ -98,7 +98,7 @@ impl StorageClass {
                         && let Some(option) = mistakes::option_meant_by_parameter(name) =>
                 {
                     class.validation_error =
-                        Some(format!("{key} is no parameter; use a class that has it as the annotation {option}"));
+                        Some(format!("{key} is not a parameter; use a class that has it as the annotation {option}"));
                 }
                 ("zone" | "zones", Some(plugin)) if class.allowed_topologies.is_empty() => {
                     class.allowed_topologies = value.split(',').map(|zone| [plugin.zone(zone.trim())].into()).collect();

@@ -203,7 +203,7 @@ impl Diagnosis<'_> {
 }
 
 pub(super) fn no_disk(volume: &Object) -> Finding {
-    let message = format!("{volume} is no CSI driver's volume, so diskmoor has nothing to do with it.");
+    let message = format!("{volume} is not a CSI volume, so diskmoor has nothing to do with it.");
     Finding::new(Verdict::NotManaged, "OtherDriver", volume.clone(), message)
 }
 
@@ -212,7 +212,7 @@ fn attachment_summary(disk: &Disk) -> String {
     let (primaries, replicas) = (nodes(Role::Primary), nodes(Role::Replica));
     let place =
         if primaries.is_empty() { "No node is using it".into() } else { format!("It is attached to {primaries}") };
-    let spares = if replicas.is_empty() { replicas } else { format!(", and it is kept warm on {replicas}") };
+    let spares = if replicas.is_empty() { replicas } else { format!(", with a replica on {replicas}") };
     let failover = match options::failover_mode(&disk.view) {
         Ok(mode) if mode.fences() => " Failover is on.",
         _ if disk.view.is_multi_node() => "",

@@ -48,7 +48,7 @@ impl Diagnosis<'_> {
     fn without_disk(&self, object: &Object) -> Vec<Finding> {
         match object.kind {
             Kind::AzVolume if self.facts.saw(Kind::AzVolume) => {
-                let message = "It names no disk: no record has used it yet, or its disk has been deleted.";
+                let message = "It names no disk: no attachment has used it yet, or its disk has been deleted.";
                 vec![Finding::new(Verdict::Healthy, "NoDisks", object.clone(), message)]
             }
             Kind::VolumeAttachment if self.facts.saw(Kind::PersistentVolume) && self.facts.saw(object.kind) => {

@@ -59,7 +59,7 @@ impl<'a> Diagnosis<'a> {
         if node.fenced_by.is_some() && findings.is_empty() {
             let message = format!(
                 "A failover took disks from node {name}, which may still have them mounted. It has the taint {} and \
-                 takes no new pods until it is back and clean.",
+                 takes no new pods until it is back and has unmounted them.",
                 keys::FENCED_TAINT
             );
             let advice = match node.ready {

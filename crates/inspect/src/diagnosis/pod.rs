@@ -265,7 +265,7 @@ impl Diagnosis<'_> {
                     .advise(
                         "Add or uncordon a node that the pod's selectors, affinities, tolerations and requests allow.",
                     )
-                    .advise(format!("Or reboot node {node}, which takes pods again once it is back and clean.")),
+                    .advise(format!("Or reboot node {node}, which takes pods again once it is back.")),
             )
         }
     }

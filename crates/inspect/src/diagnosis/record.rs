@@ -85,7 +85,7 @@ impl Diagnosis<'_> {
                 .advise("Move a pod that has a disk off that node. The attach is tried again, and takes its slot."),
             Some(Code::NotFound) if reason == Reason::AttachFailed => stuck(reason.name()).advise(
                 "If that disk or VM has been deleted, restore it, and the attach goes on. If the disk's handle is wrong, \
-                 create its PersistentVolume or its record again with the right one.",
+                 create its PersistentVolume or AzVolumeAttachment again with the right one.",
             ),
             _ => stuck(reason.name()).advise("Remove the cause that the cloud names. It is tried again by itself."),
         }

@@ -60,7 +60,7 @@ impl Diagnosis<'_> {
         }
         let message = format!(
             "{object} is bound to no VolumeSnapshotContent. The cluster's snapshot-controller does that, within seconds, and \
-             is no part of diskmoor."
+             is not part of diskmoor."
         );
         let verdict = if self.has_lasted(since, BINDING_TIME) { Verdict::Stuck } else { Verdict::Waiting };
         Finding::new(verdict, "SnapshotUnbound", object.clone(), message).since(since).suggest(

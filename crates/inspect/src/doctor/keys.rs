@@ -42,7 +42,7 @@ pub(super) async fn check(installation: &Installation<'_>) -> Lines {
     )?;
     let lines = mistakes.into_lines();
     Ok(vec![match lines.is_empty() {
-        true => Line::pass("No key of diskmoor's is misspelt or on the wrong kind."),
+        true => Line::pass("No diskmoor.io/ key is misspelt or on the wrong kind of object."),
         false => Line::warn("These have no effect:", "Make the correction that each names.").listing(lines),
     }])
 }

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::leaders::live_holder;
 
-const MANAGED: &str = "On AKS, turn it off with `az aks update --disable-disk-driver`, after reading docs/guides/swap.md.";
+const MANAGED: &str =
+    "On AKS, turn it off with `az aks update --disable-disk-driver`, after reading docs/guides/swap.md.";
 
 pub(super) fn check(installation: &Installation<'_>) -> Lines {
     if installation.stage()? == Some(HandbackStage::Released) {

@@ -71,7 +71,7 @@ impl<'a> Progress<'a> {
             "Readmitted",
             cluster.now().await?,
             began,
-            format!("Node {node} is clean, and takes pods again."),
+            format!("Node {node} has cleaned up, and takes pods again."),
         ));
         Ok(())
     }

@@ -314,7 +314,7 @@ fn judge(cluster_state: &ClusterState, record: &AzAttachment, known: bool, prima
                 Action::Wait,
                 format!("Node {node} lists its replica of disk {disk} as in use. If that lasts, stop the pod."),
             ),
-            true => (Action::Detach, because(format!("A replica of disk {disk} on node {node}."))),
+            true => (Action::Detach, because(format!("Node {node} has a replica of disk {disk}."))),
             false => (Action::Release, "Nothing was asked of the cloud for it.".into()),
         };
     }
@@ -329,14 +329,14 @@ fn judge(cluster_state: &ClusterState, record: &AzAttachment, known: bool, prima
     let staying = record.is_staying() && record.role == Role::Primary;
     // Upstream detaches for a deleted VolumeAttachment at once, even if the node still has the disk mounted.
     if settled && guarded && wanted {
-        (Action::Release, format!("Disk {disk} stays on node {node}, where its VolumeAttachment stands for it."))
+        (Action::Release, format!("Disk {disk} stays on node {node}, which has a VolumeAttachment for it."))
     } else if !(settled && staying && is_by_hand(record)) || wanted {
         let state = record.state().unwrap_or(State::Pending);
-        (Action::Wait, because(format!("Disk {disk} is {state} on node {node}, and has yet to come to rest.")))
+        (Action::Wait, because(format!("Disk {disk} is {state} on node {node}, and that operation has yet to end.")))
     } else if known {
         let reason = format!(
             "Node {node} is a Primary of disk {disk} without a VolumeAttachment, so upstream could give the disk to a \
-             pod elsewhere. Unmount it, and delete this record."
+             pod elsewhere. Unmount it, and delete this AzVolumeAttachment."
         );
         (Action::Refuse, reason)
     } else {

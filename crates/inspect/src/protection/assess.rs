@@ -204,7 +204,7 @@ impl<'a> Scenario<'a> {
         match self.controller {
             Controller::Running => None,
             Controller::Stopped => {
-                Some(Finding::new("NoController", "no controller is at work", "run `diskmoor doctor`"))
+                Some(Finding::new("NoController", "no controller is running", "run `diskmoor doctor`"))
             }
             Controller::NotInstalled => {
                 Some(Finding::new("NotInstalled", "diskmoor does not serve its disks", "install it"))

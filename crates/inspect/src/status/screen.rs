@@ -81,7 +81,7 @@ fn controller(controller: &Controller, now: Timestamp, page: &mut Page) {
         (ControllerState::Running, Some(leader)) => (Mark::Good, format!("led by {leader}")),
         (ControllerState::Replaced, _) => (Mark::Neutral, "served by another attacher".into()),
         (ControllerState::Unknown, _) => (Mark::Neutral, "no Lease shows whether a controller runs".into()),
-        _ => (Mark::Bad, "no controller is at work".into()),
+        _ => (Mark::Bad, "no controller is running".into()),
     };
     text.extend(version.iter().zip(cloud).map(|(version, cloud)| format!("; version {version} on {cloud}")));
     page.marked(2, mark, &format!("{driver}: {text}"));

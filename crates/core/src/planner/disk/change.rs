@@ -178,7 +178,7 @@ pub(super) fn blocked_by_failure(disk: &DiskFacts<'_>, change: &VolumeChange, at
             "The disk is shared, so it can grow only while it is detached."
         }
         VolumeChange::Expand(_) => "The disk can grow to this size only while it is detached.",
-        VolumeChange::Modify(_) => "The disk can take on this class only while it is detached.",
+        VolumeChange::Modify(_) => "The disk can change to this class only while it is detached.",
         VolumeChange::Share(_) => "The disk's maxShares can change only while it is detached.",
     };
     let by_hand = Vec::from_iter(disk.records_kept_by_hand().map(|record| record.meta.name.as_str())).join(", ");

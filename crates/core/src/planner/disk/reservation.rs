@@ -198,7 +198,10 @@ fn obstacle(disk: &DiskFacts<'_>, asks: bool) -> Option<(&'static str, String)> 
         return plain("NotOnThisCloud", "This cloud's disks have no persistent reservations.");
     }
     if let Some(old) = disk.primary_with_old_plugin() {
-        return Some(("OldPlugin", format!("The plugin on node {} knows no reservations; upgrade it.", old.node)));
+        return Some((
+            "OldPlugin",
+            format!("The plugin on node {} is too old for reservations; upgrade it.", old.node),
+        ));
     }
     if !disk.wants_reservation() {
         return plain("NoReplica", "Only a shared disk with a replica can be armed; ask for one.");

@@ -141,7 +141,7 @@ impl<'a> FailoverContext<'a> {
         let mut taints = node.scheduling.taints.clone();
         taints.push(taint(keys::FENCED_TAINT));
         taints.extend((is_drill && !node.scheduling.is_drilled()).then(|| taint(keys::DRILL)));
-        let message = "It takes no new pods until it is back and has let go of the disks that were fenced.";
+        let message = "It takes no new pods until it is back and has unmounted the disks that were fenced.";
         out.write(Write::edit(&node.meta, Edit::NodeTaints(taints)).with_event(Event::warning("NodeTainted", message)));
         true
     }

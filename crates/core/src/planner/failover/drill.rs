@@ -28,12 +28,12 @@ pub(super) fn begin(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) 
     let refusal = match blockers::blocked_pods(failover, out, Vm::MayRun)?.remove(&pod.meta.uid) {
         Some(Blocker::Passing) => return Ok(()),
         Some(Blocker::Lasting(cause)) => Some(cause),
-        Some(Blocker::Observed) => Some("one of its volumes asks only to be observed".into()),
+        Some(Blocker::Observed) => Some("one of its volumes has diskmoor.io/failover=observe".into()),
         None if failover.round.handing_back => Some("the volumes are being handed back".into()),
         None if failover.pods_using(&disks).len() > 1 => Some("another pod uses one of its disks".into()),
         None if pod.owner.is_none() => Some("no controller would replace it".into()),
         None if pod.too_many_peer_terms => {
-            Some("it has too many terms about other pods to tell where it could run".into())
+            Some("it has too many affinity or topology spread terms to tell where it could run".into())
         }
         None if !elsewhere::any_node(failover, pod, Neighbours::Stay) => Some("no other node could run it".into()),
         None => None,

@@ -50,7 +50,7 @@ pub(super) fn readmit(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>
         return;
     }
     if failover.alive && !awaits_kubernetes(failover) {
-        let event = Event::normal("NodeReadmitted", "It is back and clean.");
+        let event = Event::normal("NodeReadmitted", "It is back, and has unmounted the disks that were fenced.");
         remove_taints(failover, out, &[keys::FENCED_TAINT, keys::DRILL], Some(event));
     }
 }

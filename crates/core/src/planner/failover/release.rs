@@ -18,7 +18,7 @@ pub(super) fn release(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>
     for pod in failover.objects.pods.iter().filter(|pod| failover.is_failing_over(pod) && is_cut_off(failover, pod)) {
         if let Ok(fresh) = out.require_fresh(Scope::Node(failover.name)) {
             let message = format!(
-                "Its disks are fenced from node {}, so it is deleted without the kubelet's word.",
+                "Its disks are fenced from node {}, so it is deleted without waiting for the kubelet.",
                 failover.name
             );
             out.force_delete_pod(&pod.meta, Event::warning("FailedOver", message), fresh);

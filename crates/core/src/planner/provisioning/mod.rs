@@ -64,7 +64,7 @@ impl<'a> Provisioning<'a> {
             (Some((volume, stored)), _) if self.has_pv && volume.state() == VolumeState::Created => {
                 // By now the claim may be bound, and so no longer in the view.
                 let claim = Meta::named(&stored.request.claim_key(), pv.trim_start_matches("pvc-").into());
-                let message = format!("Made PersistentVolume {pv} for disk {}.", stored.handle);
+                let message = format!("PersistentVolume {pv} was created for disk {}.", stored.handle);
                 out.emit(Kind::Pvc, &claim, Event::normal("ProvisioningSucceeded", message));
                 close_request(out, volume);
                 Ok(())

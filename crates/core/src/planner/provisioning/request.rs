@@ -43,7 +43,7 @@ pub(super) enum ProvisionBlocker {
     NodeNotAllowed(NodeName),
     #[error("no node has registered the driver, so the zone is unknown; check that the node plugin runs")]
     NoTopology,
-    #[error("AzVolume {0} was edited and holds no whole order; undo that")]
+    #[error("AzVolume {0} was edited, and no longer describes the disk to create; undo the edit")]
     RequestEdited(String),
     #[error(transparent)]
     Backend(CloudError),

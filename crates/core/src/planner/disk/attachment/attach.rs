@@ -110,7 +110,7 @@ pub(super) fn attach(
 /// Passes if the record, its Node and its AzVolume allow an attach. None of this needs a cloud call.
 fn check_objects(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) -> Flow {
     if !record.is_protected() {
-        let message = "The record is being deleted and has no finalizer of ours. Remove the finalizers that keep it.";
+        let message = "It is being deleted, and lacks diskmoor's finalizer. Remove the other finalizers that keep it.";
         return Err(Blocked::new(Reason::Duplicate, message).into());
     }
     if !disk.nodes.contains_key(&record.node) {

@@ -129,7 +129,7 @@ fn find_vm(
 fn warning_for(disk: &DiskFacts<'_>, record: &AzAttachment) -> Option<Event> {
     let node = &record.node;
     if record.origin == RecordOrigin::Cleanup {
-        let message = format!("The disk is attached to node {node}, where nothing claims it. Detaching it.");
+        let message = format!("The disk is attached to node {node}, where nothing uses it, so it is being detached.");
         return Some(Event::warning("DanglingAttachment", message));
     }
     let cause = match disk.nodes.get(node) {
@@ -139,7 +139,10 @@ fn warning_for(disk: &DiskFacts<'_>, record: &AzAttachment) -> Option<Event> {
     };
     let overrides_use = (disk.is_required_on(node) || disk.is_staged(node)) && record.status.fence.is_none();
     overrides_use.then(|| {
-        Event::warning("ClaimOverridden", format!("Detaching from node {node}, which claims the disk: {cause}."))
+        Event::warning(
+            "ClaimOverridden",
+            format!("The disk is being detached from node {node}, which may still be using it: {cause}."),
+        )
     })
 }
 

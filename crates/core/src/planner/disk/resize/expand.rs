@@ -19,7 +19,7 @@ const CONDITIONS: [&str; 4] = [RESIZING, ERROR, NODE_PENDING, NODE_ERROR];
 
 pub(super) fn plan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut PvcDraft<'_>) {
     let Some(target) = resize_target(disk, out, draft) else { return };
-    let growing = format!("Growing PersistentVolume {} to {}.", draft.pv.meta.name, quantity::text(target));
+    let growing = format!("PersistentVolume {} is growing to {}.", draft.pv.meta.name, quantity::text(target));
     let ours =
         matches!(draft.status.resize_status.as_deref(), Some(resize_status::IN_PROGRESS | resize_status::INFEASIBLE));
     if stores_resize_status(draft) && (!ours || draft.status.allocated_bytes != Some(target)) {

@@ -34,7 +34,7 @@ pub(super) fn plan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut Pvc
         return;
     };
     if stored.is_none_or(|(target, stage)| target != class || stage == PENDING) {
-        let message = format!("Changing PersistentVolume {} to class {class}.", pv.meta.name);
+        let message = format!("PersistentVolume {} is being changed to class {class}.", pv.meta.name);
         draft.status.modification = Some((class.clone(), IN_PROGRESS.into()));
         draft.status.clear(&[ERROR]);
         draft.set_condition(MODIFYING, &message);

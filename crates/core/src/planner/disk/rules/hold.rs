@@ -22,7 +22,7 @@ impl<'a> DiskFacts<'a> {
         if !self.config.capabilities.changes_shares {
             return Some("this driver cannot change the shares of a disk that exists; remove the request");
         }
-        self.is_multi_node().then_some("the shares of a multi-node volume are its application's; remove the request")
+        self.is_multi_node().then_some("diskmoor does not change the shares of a multi-node volume; remove the request")
     }
 
     /// The `maxShares` that the disk is to get, or has been given. `None` if it is not asked for any, or is known to have them.
