@@ -339,7 +339,7 @@ async fn the_api_server_accepts_the_examples_and_each_finds_its_storage_class() 
             stored += &release.dry_run(object).await.to_string();
         }
         let has_class = classes(&objects).iter().chain(&shipped).any(|class| stored.contains(class));
-        assert_eq!(has_class, stored.contains("accessModes"), "{stored}");
+        assert_eq!(has_class, stored.contains("storageClassName\":\""), "{stored}");
     }
 }
 
