@@ -1,5 +1,5 @@
 image:
-  # No image is published. Build one from the Dockerfile and name it here.
+  # A released chart names the release's image. From a checkout, build one from the Dockerfile and name it here.
   repository: localhost/diskmoor
   # By default the chart's appVersion. It may end in @sha256:...
   tag: ""
