@@ -55,7 +55,7 @@ pub(super) async fn check(installation: &Installation<'_>) -> Lines {
         }
         None => Line::warn(
             "No running snapshot-controller was found. Without one, no VolumeSnapshot is bound or taken.",
-            "Install it from kubernetes-csi/external-snapshotter, or turn on your provider's. It is not part of diskmoor.",
+            "Install it from kubernetes-csi/external-snapshotter, or turn on your provider's. diskmoor has none.",
         ),
     };
     Ok(vec![

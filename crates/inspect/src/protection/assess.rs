@@ -244,7 +244,7 @@ pub(super) fn shared_destinations(pods: &[PodReport]) -> Vec<String> {
     let notes = sets.into_iter().filter(|(_, names)| names.len() > 1).map(|((namespace, _, node), names)| {
         let (names, node) = (names.join(", "), node.unwrap_or_default());
         format!(
-            "Pods {names} in {namespace} are of one set, and would all go to node {node}. Add a node to spread them."
+            "Pods {names} in {namespace} have one owner, and would all go to node {node}. Add a node to spread them."
         )
     });
     notes.collect()
