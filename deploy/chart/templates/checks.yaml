@@ -94,7 +94,7 @@ recordsNamespace: {{ include "diskmoor.flag" (list $args "namespace") | quote }}
 {{- else if and (not $.installed) (or (.status).desiredNumberScheduled (not (.status).observedGeneration)) }}
 {{- range $pod.volumes }}
 {{- if hasSuffix (print "/plugins/" $driver) ((.hostPath).path | default "" | trimSuffix "/") }}
-{{- fail (printf "DaemonSet %s is another plugin for driver %s, so both drivers would attach to the same VMs. Stop that driver first, or set driverName and nodePool.name to run beside it. See docs/guides/swap.md." $name $driver) }}
+{{- fail (printf "DaemonSet %s is another plugin for driver %s, so both drivers would attach to the same VMs. Stop that driver first, or set driverName and nodePool.name to run beside it. See docs/guides/swap.md and docs/guides/trial.md." $name $driver) }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -135,7 +135,7 @@ recordsNamespace: {{ include "diskmoor.flag" (list $args "namespace") | quote }}
 {{- end }}
 {{- end }}
 {{- else if and (not $wasUpstream) (lookup "storage.k8s.io/v1" "CSIDriver" "" $upstream) }}
-{{- fail (printf "The cluster also has driver %s, so both drivers would attach to the same VMs, and it can detach the disks of %s. Set nodePool.name to a pool that is diskmoor's alone. See docs/guides/swap.md." $upstream $driver) }}
+{{- fail (printf "The cluster also has driver %s, so both drivers would attach to the same VMs, and it can detach the disks of %s. Set nodePool.name to a pool that is diskmoor's alone. See docs/guides/trial.md." $upstream $driver) }}
 {{- end }}
 {{- end }}
 
