@@ -1,4 +1,6 @@
 //! `sandbox up`, `sandbox down` and `demo`, run as a user runs them. Each test has a sandbox of its own.
+//!
+//! `release` runs the plain demo, from the archive.
 
 mod sandbox;
 
@@ -6,7 +8,7 @@ use std::{
     fs,
     io::{BufRead, BufReader},
     os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
     time::{Duration, Instant},
 };
@@ -32,16 +34,24 @@ use tempfile::TempDir;
 use crate::rig::{create, patch};
 
 /// An empty folder outside the checkout, which is both the working folder and `TMPDIR`.
-struct WorkDir(TempDir);
+pub struct WorkDir(TempDir);
 
 impl WorkDir {
-    fn new() -> Self {
+    pub fn new() -> Self {
         // The space must survive every command line and the printed advice.
         Self(tempfile::Builder::new().prefix("my desk").tempdir().unwrap())
     }
 
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
     fn diskmoor(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_diskmoor"));
+        self.command(Path::new(env!("CARGO_BIN_EXE_diskmoor")), args)
+    }
+
+    pub fn command(&self, program: &Path, args: &str) -> Command {
+        let mut command = Command::new(program);
         command.args(args.split(' ')).current_dir(self.0.path()).env("TMPDIR", self.0.path());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         command
@@ -62,7 +72,7 @@ impl WorkDir {
     }
 
     /// Every live process that works in the folder or names it in an argument.
-    fn processes(&self) -> Vec<(Pid, String)> {
+    pub fn processes(&self) -> Vec<(Pid, String)> {
         let work_dir = self.0.path().to_str().unwrap();
         let describe = |entry: fs::DirEntry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
@@ -83,7 +93,7 @@ impl WorkDir {
     }
 
     #[track_caller]
-    fn assert_bare(&self) {
+    pub fn assert_bare(&self) {
         assert_eq!(self.leftovers(), [""; 0]);
     }
 
@@ -101,7 +111,7 @@ impl Drop for WorkDir {
     }
 }
 
-fn text(output: &Output) -> String {
+pub fn text(output: &Output) -> String {
     String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
 }
 
@@ -156,42 +166,6 @@ async fn a_sandbox_serves_its_own_examples_outlasts_its_controller_and_leaves_no
     work_dir.succeeds("sandbox down --dir box");
     work_dir.assert_bare();
     assert!(work_dir.succeeds("sandbox down --dir box").contains("There is no sandbox"));
-}
-
-/// The indented block of `page` that makes a stuck pod.
-fn first_steps(page: &str) -> String {
-    let text = fs::read_to_string(format!("{}/../../{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let block = text.split("\n\n").find(|block| block.starts_with("    ") && block.contains("--stuck-pod"));
-    block.unwrap_or_else(|| panic!("{page} has no commands with --stuck-pod")).to_owned()
-}
-
-#[tokio::test]
-async fn the_documented_first_steps_explain_a_stuck_pod_on_a_machine_without_kubectl() {
-    let (work_dir, binaries) = (WorkDir::new(), Binaries::find(|_| {}).await.unwrap());
-    let assets = work_dir.0.path().join("assets");
-    fs::create_dir(&assets).unwrap();
-    for program in [binaries.etcd, binaries.api_server, binaries.controller_manager, binaries.scheduler] {
-        std::os::unix::fs::symlink(&program, assets.join(program.file_name().unwrap())).unwrap();
-    }
-    let paste = |lines: &str| {
-        let mut shell = Command::new("/bin/sh");
-        shell
-            .args(["-ec", &format!("cargo() {{ shift 2; \"$BUILT\" \"$@\"; }}\n{lines}")])
-            .current_dir(work_dir.0.path());
-        shell.env_clear().env("PATH", work_dir.0.path()).env("HOME", work_dir.0.path());
-        shell.env("BUILT", env!("CARGO_BIN_EXE_diskmoor")).env("KUBEBUILDER_ASSETS", &assets);
-        shell.output().unwrap()
-    };
-    // The second time, the sandbox and its pods are there already.
-    let outputs = ["README.md", "docs/reference/sandbox.md"].map(|page| paste(&first_steps(page)));
-    assert!(paste("cargo run -- sandbox down").status.success());
-    for output in outputs {
-        let said = text(&output);
-        for words in ["✗ pod/stuck is stuck: InUseElsewhere", "kubectl delete pod/holder -n default", "Timeline"] {
-            assert!(output.status.success() && said.contains(words), "no {words:?} in:\n{said}");
-        }
-    }
-    assert_eq!(work_dir.processes(), []);
 }
 
 #[tokio::test]
@@ -252,22 +226,6 @@ async fn a_failed_up_quotes_the_log_and_leaves_nothing() {
         !output.status.success() && said.contains("kube-apiserver ended") && said.contains("no such flag"),
         "{said}"
     );
-    work_dir.assert_bare();
-}
-
-#[test]
-fn the_demo_passes_outside_the_checkout_and_leaves_nothing() {
-    let work_dir = WorkDir::new();
-    let said = work_dir.succeeds("demo");
-    for news in ["Attaching → Attached", "Running, scheduled to", "Detaching → Detached", "Blocked:", "SIGKILL"] {
-        assert!(said.contains(news), "no {news:?} in:\n{said}");
-    }
-    let (_, failover) = said.split_once("7/7  ").expect(&said);
-    for news in ["--fence-after=6s", "tainted", "revoked", "detached by force", "no longer in volumesInUse"] {
-        assert!(failover.contains(news), "no {news:?} in:\n{failover}");
-    }
-    assert!(said.contains(&format!("All {} checks passed", said.matches('✓').count())), "{said}");
-    assert!(!said.contains('\x1b'), "colour in a pipe:\n{said}");
     work_dir.assert_bare();
 }
 

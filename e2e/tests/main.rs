@@ -22,6 +22,7 @@ mod doctor;
 mod explain;
 mod failover;
 mod failures;
+mod guides;
 mod hand_over;
 mod leadership;
 mod letting_go;
