@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// In the order in which they are run. A guide may use the workloads of those before it.
-const GUIDES: [&str; 16] = [
+const GUIDES: &[&str] = &[
     "sandbox",
     "stuck-pod",
     "trial",
@@ -35,9 +35,9 @@ const GUIDES: [&str; 16] = [
     "zones",
     "alerts",
     "ports-and-permissions",
-    "swap",
-    "upgrade",
 ];
+/// These install the chart, so they come last: its webhook is behind a Service, which the sandbox cannot reach.
+const CHART_GUIDES: &[&str] = &["swap", "upgrade"];
 const PATIENCE: Duration = Duration::from_secs(180);
 
 /// A shell in a folder that stands for the checkout and for the user's home. Its variables outlast each command.
@@ -131,12 +131,19 @@ fn is_like(shown: &str, line: &str) -> bool {
 
 #[tokio::test]
 async fn the_commands_of_the_readme_and_of_every_guide_work_and_print_what_is_shown() {
-    let guides = GUIDES.map(|name| format!("docs/guides/{name}.md"));
-    assert_eq!(BTreeSet::from(guides.clone()), docs::pages_in("docs/guides"), "GUIDES has to list each guide");
+    let path = |name: &&str| format!("docs/guides/{name}.md");
+    let listed = BTreeSet::from_iter(GUIDES.iter().chain(CHART_GUIDES).map(path));
+    assert_eq!(listed, docs::pages_in("docs/guides"), "GUIDES has to list each guide");
+
     let terminal = Terminal::open().await;
     terminal.follow("README.md").await;
-    for guide in guides {
-        terminal.follow(&guide).await;
+    for guide in GUIDES {
+        terminal.follow(&path(guide)).await;
+    }
+    // The sandbox's own webhook has the name of the chart's.
+    terminal.succeeds("the sandbox", "kubectl delete mutatingwebhookconfigurations --all");
+    for guide in CHART_GUIDES {
+        terminal.follow(&path(guide)).await;
     }
     terminal.succeeds("the end", "diskmoor sandbox down");
     assert_eq!(terminal.0.processes(), []);
