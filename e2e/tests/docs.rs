@@ -188,6 +188,8 @@ fn the_tables_of_flags_have_each_flag_with_its_default_and_no_other() {
 fn keys_in(text: &str) -> BTreeSet<String> {
     let names = text.split("diskmoor.io/").skip(1);
     let names = names.filter_map(|rest| rest.split(|c: char| !c.is_ascii_lowercase() && c != '-').next());
+    // With a hyphen at its end, a key is one that kubectl is to remove.
+    let names = names.map(|name| name.trim_end_matches('-'));
     names.filter(|name| !name.is_empty()).map(|name| format!("diskmoor.io/{name}")).collect()
 }
 
