@@ -37,7 +37,7 @@ const GUIDES: &[&str] = &[
     "ports-and-permissions",
 ];
 /// These install the chart, so they come last: its webhook is behind a Service, which the sandbox cannot reach.
-const CHART_GUIDES: &[&str] = &["swap", "upgrade"];
+const CHART_GUIDES: &[&str] = &["swap", "direct-attach", "upgrade"];
 const PATIENCE: Duration = Duration::from_secs(180);
 
 /// A shell in a folder that stands for the checkout and for the user's home. Its variables outlast each command.

@@ -12,11 +12,11 @@ use crate::{
 
 impl DiskObjects {
     /// The pods that ask for the disk themselves. A pod that has it mounted goes on asking after the cluster has left direct
-    /// mode, since Kubernetes can take minutes to make its VolumeAttachment.
+    /// mode, since Kubernetes can take minutes to make its VolumeAttachment and its kubelet does not list the mount.
     pub fn requesting_pods(&self) -> impl Iterator<Item = &Pod> {
         let has_mount = |pod: &Pod| {
-            self.record_on(&pod.node).is_some_and(AzAttachment::is_used_directly)
-                && self.plugin_report(&pod.node).is_some_and(|report| report.staged_epoch.is_some())
+            self.record_on(&pod.node).is_some_and(|it| it.is_used_directly() || self.has_unlisted_mount(it))
+                && self.is_staged_on(&pod.node)
         };
         let pods = self.pods.iter().map(AsRef::as_ref);
         pods.filter(move |pod| (self.is_direct || has_mount(pod)) && self.pv_used_by(pod).is_some())
@@ -34,7 +34,19 @@ impl DiskObjects {
 
     /// Whether pods decide anything for this disk, so that a fresh read has to cover them.
     pub fn depends_on_pods(&self) -> bool {
-        self.is_direct || self.records.iter().any(|record| record.is_used_directly())
+        self.is_direct || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
+    }
+
+    fn is_staged_on(&self, node: &str) -> bool {
+        self.plugin_report(node).is_some_and(|report| report.staged_epoch.is_some())
+    }
+
+    /// Whether the plugin reports a mount of this Primary that the Node does not list. A kubelet that first saw its pod in
+    /// direct mode makes such a mount, even if the mode has changed by then.
+    fn has_unlisted_mount(&self, record: &AzAttachment) -> bool {
+        record.effective_role() == Some(Role::Primary)
+            && self.nodes.get(&record.node).is_some_and(|node| !node.in_use)
+            && self.is_staged_on(&record.node)
     }
 
     /// Whether the node may have a mount that no kubelet lists, and its plugin has not said otherwise. In direct mode that is
@@ -44,9 +56,10 @@ impl DiskObjects {
         let has_plugin = node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
         let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
         // A record that takes the place of a removed one has no role yet, and only the plugin's report shows the mount.
-        let is_staged = || self.plugin_report(name).is_some_and(|report| report.staged_epoch.is_some());
         (record.is_used_directly() || (self.is_direct && has_plugin))
-            && record.effective_role().map_or_else(|| !record.is_cut_off() && is_staged(), |role| role == Role::Primary)
+            && record
+                .effective_role()
+                .map_or_else(|| !record.is_cut_off() && self.is_staged_on(name), |role| role == Role::Primary)
             && !is_on_another_vm
             && !self.has_released(name, record.epoch())
             && Safeguard::DirectRelease.stands()

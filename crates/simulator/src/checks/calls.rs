@@ -130,8 +130,10 @@ impl World {
                     attachment.is_none_or(|attachment| attachment.is_deleting())
                 };
                 // A VolumeAttachment says nothing of a mount that was made without one, for as long as its pod is there.
-                let is_given_up =
-                    || released() && !(is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk));
+                // Outside direct mode a deleted Node gives up every mount, since nothing then tells the two kinds apart.
+                let can_tell = self.is_direct() || self.api.get(Kind::Node, node).is_some();
+                let is_kept = || can_tell && is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk);
+                let is_given_up = || released() && !is_kept();
                 *may_be_detached =
                     forced || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && is_given_up());
             }

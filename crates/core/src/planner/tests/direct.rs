@@ -258,3 +258,17 @@ fn a_read_that_left_the_pods_out_lets_no_disk_go() {
     assert_eq!((&set.pod_namespaces, set.csi_driver.is_some()), (&Some(["ns".into()].into()), true));
     assert!(plan.writes.iter().all(|write| write.then.is_none()));
 }
+
+#[test]
+fn a_mount_that_its_kubelet_never_listed_outlasts_its_volume_attachment_while_its_pod_is_there() {
+    let mut world = World::new(1).with_plugins();
+    world.bind_pod("a");
+    world.publish("a");
+    world.settle();
+    assert!(world.mount("a"));
+    world.set_in_use("a", false);
+    (world.node("a").ready, world.plugin("a").hangs) = (false, true);
+    world.unpublish("a");
+    world.run_for(HOUR);
+    assert_eq!((world.role("a"), world.started.len()), (Some(Role::Primary), 1));
+}
