@@ -108,7 +108,11 @@ impl Plan {
         plan.notes.extend(cluster_state.v2_classes.iter().map(|name| {
             format!("Upstream's V1 makes no volume of StorageClass {name}. Make it again without maxMountReplicaCount.")
         }));
-        plan.notes.extend(cluster_state.volumes.iter().filter_map(|volume| note_on_caching(cluster_state, volume)));
+        for volume in &cluster_state.volumes {
+            if let Some(reason) = caching_conflict(cluster_state, volume) {
+                plan.add(Action::Refuse, format!("azvolume/{}", volume.meta.name), reason, None);
+            }
+        }
         plan.name_claims(cluster_state);
         plan.steps.sort_by(|one, other| (one.action, &one.claim).cmp(&(other.action, &other.claim)));
         plan
@@ -376,9 +380,9 @@ fn judge(cluster_state: &ClusterState, record: &AzAttachment, known: bool, prima
     }
 }
 
-/// A warning about a disk that was made shared in place. Upstream goes by the PersistentVolume, which still asks for a host
-/// cache, and Azure attaches no shared disk with one.
-fn note_on_caching(cluster_state: &ClusterState, volume: &AzVolume) -> Option<String> {
+/// Why upstream could not attach a disk that was made shared in place. It goes by the PersistentVolume, which still asks for a
+/// host cache, and Azure attaches no shared disk with one.
+fn caching_conflict(cluster_state: &ClusterState, volume: &AzVolume) -> Option<String> {
     let (handle, status) = (volume.handle.as_ref()?, volume.status.as_ref()?);
     let shares = status.max_shares?;
     let claim = cluster_state

@@ -124,8 +124,8 @@ fn a_fenced_disk_refuses_it_until_its_node_has_booted_and_is_then_taken_off_the_
 }
 
 #[test]
-fn a_disk_that_was_shared_in_place_is_named_if_upstream_would_attach_it_with_a_host_cache() {
-    let notes = |shares: u32, cached: &[&str]| {
+fn a_disk_that_was_shared_in_place_is_refused_if_upstream_would_attach_it_with_a_host_cache() {
+    let refusals = |shares: u32, cached: &[&str]| {
         let detail = json!({"volume_id": "Disk", "capacity_bytes": 1, "node_expansion_required": false});
         let status = json!({"state": "Created", "detail": detail, "maxShares": shares});
         let cluster_state = ClusterState {
@@ -133,8 +133,9 @@ fn a_disk_that_was_shared_in_place_is_named_if_upstream_would_attach_it_with_a_h
             cached: cached.iter().map(|disk| disk.to_string()).collect(),
             ..volume(keys::VOLUME_FINALIZER, status)
         };
-        Plan::handing_back(&cluster_state, Timestamp::UNIX_EPOCH).notes
+        let plan = Plan::handing_back(&cluster_state, Timestamp::UNIX_EPOCH);
+        Vec::from_iter(plan.with(Action::Refuse).map(ToString::to_string))
     };
-    assert!(notes(2, &["disk"])[0].contains("claim db/data is shared"));
-    assert_eq!([notes(1, &["disk"]).len(), notes(2, &[]).len()], [0, 0]);
+    assert!(refusals(2, &["disk"])[0].contains("claim db/data is shared"));
+    assert_eq!([refusals(1, &["disk"]).len(), refusals(2, &[]).len()], [0, 0]);
 }

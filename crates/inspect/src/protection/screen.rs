@@ -20,18 +20,23 @@ pub(super) fn draw(report: &Report, page: &mut Page) {
     let survivors = |pick: &dyn Fn(&PodReport) -> bool| pods.iter().filter(|pod| pick(pod)).count();
     let of_node = survivors(&|pod| losses(pod, is_trial).0.survives);
     let of_zone = survivors(&|pod| losses(pod, is_trial).1.is_some_and(|loss| loss.survives));
+    // Pods that are in no zone, or whose zone is left out, have no answer to count.
+    let has_zones = pods.iter().any(|pod| losses(pod, is_trial).1.is_some());
+    let of_zone = |joint: &str| if has_zones { format!("{joint} {of_zone} that of their zone") } else { String::new() };
     if !report.without.is_empty() {
         draw_departure(report, page);
     }
     page.heading(&match is_trial {
         true => format!(
             "{} with disks of {driver}, which diskmoor does not serve. With it, and with failover on, {of_node} would survive \
-             the loss of their node and {of_zone} that of their zone",
-            count(pods.len(), "pod")
+             the loss of their node{}",
+            count(pods.len(), "pod"),
+            of_zone(" and")
         ),
         false => format!(
-            "{} with disks of {driver}: {of_node} would survive the loss of their node, {of_zone} that of their zone",
-            count(pods.len(), "pod")
+            "{} with disks of {driver}: {of_node} would survive the loss of their node{}",
+            count(pods.len(), "pod"),
+            of_zone(",")
         ),
     });
     let mut sorted = Vec::from_iter(pods);
