@@ -47,18 +47,31 @@ fn a_seed_replays_exactly_with_or_without_a_trace_and_another_differs() {
 
 /// Finds a seed that breaks the promise without the safeguard, and none with it. The faults are narrowed to what the
 /// safeguard is there for, so that a few seeds are enough.
-fn is_caught(promise: Promise, focus: &[&str], run: impl Fn(u64, bool) -> Outcome) {
+fn is_caught(first: Option<u64>, promise: Promise, focus: &[&str], run: impl Fn(u64, bool) -> Outcome) {
     let known = Coverage::default().rows();
     assert!(focus.iter().all(|name| known.iter().any(|row| row.1 == *name)), "{focus:?} has an unknown name");
-    let mut found = (0..100).filter_map(|seed| Some((seed, run(seed, false).violation?)));
+    let mut found = first.into_iter().chain(0..100).filter_map(|seed| Some((seed, run(seed, false).violation?)));
     let (seed, violation) = found.find(|(_, it)| it.promise == promise).expect("no seed breaks the promise");
     eprintln!("seed {seed}: {violation}");
     let whole = run(seed, true);
     assert!(whole.violation.is_none(), "{}", whole.trace);
 }
 
+/// The seed to try first where the search is long. A wrong one costs only time, and the test prints the one that it found.
+fn likely_seed(safeguard: Safeguard) -> Option<u64> {
+    match safeguard {
+        Safeguard::WorkingProbes => Some(15),
+        Safeguard::Contention => Some(16),
+        Safeguard::LateDetach => Some(21),
+        Safeguard::SecondObserver => Some(23),
+        Safeguard::ReadBack => Some(26),
+        Safeguard::OwnClock => Some(33),
+        _ => None,
+    }
+}
+
 fn removal_is_caught(safeguard: Safeguard, promise: Promise, focus: &[&str], prepare: fn(&mut World)) {
-    is_caught(promise, focus, |seed, whole| {
+    is_caught(likely_seed(safeguard), promise, focus, |seed, whole| {
         let run = || run_in(seed, whole, Some(focus), prepare);
         if whole { run() } else { safeguard.removed_for(run) }
     });
@@ -122,7 +135,7 @@ fn freeing_a_force_deleted_pods_disk_without_the_plugins_word_is_caught() {
 fn writes_without_compare_and_swap_are_caught() {
     let focus = [LAG, MOVE, "two controllers lead at once", "an API write fails and lands later"];
     let run = |seed, whole: bool| run_in(seed, whole, Some(&focus), |world| world.api.ignores_versions = !whole);
-    is_caught(Promise::StateTable, &focus, run);
+    is_caught(None, Promise::StateTable, &focus, run);
 }
 
 #[test]
@@ -136,7 +149,7 @@ fn a_fence_after_twenty_seconds_is_caught() {
             }
         })
     };
-    is_caught(Promise::NothingDestructiveOnACache, &focus, run);
+    is_caught(None, Promise::NothingDestructiveOnACache, &focus, run);
 }
 
 #[test]

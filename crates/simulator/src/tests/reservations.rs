@@ -62,7 +62,7 @@ async fn fail_over(shared: &Shared, then: fn(&mut World, &str)) -> Option<()> {
 }
 
 fn is_caught_after_a_failover(safeguard: Safeguard, then: fn(&mut World, &str)) {
-    is_caught(Promise::OneWriter, &[], |seed, whole| {
+    is_caught(None, Promise::OneWriter, &[], |seed, whole| {
         let script = async |shared: &Shared| {
             fail_over(shared, then).await;
             sleep(Duration::from_secs(10)).await;

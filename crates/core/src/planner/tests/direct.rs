@@ -261,7 +261,8 @@ fn a_read_that_left_the_pods_out_lets_no_disk_go() {
 
 #[test]
 fn a_mount_that_its_kubelet_never_listed_outlasts_its_volume_attachment_while_its_pod_is_there() {
-    let mut world = World::new(1).with_plugins();
+    let mut world = World::new(1).with_plugins().direct();
+    world.disk.is_direct = false;
     world.bind_pod("a");
     world.publish("a");
     world.settle();

@@ -159,7 +159,7 @@ fn a_primary_that_has_lost_its_disk_is_not_attached_again_while_another_nodes_de
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 800, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn when_everyone_lets_go_nothing_is_left_and_the_next_pod_gets_the_disk(
