@@ -42,9 +42,14 @@ async fn a_disk_without_a_claim_is_explained_by_each_of_its_names() {
     rig.pv(&twin, json!({})).await;
     let refusal = fails(scene.diskmoor(&format!("explain disk/{}", lost.name))).await;
     assert!(refusal.contains(&lost.handle) && refusal.contains(&twin.handle), "{refusal}");
-    for (words, remedy) in
-        [("disk/absent", "status --all"), ("azva/absent", "there is no"), ("pods.apps/x", "write pod/NAME")]
-    {
+    // No disk counts as absent while another test has a malformed record on the shared control plane.
+    let absent = async || {
+        let output = scene.diskmoor("explain disk/absent").output().await.unwrap();
+        let is_refused = !output.status.success() && String::from_utf8_lossy(&output.stderr).contains("status --all");
+        is_refused.then_some(()).ok_or(output)
+    };
+    rig.until("an unknown disk to be refused", absent).await;
+    for (words, remedy) in [("azva/absent", "there is no"), ("pods.apps/x", "write pod/NAME")] {
         let said = fails(scene.diskmoor(&format!("explain {words}"))).await;
         assert!(said.contains(remedy), "{words}: {said}");
     }
