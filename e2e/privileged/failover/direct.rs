@@ -26,14 +26,15 @@ fn start_on(scene: &TestNamespace, name: &str, claim: &str, node: &Node) {
 #[tokio::test]
 async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_deletion_gives_no_second_writer() {
     let mut stage = WritingPod::set("direct").await;
+    change_mode(&stage, true, Some("--max-volumes=1")).await;
     let began = Instant::now();
-
-    // Each upgrade restarts the plugins too.
-    chart::upgrade(&stage.scene, true, Some("--max-volumes=1")).unwrap();
     let first = stage.follow(stage.delete_pod("").await).await;
     stage.attached_to(&[]).await;
     stage.old.stop_kubelet().and_then(|()| stage.old.start_kubelet()).unwrap();
+    assert!(stage.cloud_writes_since(began).is_empty());
+    // The rival pod's node is given the replica's share, which takes cloud writes.
     try_other_pods(&stage).await;
+    stage.holds(stage.scene.node(&stage.replica), Role::Replica).await;
     assert!(!stage.is_listed_in_use().await);
 
     // With its kubelet stopped, the force-deleted pod goes on writing.
@@ -45,7 +46,7 @@ async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_d
     let second = stage.follow(uid).await;
 
     let WritingPod { scene, old, writer, .. } = &stage;
-    chart::upgrade(scene, false, None).unwrap();
+    change_mode(&stage, false, None).await;
     // Kubernetes looks at a pod again when it changes, and otherwise within 3 minutes.
     scene.run(&format!("annotate pod {POD} touched=yes"));
     stage.attached_to(&[old.name()]).await;
@@ -60,7 +61,23 @@ async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_d
     ledger::audit(&records, &first, &second);
     ledger::audit(&records, &second, writer);
     let mut attempts = [&first, &second, writer].into_iter().flat_map(Writer::attempts);
-    assert!(attempts.all(|attempt| attempt.acknowledged) && stage.cloud_writes_since(began).is_empty());
+    assert!(attempts.all(|attempt| attempt.acknowledged));
+}
+
+fn third_node(stage: &WritingPod) -> &Node {
+    stage.scene.nodes.iter().find(|node| ![stage.old.name(), &stage.replica].contains(&node.name())).unwrap()
+}
+
+/// Upgrades the chart, which has to leave the writer's VM alone. That restarts the plugins, and a replica leaves a node whose
+/// plugin is not registered. The third node is cordoned meanwhile, so that the replica comes back.
+async fn change_mode(stage: &WritingPod, is_direct: bool, plugin_flag: Option<&str>) {
+    let (scene, third, began) = (&stage.scene, third_node(stage).name(), Instant::now());
+    scene.run(&format!("cordon {third}"));
+    chart::upgrade(scene, is_direct, plugin_flag).unwrap();
+    stage.holds(scene.node(&stage.replica), Role::Replica).await;
+    scene.run(&format!("uncordon {third}"));
+    let mut updated = stage.cloud_writes_since(began).into_iter().filter_map(|call| call.vm);
+    assert!(!updated.any(|vm| vm.eq_ignore_ascii_case(&stage.old.vm.id)));
 }
 
 async fn goes_on_writing(stage: &WritingPod) {
@@ -69,8 +86,7 @@ async fn goes_on_writing(stage: &WritingPod) {
 
 /// On the third node, which has one slot: a pod that wants the writer's disk, and two with disks of their own.
 async fn try_other_pods(stage: &WritingPod) {
-    let scene = &stage.scene;
-    let third = scene.nodes.iter().find(|node| ![stage.old.name(), &stage.replica].contains(&node.name())).unwrap();
+    let (scene, third) = (&stage.scene, third_node(stage));
     start_on(scene, "rival", CLAIM, third);
     says(scene, "events --for pod/rival", &format!("pod direct/{POD} has it")).await;
     scene.run("delete pod rival --force");
