@@ -228,7 +228,7 @@ impl Controller {
         preflight::await_crds(&cluster.client).await;
         let mut tasks = JoinSet::new();
         // The first lists can hang in an outage too.
-        tasks.spawn(resync::run(cluster.clone()));
+        tasks.spawn(resync::run(cluster.clone(), self.config.capabilities.roles));
         // A standby keeps its caches filled, so that it can work the moment that it leads.
         watch::start(cluster, &self.config, &self.identity, &mut tasks).await;
         let _webhook = webhook::start(cluster, self.settings.webhook, self.clock);

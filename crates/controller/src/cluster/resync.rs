@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 use super::Cluster;
 use crate::{
     api_server::ApiError,
-    cache::{self, Cached, ObjectVersion, RecordObject, VolumeObject},
+    cache::{self, Cached, DriverNodeObject, ObjectVersion, RecordObject, VolumeObject},
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -26,9 +26,9 @@ const LONGEST_LAG: Duration = Duration::from_secs(10);
 const BETWEEN_RESTORES: Duration = Duration::from_secs(15);
 
 /// Keeps the caches current for ever. It runs on a standby too, whose caches have to be current the moment that it
-/// leads.
-pub(crate) async fn run(cluster: Arc<Cluster>) {
-    tokio::join!(biased; recover_from_restores(&cluster), keep_probing(&cluster));
+/// leads. Only diskmoor's own node plugin writes reports.
+pub(crate) async fn run(cluster: Arc<Cluster>, has_own_plugin: bool) {
+    tokio::join!(biased; recover_from_restores(&cluster), keep_probing(&cluster, has_own_plugin));
 }
 
 async fn recover_from_restores(cluster: &Cluster) {
@@ -51,14 +51,16 @@ async fn recover_from_restores(cluster: &Cluster) {
     }
 }
 
-async fn keep_probing(cluster: &Cluster) {
-    let (mut probes, mut outage_began) = ([Probe::default(), Probe::default(), Probe::default()], None::<Instant>);
+async fn keep_probing(cluster: &Cluster, has_own_plugin: bool) {
+    let (mut probes, mut outage_began) = (<[Probe; 4]>::default(), None::<Instant>);
     for index in (0..probes.len()).cycle() {
         sleep(PROBE_INTERVAL).await;
         let (probe, began) = (&mut probes[index], Instant::now());
         let result = match index {
             0 => probe.compare::<RecordObject>(cluster).await,
             1 => probe.compare::<VolumeAttachment>(cluster).await,
+            // With direct attach, a pod's restart on its node may change nothing of ours but the plugin's report.
+            2 if has_own_plugin => probe.compare::<DriverNodeObject>(cluster).await,
             _ => probe.compare::<VolumeObject>(cluster).await,
         };
         if result.is_err() {

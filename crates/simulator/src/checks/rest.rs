@@ -128,7 +128,12 @@ impl World {
                 (orphaned || unused || object.has_finalizer(names::PROVISIONING_FINALIZER))
                     && (!is_tombstone || object.is_deleting())
             }
-            Kind::Attachment => object.is_deleting() || *object.at("status.attached") != true,
+            Kind::Attachment => {
+                // One that was made by hand can outlive its PersistentVolume, and then keeps its error.
+                let lacks_pv = self.api.get(Kind::Pv, object.text("spec.source.persistentVolumeName")).is_none();
+                let is_refused = lacks_pv && object.has("status.attachError");
+                object.is_deleting() || (*object.at("status.attached") != true && !is_refused)
+            }
             Kind::Report => !object.list("spec.fenced").is_empty(),
             Kind::Node => !object.list("spec.taints").is_empty() || !object.is_ready(),
             Kind::Pv => {

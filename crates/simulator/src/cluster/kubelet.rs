@@ -268,7 +268,7 @@ impl World {
         self.step((name, disk));
     }
 
-    pub(super) fn unmount(&mut self, name: &str, disk: &str) {
+    pub(crate) fn unmount(&mut self, name: &str, disk: &str) {
         let kubelet = self.kubelet(name);
         if let Some(mount) = kubelet.mounts.remove(disk).filter(|mount| mount.epoch > 0) {
             kubelet.plugin.release(disk, mount.epoch);

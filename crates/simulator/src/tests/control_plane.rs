@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use diskmoor_core::safeguard::Safeguard;
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::{MOVE, removal_is_caught};
 use crate::{
     Outcome, Promise,
+    api::Kind,
     run::{run_in, run_script},
-    world::Shared,
+    world::{Actor::Operator, Shared},
 };
 
 const OUTAGE: &str = "the API server is down for long";
@@ -80,4 +82,33 @@ fn watches_that_do_not_list_again_are_caught() {
 fn two_controllers_that_undo_each_others_conditions_are_caught() {
     let focus = [MOVE, "two controllers lead at once", "a detach hangs"];
     removal_is_caught(Safeguard::FewRewordings, Promise::WaitsExplainThemselves, &focus, |_| {});
+}
+
+/// With direct attach and no election, no VolumeAttachment and no Lease shows the restore.
+#[test]
+fn a_restore_that_takes_back_only_the_plugins_reports_is_noticed() {
+    let script = async |shared: &Shared| {
+        sleep(Duration::from_secs(120)).await;
+        let (backup, node, disk) = {
+            let mut world = shared.lock();
+            let mut mounts = world.kubelets.iter().filter_map(|(node, it)| Some((node, it.mounts.keys().next()?)));
+            let (node, disk) = mounts.next().map(|(node, disk)| (node.clone(), disk.clone())).unwrap();
+            let backup = world.api.back_up();
+            for count in 0..50 {
+                let touch =
+                    |it: &mut serde_json::Value| it["metadata"]["annotations"] = json!({"n": count.to_string()});
+                world.update(Operator, Kind::Report, &node, touch).unwrap();
+            }
+            (backup, node, disk)
+        };
+        sleep(Duration::from_secs(1)).await;
+        shared.lock().api.restore(backup, false);
+        // The plugin now needs a new epoch to mount the disk again, and says so only in its report.
+        shared.lock().unmount(&node, &disk);
+        shared.lock().run_kubelet(&node);
+        sleep(Duration::from_secs(40)).await;
+        assert!(shared.lock().kubelets[&node].mounts.contains_key(&disk));
+    };
+    let outcome = run_script(0, true, |world| (world.candidates, world.starts_direct) = (0, true), script);
+    assert!(outcome.violation.is_none(), "{}", outcome.trace);
 }
