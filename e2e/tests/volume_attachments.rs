@@ -56,6 +56,8 @@ async fn finalizers_node_id_and_metadata_are_as_the_sidecar_writes_them() {
 async fn a_first_attach_takes_at_most_eight_writes_and_a_restart_takes_none() {
     let mut rig = Rig::start().await;
     let (node, disk) = (rig.node("a").await, rig.volume("d").await);
+    // The audit lists VMs, which is how its rounds are counted, only if there are several.
+    rig.node("b").await;
     // The controller-manager's own first write would cost us a retry.
     rig.until("the volume to be Available", async || {
         let pv = rig.all::<PersistentVolume>().get(&disk.name).await.unwrap();
