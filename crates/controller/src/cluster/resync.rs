@@ -26,7 +26,7 @@ const LONGEST_LAG: Duration = Duration::from_secs(10);
 const BETWEEN_RESTORES: Duration = Duration::from_secs(15);
 
 /// Keeps the caches current for ever. It runs on a standby too, whose caches have to be current the moment that it
-/// leads. Only diskmoor's own node plugin writes reports.
+/// leads. `has_own_plugin` says that the nodes run diskmoor's plugin, whose reports are then checked too.
 pub(crate) async fn run(cluster: Arc<Cluster>, has_own_plugin: bool) {
     tokio::join!(biased; recover_from_restores(&cluster), keep_probing(&cluster, has_own_plugin));
 }
