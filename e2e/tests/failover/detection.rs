@@ -105,7 +105,7 @@ async fn the_loss_of_one_zone_of_two_moves_the_pods_that_can_run_in_the_other() 
     b.kubelet = None;
     a.lose().await;
     rig.runs_on(&pod, &c.node).await;
-    assert!(rig.event(&tied, "FailoverBlocked").await.contains("its whole zone is lost"));
+    rig.event_saying(&tied, "FailoverBlocked", "its whole zone is lost").await;
     assert!(rig.azure.is_attached(&a.node, &disk));
 }
 

@@ -209,10 +209,14 @@ impl Heartbeats {
             }
         }
         let suspect = |(_, beat): &(&String, &Heartbeat)| self.silence_of(beat, now) >= self.config.suspect_after();
-        let suspects: Vec<(&String, &Heartbeat)> = self.beats.iter().filter(suspect).collect();
-        let names = suspects.iter().map(|(node, _)| (*node).clone()).collect();
-        let latest = suspects.iter().max_by_key(|(_, beat)| beat.moment());
-        let outage_stats = latest.map(|(node, _)| self.outage_stats(node, members, now));
+        let names: BTreeSet<String> = self.beats.iter().filter(suspect).map(|(node, _)| node.clone()).collect();
+        if names.is_empty() {
+            return names;
+        }
+        // Nodes without the plugin have Leases too, and say nothing of when or where the members fell silent.
+        let silent = members.clone().filter(|member| names.contains(member.name));
+        let latest = silent.max_by_key(|member| self.beats.get(member.name).map(Heartbeat::moment));
+        let outage_stats = latest.map(|member| self.outage_stats(member.name, members, now));
         if let Some(outage_stats) = outage_stats.filter(OutageStats::is_mass_outage) {
             self.last_mass_outage = Some(now);
             if !outage_stats.is_confined_to_zone() {

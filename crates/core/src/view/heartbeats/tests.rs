@@ -181,3 +181,18 @@ fn a_zone_is_lost_while_all_of_it_is_silent_and_none_of_it_answers_and_that_is_n
     assert_eq!(after(&["a", "b", "c"], Some("d")), (true, false));
     assert_eq!(after(&["a", "b", "c", "d", "e"], None), (false, true));
 }
+
+#[test]
+fn a_silent_node_without_the_plugin_neither_widens_an_outage_nor_ends_one() {
+    for (silent, delay, is_wider) in [(&NODES[..3], 10, false), (&NODES[..], 130, true)] {
+        let mut cluster = Cluster::with_skew(0);
+        cluster.silent = silent.into();
+        cluster.run(delay);
+        cluster.heartbeats.note_lease("windows", Timestamp::UNIX_EPOCH, cluster.now());
+        cluster.run(25);
+        let (members, now) = (cluster.members(), cluster.now());
+        assert!(cluster.heartbeats.suspects(members.into_iter(), now).contains("windows"));
+        assert_eq!(cluster.heartbeats.since_mass_outage(now), Some(Duration::ZERO));
+        assert_eq!(cluster.heartbeats.since_wider_outage(now) == Some(Duration::ZERO), is_wider);
+    }
+}
