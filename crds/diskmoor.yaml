@@ -1035,6 +1035,11 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  pluginDeadline:
+                    description: "While the plugin on a replica's node is not registered: when that replica may move to another node."
+                    format: date-time
+                    nullable: true
+                    type: string
                   pod:
                     description: The pod, as `namespace/name`, whose constraints they were placed by.
                     nullable: true

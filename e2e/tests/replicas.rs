@@ -8,7 +8,7 @@ use diskmoor_api::{
 };
 use diskmoor_emulator::{ArmError, DiskSku, DiskSpec, Fault, Options, VmSpec};
 use diskmoor_sandbox::objects;
-use k8s_openapi::api::core::v1::PersistentVolume;
+use k8s_openapi::api::{core::v1::PersistentVolume, storage::v1::CSINode};
 use kube::{Api, ResourceExt, api::Patch};
 use serde_json::{from_value, json};
 
@@ -215,6 +215,31 @@ async fn a_replica_that_fails_or_whose_node_goes_is_replaced() {
     rig.remove_node(&b).await;
     rig.replicas_on(&disk, &[&c]).await;
     assert!(!rig.azure.is_attached(&b, &disk));
+}
+
+#[tokio::test]
+async fn a_replica_stays_through_a_restart_of_its_nodes_plugin_and_leaves_one_that_stays_away() {
+    let rig = Rig::start().await;
+    let [a, b] = nodes(&rig).await;
+    let disk = rig.claimed_disk("d", 2, json!({REPLICAS: "1"})).await;
+    rig.publish(&disk, &a).await;
+    rig.replicas_on(&disk, &[&b]).await;
+    let (c, updates) = (rig.node("c").await, rig.updates().len());
+    let unregister = async || {
+        rig.all::<CSINode>().delete(&b.name, &Default::default()).await.unwrap();
+        rig.shown_replicas(&disk, |shown| shown.plugin_deadline.is_some()).await;
+    };
+
+    unregister().await;
+    create(&rig.all(), objects::csi_node(&rig.spec(&b))).await;
+    rig.shown_replicas(&disk, |shown| shown.plugin_deadline.is_none()).await;
+    rig.replicas_on(&disk, &[&b]).await;
+    assert_eq!(rig.updates().len(), updates);
+
+    unregister().await;
+    let past = Patch::Merge(json!({"status": {"replicas": {"pluginDeadline": "2020-01-01T00:00:00Z"}}}));
+    rig.volumes.patch_status(&disk.name, &Default::default(), &past).await.unwrap();
+    rig.replicas_on(&disk, &[&c]).await;
 }
 
 #[tokio::test]

@@ -274,6 +274,9 @@ pub struct Replicas {
     /// While the disk has no Primary: when the replicas that the controller placed are released.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_deadline: Option<Time>,
+    /// While the plugin on a replica's node is not registered: when that replica may move to another node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plugin_deadline: Option<Time>,
     /// The pod, as `namespace/name`, whose constraints they were placed by.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,

@@ -68,14 +68,11 @@ fn third_node(stage: &WritingPod) -> &Node {
     stage.scene.nodes.iter().find(|node| ![stage.old.name(), &stage.replica].contains(&node.name())).unwrap()
 }
 
-/// Upgrades the chart, which has to leave the writer's VM alone. That restarts the plugins, and a replica leaves a node whose
-/// plugin is not registered. The third node is cordoned meanwhile, so that the replica comes back.
+/// Upgrades the chart, which has to leave the writer's VM alone, and the replica where it is. That restarts the plugins.
 async fn change_mode(stage: &WritingPod, is_direct: bool, plugin_flag: Option<&str>) {
-    let (scene, third, began) = (&stage.scene, third_node(stage).name(), Instant::now());
-    scene.run(&format!("cordon {third}"));
+    let (scene, began) = (&stage.scene, Instant::now());
     chart::upgrade(scene, is_direct, plugin_flag).unwrap();
     stage.holds(scene.node(&stage.replica), Role::Replica).await;
-    scene.run(&format!("uncordon {third}"));
     let mut updated = stage.cloud_writes_since(began).into_iter().filter_map(|call| call.vm);
     assert!(!updated.any(|vm| vm.eq_ignore_ascii_case(&stage.old.vm.id)));
 }

@@ -22,6 +22,8 @@ pub struct Placer<'a> {
     /// The pod's other disk whose nodes this one follows.
     leader: Option<&'a Sibling>,
     now: Timestamp,
+    /// Whether a replica may stay on a node whose plugin is not registered.
+    pub awaits_plugins: bool,
 }
 
 impl<'a> Placer<'a> {
@@ -40,7 +42,7 @@ impl<'a> Placer<'a> {
         let rank = |sibling: &Sibling| (sibling.wanted, Reverse(sibling.claim.clone()));
         let leader = disk.siblings.iter().max_by_key(|sibling| rank(sibling));
         let leader = leader.filter(|leader| rank(leader) > own && leader.nodes.contains(primary));
-        Self { disk, request, primary, pod, node_filter, leader, now }
+        Self { disk, request, primary, pod, node_filter, leader, now, awaits_plugins: false }
     }
 
     fn filter(&self, name: &str, info: &NodeInfo) -> Option<FilterReason> {
@@ -53,7 +55,11 @@ impl<'a> Placer<'a> {
     /// them cannot follow.
     pub fn filter_kept(&self, name: &str) -> Option<FilterReason> {
         let info = self.disk.node_infos.get(name)?;
-        let own = self.filter(name, info).filter(|it| *it != FilterReason::Tainted || !info.scheduling.is_drilled());
+        let own = self.filter(name, info).filter(|reason| match reason {
+            FilterReason::Tainted => !info.scheduling.is_drilled(),
+            FilterReason::NoPlugin => !self.awaits_plugins,
+            _ => true,
+        });
         let is_apart = |sibling: &&Sibling| {
             let shared = sibling.nodes.iter().filter(|it| **it != *self.primary && self.disk.record_on(it).is_some());
             shared.count() < sibling.wanted as usize

@@ -24,6 +24,8 @@ use crate::{
 /// How often a disk looks for room while it lacks replicas, or could place them better. A slot that comes free on some node
 /// causes no event for this disk.
 const POLL: Duration = Duration::from_secs(15);
+/// How long a replica stays on a node whose plugin is not registered. A plugin is unregistered while it or its kubelet restarts.
+const PLUGIN_RESTART: Duration = Duration::from_secs(120);
 
 /// Arranges the replicas round a Primary that is usable. `by_hand` replicas are not ours, and count towards the request.
 pub(super) fn arrange(
@@ -59,7 +61,13 @@ pub(super) fn arrange(
         );
         return out.warn_owner(disk, "InvalidReplicaRequest", message);
     }
-    let placer = Placer::new(disk, request, primary, pod, disk.now.0);
+    let mut placer = Placer::new(disk, request, primary, pod, disk.now.0);
+    if set.kept.iter().any(|record| placer.filter_kept(&record.node) == Some(FilterReason::NoPlugin)) {
+        let noted = disk.replicas().and_then(|replicas| replicas.plugin_deadline.clone());
+        let deadline = set.status.plugin_deadline.insert(noted.unwrap_or_else(|| disk.now.stamp_after(PLUGIN_RESTART)));
+        placer.awaits_plugins = disk.now.is_before(deadline.0);
+        out.requeue_after(POLL);
+    }
     let is_settled = set.kept.len() == target && set.kept.iter().all(|record| placer.is_well_placed(&record.node));
     if !is_settled || set.kept.iter().any(|record| placer.is_crowded(&record.node)) {
         out.requeue_after(POLL);

@@ -43,6 +43,7 @@ pub(super) fn plan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) -> Option<Repli
     }
     emit_results(disk, out);
     let mut set = ReplicaSet { status: disk.replicas().cloned().unwrap_or_default(), kept };
+    set.status.plugin_deadline = None;
     set.status.avoided.retain(|_, until| disk.now.is_before(until.0));
     if let Some(found) = disk.observed_disk() {
         set.status.max_shares = Some(found.max_shares);
