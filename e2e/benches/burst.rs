@@ -51,22 +51,16 @@ pub async fn run(program: &Program) -> Vec<Row> {
         Row { samples, ..row.noting(format!("most of {}", bursts.len())) }
     };
     let mut rows = vec![
-        time(format!("First burst: {} attaches on {} nodes, cloud takes 2 s", attaches(), nodes()), &first)
-            .stated("V1", 46.3),
-        time("Second to fifth burst in a row".into(), &later).stated("V1", 9.7),
+        time(format!("First burst: {} attaches on {} nodes, cloud takes 2 s", attaches(), nodes()), &first),
+        time("Second to fifth burst in a row".into(), &later),
         most("First burst: cloud calls", &first, |it| it.calls as f64).at_most(150.0),
-        most("Second to fifth burst: cloud calls", &later, |it| it.calls as f64).at_most(150.0).stated("V1", 492.0),
+        most("Second to fifth burst: cloud calls", &later, |it| it.calls as f64).at_most(150.0),
     ];
     let all = Vec::from_iter(first.into_iter().chain(later));
     rows.extend([
-        most("Burst: VM updates", &all, |it| it.updates as f64)
-            .at_most(35.0)
-            .stated("V1 at best", 50.0)
-            .stated("V2 at best", 53.0),
+        most("Burst: VM updates", &all, |it| it.updates as f64).at_most(35.0),
         most("Burst: replies of 429", &all, |it| it.refusals as f64).at_most(0.0),
-        most("Kubernetes writes for an attach", &all, |it| it.writes as f64 / attaches() as f64)
-            .at_most(5.0)
-            .stated("V1", 3.9),
+        most("Kubernetes writes for an attach", &all, |it| it.writes as f64 / attaches() as f64).at_most(5.0),
     ]);
     rows
 }

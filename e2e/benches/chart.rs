@@ -11,7 +11,7 @@ const LINE: f64 = 20.0;
 const FIGURE_ROOM: f64 = 130.0;
 const MEASURED: &str = "#2166ac";
 const MISSED: &str = "#d6604d";
-const STATED: &str = "#b0b7bf";
+const EXTERNAL: &str = "#b0b7bf";
 
 struct Bar {
     label: String,
@@ -27,45 +27,32 @@ struct Panel {
     mark: Option<f64>,
 }
 
-/// A panel for each figure that has a stated baseline.
+/// A panel for each figure of diskmoor's that has a target, and that another attacher has too.
 pub fn against_upstream(runs: &[Run]) -> String {
-    let mut works: Vec<&Row> = Vec::new();
-    for (_, row) in rows(runs).filter(|(_, row)| !row.stated_baselines.is_empty()) {
-        if works.iter().all(|known| known.work != row.work) {
-            works.push(row);
-        }
-    }
-    let panel = |first: &Row| {
-        let same = rows(runs).filter(|(_, row)| row.work == first.work);
-        let measured = same.map(|(run, row)| bar(run.attacher.clone(), row, 1.0));
-        let stated = first.stated_baselines.iter().map(|(driver, value)| Bar {
-            label: format!("{driver}, stated"),
-            length: *value,
-            figure: first.quantity(*value),
-            colour: STATED,
-        });
-        let target = limit(first).map(|limit| format!(" (line: the target, {})", first.quantity(limit)));
-        let title = format!("{}{}", first.work, target.unwrap_or_default());
-        Panel { title, bars: measured.chain(stated).collect(), mark: limit(first) }
+    let panel = |(run, own): (&Run, &Row)| {
+        let limit = limit(own)?;
+        let others = rows(runs).filter(|(other, row)| other.is_external && row.work == own.work);
+        let others = others.map(|(other, row)| Bar { colour: EXTERNAL, ..bar(other.attacher.clone(), row, 1.0) });
+        let bars = Vec::from_iter([bar(run.attacher.clone(), own, 1.0)].into_iter().chain(others));
+        let title = format!("{} (line: the target, {})", own.work, own.quantity(limit));
+        (bars.len() > 1).then_some(Panel { title, bars, mark: Some(limit) })
     };
-    draw(&Vec::from_iter(works.into_iter().map(panel)), 170.0)
+    draw(&Vec::from_iter(own_rows(runs).filter_map(panel)), 170.0)
 }
 
-/// A panel for each attacher, with each figure that has an upper limit as a share of it.
+/// Each figure of diskmoor's that has an upper limit, as a share of it.
 pub fn against_targets(runs: &[Run]) -> String {
-    let mut attachers: Vec<&String> = runs.iter().map(|run| &run.attacher).collect();
-    attachers.sort();
-    attachers.dedup();
-    let panel = |attacher: &String| {
-        let bars = rows(runs).filter(|(run, _)| run.attacher == *attacher).filter_map(|(_, row)| {
-            let limit = limit(row)?;
-            let figure = format!("{} of {}", row.measured(), row.quantity(limit));
-            Some(Bar { figure, ..bar(row.work.clone(), row, limit) })
-        });
-        let title = format!("{attacher}: each figure as a share of its target (the line)");
-        Panel { title, bars: bars.collect(), mark: Some(1.0) }
-    };
-    draw(&Vec::from_iter(attachers.into_iter().map(panel)), 440.0)
+    let bars = own_rows(runs).filter_map(|(_, row)| {
+        let limit = limit(row)?;
+        let figure = format!("{} of {}", row.measured(), row.quantity(limit));
+        Some(Bar { figure, ..bar(row.work.clone(), row, limit) })
+    });
+    let title = "Each figure as a share of its target (the line)".into();
+    draw(&[Panel { title, bars: bars.collect(), mark: Some(1.0) }], 440.0)
+}
+
+fn own_rows(runs: &[Run]) -> impl Iterator<Item = (&Run, &Row)> {
+    rows(runs).filter(|(run, _)| !run.is_external)
 }
 
 fn rows(runs: &[Run]) -> impl Iterator<Item = (&Run, &Row)> {

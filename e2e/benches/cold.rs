@@ -75,10 +75,10 @@ async fn recorded(program: &Program) -> Vec<Row> {
     let journal = stage.azure.journal();
     let early = hosts.iter().chain(&others).map(|host| early_polls(&journal, host, Profile::Recorded.latencies()));
     vec![
-        attach_time.stated("V1", 11.1),
+        attach_time,
         attach_beyond.at_most(0.7),
         first(attach, first_attach),
-        move_time.stated("V1", 22.1),
+        move_time,
         move_beyond.at_most(1.5),
         first(relocation, first_move),
         Row::count(format!("{attach}: polls sooner than Retry-After"), early.sum()).at_most(0.0),

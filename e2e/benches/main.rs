@@ -48,7 +48,7 @@ use crate::{
 struct Args {
     /// What to run [default: all that the attacher can, but false-failovers]
     benchmarks: Vec<Benchmark>,
-    /// Measure the attacher that this program starts, in place of diskmoor
+    /// Run each benchmark on diskmoor, and then on the attacher that this program starts
     #[arg(long, value_name = "PROGRAM")]
     external: Option<PathBuf>,
     /// Where results.json and the charts are kept up to date
@@ -138,8 +138,8 @@ async fn main() -> ExitCode {
 async fn measure(args: &Args) -> Result<()> {
     // Cargo runs a benchmark in its package's folder.
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
-    let program = args.external.as_ref().map_or(Program::Diskmoor, |path| Program::External(root.join(path)));
-    if let Program::External(path) = &program {
+    let external = args.external.as_ref().map(|path| root.join(path));
+    if let Some(path) = &external {
         let runs = path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
         ensure!(
             runs,
@@ -147,27 +147,34 @@ async fn measure(args: &Args) -> Result<()> {
             path.display()
         );
     }
-    if let Some(unfit) = args.benchmarks.iter().find(|benchmark| !benchmark.suits(&program)) {
+    let programs = Vec::from_iter([Program::Diskmoor].into_iter().chain(external.map(Program::External)));
+    let suits = |benchmark: &Benchmark| programs.iter().all(|program| benchmark.suits(program));
+    if let Some(unfit) = args.benchmarks.iter().find(|benchmark| !suits(benchmark)) {
         bail!("`{}` measures diskmoor alone; leave it out, or drop --external", unfit.name());
     }
     let mut chosen = Benchmark::value_variants().to_vec();
     let is_default = |it: &Benchmark| args.benchmarks.is_empty() && (args.short || *it != Benchmark::FalseFailovers);
-    chosen.retain(|it| it.suits(&program) && (args.benchmarks.contains(it) || is_default(it)));
+    chosen.retain(|it| suits(it) && (args.benchmarks.contains(it) || is_default(it)));
     if args.short {
-        return try_out(&chosen, &program, args).await;
+        return try_out(&chosen, &Program::Diskmoor, args).await;
     }
 
-    let (attacher, out) = (program.name(), root.join(&args.out));
+    let out = root.join(&args.out);
     let mut results = Results::open(out.clone())?;
     for benchmark in &chosen {
-        let (name, start) = (benchmark.name(), Instant::now());
-        eprintln!("{name}: running");
-        let rows = benchmark.run(&program, args).await;
-        eprintln!("{name}: took {:.0?}", start.elapsed());
-        results.add(Run { benchmark: name, attacher: attacher.clone(), machine: results::machine(), rows })?;
+        for program in &programs {
+            let (name, start) = (benchmark.name(), Instant::now());
+            eprintln!("{name}: running on {}", program.name());
+            let rows = benchmark.run(program, args).await;
+            eprintln!("{name}: took {:.0?}", start.elapsed());
+            results.add(Run::new(name, program, rows))?;
+        }
     }
-    row::print(chosen.iter().flat_map(|benchmark| results.rows(&benchmark.name(), &attacher)));
-    println!("\nThese are of {attacher}. The JSON and the charts are in {}.", out.display());
+    for attacher in programs.iter().map(Program::name) {
+        println!("\n{attacher}:\n");
+        row::print(chosen.iter().flat_map(|benchmark| results.rows(&benchmark.name(), &attacher)));
+    }
+    println!("\nThe JSON and the charts are in {}.", out.display());
     Ok(())
 }
 
@@ -178,7 +185,7 @@ async fn try_out(chosen: &[Benchmark], program: &Program, args: &Args) -> Result
     let run = async |benchmark: Benchmark| {
         let rows = Box::pin(benchmark.run(program, args)).await;
         eprintln!("{}: ended after {:.0?}", benchmark.name(), start.elapsed());
-        Run { benchmark: benchmark.name(), attacher: program.name(), machine: results::machine(), rows }
+        Run::new(benchmark.name(), program, rows)
     };
     // `memory` restarts the API server that it shares with others.
     let (last, together): (Vec<_>, Vec<_>) = chosen.iter().partition(|it| **it == Benchmark::Memory);

@@ -5,7 +5,7 @@ use std::{fs, io::ErrorKind, path::PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{chart, row::Row};
+use crate::{attacher::Program, chart, row::Row};
 
 const FILE: &str = "results.json";
 
@@ -13,8 +13,17 @@ const FILE: &str = "results.json";
 pub struct Run {
     pub benchmark: String,
     pub attacher: String,
-    pub machine: String,
+    /// The attacher is not diskmoor.
+    pub is_external: bool,
+    machine: String,
     pub rows: Vec<Row>,
+}
+
+impl Run {
+    pub fn new(benchmark: String, program: &Program, rows: Vec<Row>) -> Self {
+        let is_external = matches!(program, Program::External(_));
+        Self { benchmark, attacher: program.name(), is_external, machine: machine(), rows }
+    }
 }
 
 pub struct Results {
@@ -57,7 +66,7 @@ impl Results {
     }
 }
 
-pub fn machine() -> String {
+fn machine() -> String {
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = info.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim()));
     let cores = std::thread::available_parallelism().map_or(0, usize::from);

@@ -16,8 +16,6 @@ pub struct Row {
     pub unit: String,
     pub target: Option<Target>,
     pub met: Option<bool>,
-    /// What the upstream drivers took in another harness, by name.
-    pub stated_baselines: Vec<(String, f64)>,
     pub note: String,
     /// The samples that `value` sums up.
     pub samples: Vec<f64>,
@@ -75,11 +73,6 @@ impl Row {
 
     pub fn at_least(self, limit: f64) -> Self {
         Self { target: Some(Target::AtLeast(limit)), met: Some(self.value.is_some_and(|it| it >= limit)), ..self }
-    }
-
-    pub fn stated(mut self, driver: &str, value: f64) -> Self {
-        self.stated_baselines.push((driver.into(), value));
-        self
     }
 
     pub fn measured(&self) -> String {

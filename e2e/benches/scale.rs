@@ -43,10 +43,7 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     let (mut hosts, first_cpu) = wave(&stage, &attacher, 0).await;
     attacher.settle().await;
     let mut rows = vec![
-        Row::new(format!("Peak RSS, {first} attachments"), attacher.peak_mib(), "MiB")
-            .at_most(30.0)
-            .stated("V1", 185.0)
-            .stated("V2", 250.0),
+        Row::new(format!("Peak RSS, {first} attachments"), attacher.peak_mib(), "MiB").at_most(30.0),
         Row::new(format!("CPU for each attach, at {first}"), first_cpu, "ms"),
     ];
     let has_failover = matches!(program, Program::Diskmoor);

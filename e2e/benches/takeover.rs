@@ -41,10 +41,7 @@ pub async fn run(program: &Program) -> Vec<Row> {
     }
     let [killed, stopped] = times;
     vec![
-        Row::worst(format!("Leader killed, {wave} attachments: next attach done"), &killed)
-            .at_most(7.0)
-            .stated("V1", 19.0)
-            .stated("V2", 331.0),
+        Row::worst(format!("Leader killed, {wave} attachments: next attach done"), &killed).at_most(7.0),
         Row::worst("Leader sent SIGTERM: next attach done", &stopped).at_most(1.0),
     ]
 }
