@@ -254,6 +254,6 @@ impl Cloud for CinderCloud {
     async fn delete_snapshot(&self, handle: &str, _: &Secrets, priority: Priority) -> Result<(), CloudError> {
         let (calls, id) = (self.calls(priority), Id::snapshot(handle)?);
         self.home.confirm_absence(calls, calls.snapshot(id).await?).await?;
-        snapshots::delete(calls, id).await
+        snapshots::delete_with_duplicates(calls, id).await
     }
 }

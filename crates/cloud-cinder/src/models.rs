@@ -87,6 +87,8 @@ pub(crate) struct VolumeSnapshot {
     pub(crate) size: u32,
     pub(crate) volume_id: Id,
     pub(crate) created_at: Option<String>,
+    #[serde(default)]
+    pub(crate) metadata: BTreeMap<String, Value>,
 }
 
 impl Record {

@@ -11,6 +11,9 @@ use crate::{
     provision::CLUSTER_KEY,
 };
 
+/// The metadata key that names the VolumeSnapshotContent for which a snapshot was requested.
+const CONTENT_KEY: &str = "csi.storage.k8s.io/volumesnapshotcontent/name";
+
 /// Names are not unique, so it looks first. Of several that delayed requests have made, the oldest is kept.
 pub(crate) async fn create(calls: Calls<'_>, wanted: &SnapshotRequest, cluster: &str) -> Result<Snapshot, CloudError> {
     if let Some(known) = &wanted.known {
@@ -63,10 +66,7 @@ pub(crate) fn force(wanted: &SnapshotRequest) -> Result<bool, CloudError> {
 
 /// The volume's snapshots that were made for this request, oldest first.
 async fn find(calls: Calls<'_>, wanted: &SnapshotRequest, volume: Id) -> Result<Vec<Id>, CloudError> {
-    let mut named: Vec<VolumeSnapshot> =
-        calls.list(Service::Cinder, "snapshots/detail", &[("name", &wanted.name)]).await?;
-    named.retain(|snapshot| snapshot.name.as_ref() == Some(&wanted.name));
-    named.sort_by_key(|snapshot| (snapshot.created_at.clone(), snapshot.id));
+    let named = named(calls, &wanted.name).await?;
     let ids: Vec<Id> = named.iter().filter(|it| it.volume_id == volume).map(|it| it.id).collect();
     match named.first().filter(|_| ids.is_empty()) {
         Some(other) => {
@@ -75,6 +75,14 @@ async fn find(calls: Calls<'_>, wanted: &SnapshotRequest, volume: Id) -> Result<
         }
         None => Ok(ids),
     }
+}
+
+/// The snapshots of this name, oldest first.
+async fn named(calls: Calls<'_>, name: &str) -> Result<Vec<VolumeSnapshot>, CloudError> {
+    let mut named: Vec<VolumeSnapshot> = calls.list(Service::Cinder, "snapshots/detail", &[("name", name)]).await?;
+    named.retain(|snapshot| snapshot.name.as_deref() == Some(name));
+    named.sort_by_key(|snapshot| (snapshot.created_at.clone(), snapshot.id));
+    Ok(named)
 }
 
 async fn request(
@@ -87,7 +95,7 @@ async fn request(
     let marks = [
         ("csi.storage.k8s.io/volumesnapshot/name", &wanted.snapshot_name),
         ("csi.storage.k8s.io/volumesnapshot/namespace", &wanted.snapshot_namespace),
-        ("csi.storage.k8s.io/volumesnapshotcontent/name", &wanted.content_name),
+        (CONTENT_KEY, &wanted.content_name),
         (CLUSTER_KEY, &cluster.to_owned()),
     ];
     let metadata: Map<_, _> = marks.iter().filter(|it| !it.1.is_empty()).map(|it| (it.0.into(), json!(it.1))).collect();
@@ -126,7 +134,20 @@ pub(crate) async fn read(calls: Calls<'_>, id: Id) -> Result<Option<Snapshot>, C
     }
 }
 
-pub(crate) async fn delete(calls: Calls<'_>, id: Id) -> Result<(), CloudError> {
+/// Deletes the snapshot, after any that a delayed request for the same VolumeSnapshotContent has made since. No object names
+/// those, and they would keep their volume from being deleted.
+pub(crate) async fn delete_with_duplicates(calls: Calls<'_>, id: Id) -> Result<(), CloudError> {
+    let Some(own) = calls.snapshot(id).await? else { return Ok(()) };
+    if let Some((name, content)) = own.name.as_deref().zip(own.metadata.get(CONTENT_KEY)) {
+        let later = named(calls, name).await?.into_iter().skip_while(|snapshot| snapshot.id != id).skip(1);
+        for other in later.filter(|it| it.volume_id == own.volume_id && it.metadata.get(CONTENT_KEY) == Some(content)) {
+            delete(calls, other.id).await?;
+        }
+    }
+    delete(calls, id).await
+}
+
+async fn delete(calls: Calls<'_>, id: Id) -> Result<(), CloudError> {
     let Some(snapshot) = calls.snapshot(id).await? else { return Ok(()) };
     if !snapshot.status.is("deleting") {
         let sent = calls.delete(Service::Cinder, &format!("snapshots/{id}")).await;

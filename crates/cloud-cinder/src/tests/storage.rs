@@ -220,3 +220,31 @@ async fn a_snapshot_of_a_volume_in_use_needs_force_is_taken_once_and_keeps_its_v
     let deleted = test_cloud.cloud.delete_disk(&DiskId::new(&volume), None, Secrets::NONE, Primary).await;
     assert_fails(deleted, ErrorKind::Final, Code::FailedPrecondition, "snapshots");
 }
+
+#[tokio::test]
+async fn a_snapshot_that_a_delayed_request_made_goes_with_the_one_that_was_reported_and_no_other_does() {
+    // Without the name of a VolumeSnapshotContent, a namesake may be somebody's own.
+    for (content_name, deletes_later, left) in [("content-1", false, 0), ("content-1", true, 1), ("", false, 1)] {
+        let test_cloud = TestCloud::new().await;
+        let (name, source) = ("snapshot-1".into(), test_cloud.pair().1);
+        let request = SnapshotRequest { name, source, content_name: content_name.into(), ..Default::default() };
+        let take = || test_cloud.cloud.create_snapshot(&request, Secrets::NONE, Primary);
+        let late = test_cloud.inject(Fault::hold_request().on(Op::CreateSnapshot).once());
+        tokio::select! {
+            early = take() => panic!("{early:?}"),
+            () = late.reached() => {}
+        }
+        skip(crate::api::creation::MAY_LAND_FOR).await;
+        let reported = take().await.unwrap().handle;
+        late.release();
+        let later = loop {
+            match test_cloud.snapshots().into_iter().find(|it| it.id != reported && it.status == "available") {
+                Some(later) => break later.id,
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        };
+        let deleted = if deletes_later { &later } else { &reported };
+        test_cloud.cloud.delete_snapshot(deleted, Secrets::NONE, Primary).await.unwrap();
+        assert_eq!(test_cloud.snapshots().len(), left, "{content_name:?} {deletes_later}");
+    }
+}
