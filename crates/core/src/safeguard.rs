@@ -62,6 +62,8 @@ pub enum Safeguard {
     LateDiskSearch,
     /// A disk returns to a VM only once an unanswered request to detach it from there can no longer land.
     LateDetach,
+    /// A VolumeSnapshot is read afresh before its content is let go.
+    SnapshotInUse,
     /// A wait is written down.
     Explanation,
 }

@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, fmt::Debug, ops::Deref};
 use diskmoor_api::keys;
 use diskmoor_core::{
     names,
+    objects::snapshot_api::VolumeSnapshot,
     ops::AttachmentOp,
+    safeguard::Safeguard,
     view::{FreshRead, ReadSet, VolumeReadSet},
 };
 use diskmoor_types::{CloudError, Code, ErrorKind, NodeName};
@@ -90,6 +92,16 @@ impl Cluster {
         };
         self.refresh::<RecordObject>(&cached()?.meta.name).await.map_err(DetachRefusal::Unread)?;
         cached().map(drop)
+    }
+
+    /// Whether a fresh read shows a claim being filled from the snapshot of a content that the cache would let go. The
+    /// finalizer that says so is on the VolumeSnapshot, and could not be removed once the content had gone.
+    pub(super) async fn finds_snapshot_in_use(&self, content: &str) -> Result<bool, ApiError> {
+        let unused =
+            || self.cache.read().unused_owner_of_deleted(content).filter(|_| Safeguard::SnapshotInUse.stands());
+        let Some(owner) = unused() else { return Ok(false) };
+        self.refresh::<VolumeSnapshot>(&owner).await?;
+        Ok(unused().is_none())
     }
 
     /// Brings the cache up to date on one object.

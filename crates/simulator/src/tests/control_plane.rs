@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use diskmoor_core::safeguard::Safeguard;
+use diskmoor_core::{names::RESTORING_FINALIZER, safeguard::Safeguard};
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::{MOVE, removal_is_caught};
 use crate::{
     Outcome, Promise,
+    actions::ActionSet,
     api::Kind,
     run::{run_in, run_script},
     world::{Actor::Operator, Shared},
@@ -111,4 +112,27 @@ fn a_restore_that_takes_back_only_the_plugins_reports_is_noticed() {
     };
     let outcome = run_script(0, true, |world| (world.candidates, world.starts_direct) = (0, true), script);
     assert!(outcome.violation.is_none(), "{}", outcome.trace);
+}
+
+#[test]
+fn letting_a_snapshot_go_on_a_cache_that_lacks_an_earlier_leaders_finalizer_is_caught() {
+    let script = async |shared: &Shared| {
+        sleep(Duration::from_secs(60)).await;
+        ActionSet::of(&["take a snapshot"]).perform(&mut shared.lock(), shared);
+        sleep(Duration::from_secs(60)).await;
+        let mut world = shared.lock();
+        let snapshot = world.any(Kind::Snapshot).expect("no snapshot was taken");
+        world.api.lags[Kind::Snapshot as usize] = Duration::from_secs(20);
+        world.patch(
+            Operator,
+            Kind::Snapshot,
+            snapshot.name(),
+            &json!({"metadata": {"finalizers": [RESTORING_FINALIZER]}}),
+        );
+    };
+    // Every snapshot is deleted when the script ends.
+    let run = || run_script(0, true, |world| world.candidates = 0, script);
+    let (without, whole) = (Safeguard::SnapshotInUse.removed_for(run), run());
+    assert_eq!(without.violation.map(|it| it.promise), Some(Promise::AnyCrashIsSafe), "{}", without.trace);
+    assert!(whole.violation.is_none(), "{}", whole.trace);
 }
