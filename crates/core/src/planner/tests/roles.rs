@@ -5,7 +5,7 @@ use std::time::Duration;
 use diskmoor_api::Role::{Primary, Replica};
 use diskmoor_types::AccessMode;
 
-use crate::testing::World;
+use crate::{plan::Change, testing::World};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -83,4 +83,24 @@ fn a_disk_that_keeps_coming_back_is_not_fought_over_for_ever() {
     world.request("b", Primary);
     world.settle();
     assert_eq!((world.blocked("b"), world.started.len()), (Some("DanglingRecurs"), 3));
+}
+
+#[test]
+fn while_the_namespace_is_deleted_a_vanished_primary_keeps_its_grant_until_no_replica_is_left_to_promote() {
+    let mut world = World::new(2);
+    world.publish("a");
+    world.request("b", Replica);
+    world.settle();
+    world.delete_volume();
+    for (vanished, is_grant_kept) in [("a", true), ("b", false)] {
+        world.disk.records.retain(|record| record.node != vanished);
+        let mut view = world.view();
+        view.round.create_refusal = Some("the namespace is being deleted".into());
+        if let Some(set) = world.plan(&view).api_read() {
+            view.round.fresh = set.covers();
+        }
+        let writes = world.plan(&view).writes;
+        world.apply_stale(writes.into_iter().filter(|write| matches!(write.change, Change::Edit(..))));
+        assert_eq!(world.disk.writers().any(|writer| writer.node_name == "a"), is_grant_kept, "without {vanished}");
+    }
 }
