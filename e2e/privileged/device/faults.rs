@@ -17,6 +17,13 @@ async fn until_faulty(rig: &PluginRig, volumes: &[&Volume<'_>]) {
     until(&format!("{wanted:?} in status.faults"), probe).await;
 }
 
+/// A loop device keeps its size for a moment after its file is emptied, and a read in that moment fails.
+async fn assert_fault_is_of_a_cut_off_disk(rig: &PluginRig) {
+    let causes = ["the disk's device has no sectors", "a read of the disk failed: Input/output error (os error 5)"];
+    let message = rig.report().await.faults.remove(0).message;
+    assert!(causes.contains(&message.as_str()), "{message}");
+}
+
 #[tokio::test]
 async fn a_staged_disk_is_listed_until_it_reads_again_or_is_unstaged_even_after_a_restart() {
     let rig = PluginRig::start().await;
@@ -30,7 +37,7 @@ async fn a_staged_disk_is_listed_until_it_reads_again_or_is_unstaged_even_after_
     files.disk.cut_off();
     raw.disk.cut_off();
     until_faulty(&rig, &[&files, &raw]).await;
-    assert_eq!(rig.report().await.faults[0].message, "the disk's device has no sectors");
+    assert_fault_is_of_a_cut_off_disk(&rig).await;
 
     let writes = rig.report_writes();
     raw.disk.reconnect();
@@ -59,5 +66,5 @@ async fn volumes_that_the_upstream_plugin_mounted_are_watched_too() {
 
     raw.disk.cut_off();
     until_faulty(&rig, &[&raw]).await;
-    assert_eq!(rig.report().await.faults[0].message, "the disk's device has no sectors");
+    assert_fault_is_of_a_cut_off_disk(&rig).await;
 }
