@@ -7,7 +7,10 @@ use diskmoor_core::reservation::{self, Finding, Verdict};
 use diskmoor_types::reservation::{Replay, Reply};
 use serde_json::{Value, json};
 
-use super::{network, staging::Staging};
+use super::{
+    network,
+    staging::{Mount, Staging},
+};
 use crate::{
     api::Kind,
     world::{World, trace},
@@ -162,6 +165,11 @@ impl World {
         let is_unsupported = matches!(finding, Finding::Error(diskmoor_types::reservation::Error::Unsupported(_)));
         let retry_at =
             if is_unsupported && !self.cloud.reservations.has_abort_form { Duration::MAX } else { self.now() + RETRY };
+        // The plugin unmounts what is left of a device that has gone, and so can release the epoch.
+        let is_left_over = |mount: &Mount| !mount.is_live && mount.held_until <= self.now();
+        if verdict == Verdict::NeedsEpoch && self.kubelets[name].mounts.get(disk).is_some_and(is_left_over) {
+            self.unmount(name, disk);
+        }
         let kubelet = self.kubelet(name);
         if verdict != Verdict::Mount {
             kubelet.staging.remove(disk);
