@@ -32,12 +32,6 @@ impl Cache {
         contents.into_iter().map(snapshot).collect()
     }
 
-    /// The VolumeSnapshot of a content that is to be deleted, unless a claim is known to be filled from it.
-    pub(crate) fn unused_owner_of_deleted(&self, content: &str) -> Option<String> {
-        let content = self.contents.store.get(content)?;
-        (content.is_pending_deletion() && !self.is_in_use(content)).then(|| content.owner.key())
-    }
-
     fn is_in_use(&self, content: &SnapshotContent) -> bool {
         self.resolve(&source(content)).is_some_and(|it| it.is_protected() && it.protection().1.uid == content.owner.uid)
     }

@@ -7,7 +7,6 @@ use diskmoor_core::{
     names,
     objects::snapshot_api::VolumeSnapshot,
     ops::AttachmentOp,
-    safeguard::Safeguard,
     view::{FreshRead, ReadSet, VolumeReadSet},
 };
 use diskmoor_types::{CloudError, Code, ErrorKind, NodeName};
@@ -40,6 +39,7 @@ impl Cluster {
                 )?;
                 Ok(FreshRead { controllers, claims, ..set.covers() })
             }
+            ReadSet::Snapshots(keys) => self.refresh_all::<VolumeSnapshot>(keys).await.map(|()| set.covers()),
         }
     }
 
@@ -74,6 +74,7 @@ impl Cluster {
             self.refresh_all::<Node>(&set.nodes),
             self.refresh_all::<CSINode>(&set.csi_nodes),
             self.refresh_all::<DriverNodeObject>(&set.driver_nodes),
+            self.refresh_all::<VolumeSnapshot>(&set.snapshots),
         )?;
         if let Some(disk) = &set.list_records_of {
             let selector = format!("{}={}", keys::DISK_LABEL, names::disk_digest(self.cache.read().driver(), disk));
@@ -92,16 +93,6 @@ impl Cluster {
         };
         self.refresh::<RecordObject>(&cached()?.meta.name).await.map_err(DetachRefusal::Unread)?;
         cached().map(drop)
-    }
-
-    /// Whether a fresh read shows a claim being filled from the snapshot of a content that the cache would let go. The
-    /// finalizer that says so is on the VolumeSnapshot, and could not be removed once the content had gone.
-    pub(super) async fn finds_snapshot_in_use(&self, content: &str) -> Result<bool, ApiError> {
-        let unused =
-            || self.cache.read().unused_owner_of_deleted(content).filter(|_| Safeguard::SnapshotInUse.stands());
-        let Some(owner) = unused() else { return Ok(false) };
-        self.refresh::<VolumeSnapshot>(&owner).await?;
-        Ok(unused().is_none())
     }
 
     /// Brings the cache up to date on one object.

@@ -62,7 +62,6 @@ impl Cluster {
         let is_stored = match edit.kind() {
             Kind::AzAttachment => self.edit_record(meta, edit, event).await?,
             Kind::AzVolume => self.edit_volume(meta, edit, event).await?,
-            Kind::SnapshotContent if self.finds_snapshot_in_use(&meta.name).await? => false,
             Kind::SnapshotContent => self.edit::<VolumeSnapshotContent>(meta, edit, event).await?.is_some(),
             Kind::VolumeSnapshot => self.edit::<VolumeSnapshot>(meta, edit, event).await?.is_some(),
             Kind::Pod => self.edit::<Pod>(meta, edit, event).await?.is_some(),

@@ -70,6 +70,8 @@ pub(super) enum Scope<'a> {
     Pv(&'a str),
     /// The record of the grant with this uid.
     Writer(&'a str),
+    /// The VolumeSnapshot with this `namespace/name`.
+    Snapshot(&'a str),
 }
 
 pub(super) struct PlanBuilder<'a> {
@@ -175,6 +177,7 @@ impl<'a> PlanBuilder<'a> {
             Scope::AllRecords => (fresh.listed, ReadExtent::Listed),
             Scope::Pv(pv) => (fresh.listed && fresh.pvs.contains(pv), ReadExtent::Listed),
             Scope::Writer(uid) => (fresh.writers.contains(uid), ReadExtent::Known),
+            Scope::Snapshot(key) => (fresh.snapshots.contains(key), ReadExtent::Known),
         };
         let is_read = is_read && (fresh.pods || !self.needs_fresh_pods);
         if is_read || !Safeguard::FreshRead.stands() { Ok(Fresh(())) } else { Err(self.read_again(extent)) }

@@ -42,7 +42,7 @@ pub(super) fn set_aside<'a>(view: &'a View, config: &Config) -> Cow<'a, View> {
         View::Provisioning(view) => has_refused(&view.objects.volume),
         View::Unresolved(view) => has_refused(&view.objects.volume),
         View::Node(view) => view.objects.disks.iter().any(|disk| has_refused(disk)),
-        View::SnapshotContent(..) | View::DataSource(_) => false,
+        View::SnapshotContent(_) | View::DataSource(_) => false,
     };
     if !is_affected {
         return Cow::Borrowed(view);
@@ -57,7 +57,7 @@ pub(super) fn set_aside<'a>(view: &'a View, config: &Config) -> Cow<'a, View> {
         View::Provisioning(view) => split(&mut view.objects.volume),
         View::Unresolved(view) => split(&mut view.objects.volume),
         View::Node(view) => view.objects.disks.iter_mut().for_each(|disk| split(disk)),
-        View::SnapshotContent(..) | View::DataSource(_) => {}
+        View::SnapshotContent(_) | View::DataSource(_) => {}
     }
     Cow::Owned(rest)
 }

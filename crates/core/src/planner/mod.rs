@@ -36,7 +36,7 @@ pub fn plan(view: &View, config: &Config, now: Timestamp) -> Plan {
         View::Disk(view) => disk::plan(view, config, now),
         View::Provisioning(view) => provisioning::plan(view, config, now),
         View::Node(view) => failover::plan(view, config, now),
-        View::SnapshotContent(snapshots, calls) => snapshots::plan_existing(snapshots, calls, config, now),
+        View::SnapshotContent(view) => snapshots::plan_existing(view, config, now),
         View::DataSource(unused) => data_source::plan(unused.as_ref(), config, now),
         View::Unresolved(view) => unresolved::plan(view, config, now),
     }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::serde_json::json;
 
 use super::{
-    builder::{Flow, PlanBuilder, Stop},
+    builder::{Flow, PlanBuilder, Scope, Stop},
     now::Now,
 };
 use crate::{
@@ -24,7 +24,8 @@ use crate::{
     ops::{Operation, SnapshotAction, SnapshotCall, SnapshotOp, SnapshotResult},
     plan::{Edit, Event, MetadataPatch, Plan, Write},
     reason::{Blocked, Reason},
-    view::{Round, SnapshotCalls, SnapshotView},
+    safeguard::Safeguard,
+    view::{ReadSet, SnapshotCalls, SnapshotContentView, SnapshotView},
 };
 
 /// How long an error that may pass is kept out of `status.error`, which backup tools take as final.
@@ -55,11 +56,10 @@ enum SnapshotClassError {
 }
 
 /// Plans for the content of a snapshot that was there before, which has no disk of ours.
-pub(super) fn plan_existing(snapshots: &[SnapshotView], calls: &SnapshotCalls, config: &Config, now: Now) -> Plan {
-    let round = Round::default();
-    let mut out = PlanBuilder::new(&round, now);
-    plan_all(snapshots, calls, Ok(()), config, now, &mut out);
-    out.finish_without_read()
+pub(super) fn plan_existing(view: &SnapshotContentView, config: &Config, now: Now) -> Plan {
+    let mut out = PlanBuilder::new(&view.round, now);
+    plan_all(&view.snapshots, &view.snapshot_calls, Ok(()), config, now, &mut out);
+    out.finish(|_| ReadSet::of_snapshots(&view.snapshots))
 }
 
 /// Plans for one disk's snapshots. A new snapshot is cut only if `disk_is_idle` passes.
@@ -194,13 +194,23 @@ impl SnapshotFacts<'_> {
             return Err(Blocked::new(Reason::DiskBusy, message).into());
         }
         let Some(handle) = content.status.handle.clone().filter(|_| !content.retained && !content.in_group) else {
+            self.confirm_unused(out)?;
             out.remove_finalizer(Kind::SnapshotContent, meta, names::CONTENT_FINALIZER);
             return Ok(());
         };
         let op = SnapshotOp { action: SnapshotAction::Delete(handle), secret: content.secret.clone() };
         self.await_next_call(out, &op.action)?;
-        // The content alone decides its deletion, so the conditional write does what a fresh read would.
+        self.confirm_unused(out)?;
         self.start(out, MetadataPatch::default(), op);
+        Ok(())
+    }
+
+    /// Passes once the VolumeSnapshot has been read afresh. Its finalizer says that a claim is being filled from it, and
+    /// could not be removed once the content had gone. The conditional write covers the content itself.
+    fn confirm_unused(&self, out: &mut PlanBuilder<'_>) -> Flow {
+        if Safeguard::SnapshotInUse.stands() {
+            out.require_fresh(Scope::Snapshot(&self.content.owner.key()))?;
+        }
         Ok(())
     }
 

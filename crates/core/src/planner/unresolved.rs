@@ -40,7 +40,7 @@ pub(super) fn plan(view: &UnresolvedView, config: &Config, now: Now) -> Plan {
     }
     snapshots::plan_all(&view.objects.snapshots, &view.snapshot_calls, Ok(()), config, now, &mut out);
     attacher.release_pvs(&mut out, objects);
-    out.finish(|extent| ReadSet::of_unresolved(objects, config, extent))
+    out.finish(|extent| ReadSet::of_unresolved(&view.objects, config, extent))
 }
 
 /// We attach nothing under a handle that is not one, so a deleted record goes at once, unless the driver before us had

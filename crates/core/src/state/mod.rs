@@ -26,7 +26,10 @@ use crate::{
         SnapshotAction, SnapshotResult,
     },
     plan::{Change, Plan, Request, Write},
-    view::{CachedObjects, DiskView, FreshRead, Key, NodeView, Pending, ProvisioningView, Round, UnresolvedView, View},
+    view::{
+        CachedObjects, DiskView, FreshRead, Key, NodeView, Pending, ProvisioningView, Round, SnapshotContentView,
+        UnresolvedView, View,
+    },
 };
 
 pub use self::sent_events::EVENT_REMINDER;
@@ -229,7 +232,9 @@ impl KeyState {
             CachedObjects::Node(objects) => {
                 View::Node(NodeView { objects: *objects, power: self.power.result.clone(), round }.into())
             }
-            CachedObjects::SnapshotContent(snapshots) => View::SnapshotContent(snapshots, snapshot_calls),
+            CachedObjects::SnapshotContent(snapshots) => {
+                View::SnapshotContent(SnapshotContentView { snapshots, snapshot_calls, round }.into())
+            }
             CachedObjects::DataSource(source) => View::DataSource(source),
             CachedObjects::Unresolved(objects) => {
                 View::Unresolved(UnresolvedView { objects: *objects, snapshot_calls, round }.into())

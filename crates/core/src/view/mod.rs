@@ -35,7 +35,7 @@ pub enum View {
     Provisioning(Box<ProvisioningView>),
     Node(Box<NodeView>),
     /// The VolumeSnapshotContent of a snapshot that was there before.
-    SnapshotContent(Vec<SnapshotView>, SnapshotCalls),
+    SnapshotContent(Box<SnapshotContentView>),
     /// A data source, if no claim waits to be filled from it any more.
     DataSource(Option<ResolvedDataSource>),
     Unresolved(Box<UnresolvedView>),

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 use diskmoor_types::{DiskId, NodeName, PvName, Uid};
 
 use super::{
-    DiskView, FreshRead, NodeObjects, ProvisioningObjects, VolumeObjects,
+    DiskView, FreshRead, NodeObjects, ProvisioningObjects, SnapshotView, UnresolvedObjects, VolumeObjects,
     node::MAX_OTHER_CLAIMS,
     options::{self, FailoverMode},
 };
@@ -32,6 +32,8 @@ pub enum ReadExtent {
 pub enum ReadSet {
     Volume(Box<VolumeReadSet>),
     Node(Box<NodeReadSet>),
+    /// VolumeSnapshots, by `namespace/name`.
+    Snapshots(BTreeSet<String>),
 }
 
 /// The objects to read for one volume, by name.
@@ -47,6 +49,8 @@ pub struct VolumeReadSet {
     pub nodes: BTreeSet<NodeName>,
     pub csi_nodes: BTreeSet<NodeName>,
     pub driver_nodes: BTreeSet<NodeName>,
+    /// The VolumeSnapshots whose contents are to be deleted.
+    pub snapshots: BTreeSet<String>,
     pub pending_pods: Option<PendingPodSearch>,
     /// The CSIDriver, which says whether pods ask for disks themselves.
     pub csi_driver: Option<String>,
@@ -96,6 +100,7 @@ impl ReadSet {
         set.pending_pods = Some(PendingPodSearch { disk: disk.id.clone(), pvs: disk.pvs.clone(), nodes });
         set.csi_driver = config.capabilities.roles.then(|| config.driver.clone());
         set.pod_namespaces = disk.depends_on_pods().then(|| disk.claims().map(|it| it.namespace.clone()).collect());
+        set.snapshots = owners_of_deleted(&disk.snapshots);
         set.list_records_of = (extent == ReadExtent::Listed).then(|| disk.id.clone());
         Self::Volume(set.into())
     }
@@ -111,10 +116,15 @@ impl ReadSet {
         Self::Volume(set.into())
     }
 
-    pub fn of_unresolved(volume: &VolumeObjects, config: &Config, extent: ReadExtent) -> Self {
-        Self::Volume(
-            VolumeReadSet::new(volume, volume.named_nodes().collect(), std::iter::empty(), config, extent).into(),
-        )
+    pub fn of_unresolved(objects: &UnresolvedObjects, config: &Config, extent: ReadExtent) -> Self {
+        let volume = &objects.volume;
+        let mut set = VolumeReadSet::new(volume, volume.named_nodes().collect(), std::iter::empty(), config, extent);
+        set.snapshots = owners_of_deleted(&objects.snapshots);
+        Self::Volume(set.into())
+    }
+
+    pub fn of_snapshots(snapshots: &[SnapshotView]) -> Self {
+        Self::Snapshots(owners_of_deleted(snapshots))
     }
 
     pub fn of_node(objects: &NodeObjects) -> Self {
@@ -143,11 +153,13 @@ impl ReadSet {
                 nodes: set.nodes.clone(),
                 writers: set.writers.clone(),
                 pvs: set.pvs.clone(),
+                snapshots: set.snapshots.clone(),
                 listed: set.extent == ReadExtent::Listed,
                 pods: set.pod_namespaces.is_some(),
                 ..FreshRead::default()
             },
             Self::Node(set) => FreshRead { nodes: [set.node.clone()].into(), ..FreshRead::default() },
+            Self::Snapshots(keys) => FreshRead { snapshots: keys.clone(), ..FreshRead::default() },
         }
     }
 }
@@ -178,6 +190,7 @@ impl VolumeReadSet {
             csi_nodes: attachments().filter(|va| va.node_id.is_none()).map(|va| va.node.clone()).collect(),
             driver_nodes: if reads_plugins { nodes.clone() } else { BTreeSet::new() },
             nodes,
+            snapshots: BTreeSet::new(),
             pending_pods: None,
             csi_driver: None,
             pod_namespaces: None,
@@ -191,4 +204,10 @@ impl VolumeReadSet {
 /// The volume's VolumeAttachments, with those that are refused.
 fn all_volume_attachments(volume: &VolumeObjects) -> impl Iterator<Item = &Arc<VolumeAttachment>> {
     volume.volume_attachments.iter().chain(&volume.refused_inline)
+}
+
+/// The VolumeSnapshots of the contents that are to be deleted.
+fn owners_of_deleted(snapshots: &[SnapshotView]) -> BTreeSet<String> {
+    let deleted = snapshots.iter().map(|snapshot| &snapshot.content).filter(|content| content.is_pending_deletion());
+    deleted.map(|content| content.owner.key()).collect()
 }

@@ -28,6 +28,8 @@ pub struct FreshRead {
     pub writers: BTreeSet<Uid>,
     /// The PersistentVolumes that were looked up. For one that is being provisioned, so was its claim.
     pub pvs: BTreeSet<PvName>,
+    /// The VolumeSnapshots that were looked up, by `namespace/name`.
+    pub snapshots: BTreeSet<String>,
     /// The disk's records were also listed, which finds those under any name.
     pub listed: bool,
     /// The pods of `nodes` that could use the disk were listed.

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt::Debug, sync::Arc};
 
 use diskmoor_types::Uid;
 
+use super::Round;
 use crate::{
     objects::{SnapshotClass, SnapshotContent},
     ops::SnapshotCall,
@@ -20,3 +21,11 @@ pub struct SnapshotView {
 
 /// The last call that this process has made for each VolumeSnapshotContent.
 pub type SnapshotCalls = BTreeMap<Uid, SnapshotCall>;
+
+/// The content of a snapshot that was there before, which has no disk of ours.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SnapshotContentView {
+    pub snapshots: Vec<SnapshotView>,
+    pub snapshot_calls: SnapshotCalls,
+    pub round: Round,
+}
