@@ -33,9 +33,12 @@ impl World {
         self.forget_records();
         let pods = BTreeSet::from_iter(self.api.iter(Kind::Pod).map(|pod| pod.uid().to_owned()));
         let stopped_at = self.now() + self.millis(0..30_000);
+        let replicas = self.api.iter(Kind::Record).filter(|record| record.text("status.detail.role") != "Primary");
+        let replicas = BTreeSet::from_iter(replicas.map(|record| record.uid().to_owned()));
         for mount in self.kubelets.values_mut().flat_map(|kubelet| kubelet.mounts.values_mut()) {
             // The restored records may ask for a detach that was right at their time.
             (mount.may_be_detached, mount.listed_by) = (true, None);
+            mount.outlived_promotion |= replicas.contains(&mount.record);
             mount.pod_ends_at = if pods.contains(&mount.pod) { mount.pod_ends_at } else { stopped_at };
         }
         nodes.iter().for_each(|node| self.run_kubelet(node));

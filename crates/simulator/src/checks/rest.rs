@@ -80,15 +80,18 @@ impl World {
         // A mount whose record was removed by force is armed only once its pod has restarted.
         let has_its_record = mount.is_some_and(|mount| records.iter().any(|record| record.uid() == mount.record));
         let can_be_armed = self.cloud.reservations.exist && self.cloud.reservations.has_abort_form && has_its_record;
-        let mut volumes = self.api.iter(Kind::Volume).filter(|it| it.text("status.detail.volume_id") == pv.disk());
-        let is_armed = volumes.any(|volume| *volume.at("status.reservation.armed") == true);
+        let volumes = || self.api.iter(Kind::Volume).filter(|it| it.text("status.detail.volume_id") == pv.disk());
+        let is_armed = volumes().any(|volume| *volume.at("status.reservation.armed") == true);
+        // Nothing shows that no other node wrote in the time that a restore took back, so such a mount gets no later epoch.
+        let asks_for_restart = mount.is_some_and(|mount| mount.outlived_promotion)
+            && volumes().any(|volume| volume.text("status.reservation.reason") == "EarlierMount");
         let flaws = [
             (mount.is_none_or(|mount| !self.can_write(pod.node(), pv.disk(), mount)), "cannot write"),
             (
                 !asks_for_failover && disk.max_shares > 1 && disk.reservation.holder().is_some(),
                 "is reserved without failover",
             ),
-            (asks_for_failover && records.len() > 1 && can_be_armed && !is_armed, "is not armed"),
+            (asks_for_failover && records.len() > 1 && can_be_armed && !is_armed && !asks_for_restart, "is not armed"),
             (is_armed && disk.reservation.holder().is_none(), "is shown as armed without a reservation"),
             (bytes("status.capacity.storage") < bytes("spec.resources.requests.storage"), "has not grown"),
             (bytes("status.capacity.storage") != Some(disk.bytes), "is wrong about its size"),

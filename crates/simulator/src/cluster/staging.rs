@@ -31,6 +31,8 @@ pub(crate) struct Mount {
     pub(crate) pod_ends_at: Duration,
     /// The uid of the Node that has listed it as in use all along.
     pub(crate) listed_by: Option<String>,
+    /// A restore of etcd has taken back the promotion that allowed it.
+    pub(crate) outlived_promotion: bool,
 }
 
 #[derive(Clone, Debug)]
