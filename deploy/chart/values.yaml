@@ -84,6 +84,8 @@ monitoring:
   # These two need the Prometheus operator's CRDs: PodMonitors for the controllers and the plugins, and a PrometheusRule.
   podMonitor: false
   alerts: false
+  # The address under which you serve the folder `docs`. It makes each alert's runbook_url a link.
+  manualUrl: ""
   # A ConfigMap with the label that Grafana's sidecar looks for.
   dashboard: false
   # For all three, such as those that your Prometheus selects by.

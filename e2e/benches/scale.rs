@@ -131,16 +131,22 @@ async fn wave(stage: &BenchCluster<'_>, attacher: &Attacher, number: usize) -> (
 async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> [Row; 4] {
     // Two of diskmoor's audits.
     let length = Duration::from_secs(short::pick(120, 1));
-    let (writes, cpu) = (stage.writes().await, attacher.cpu());
+    let (before, cpu) = (stage.writes_by_resource().await, attacher.cpu());
     stage.azure.drain_journal();
     tokio::time::sleep(length).await;
     let (reads, cpu) = (stage.calls(&[CallKind::Read, CallKind::Poll]), attacher.cpu() - cpu);
     let changes = stage.azure.journal().iter().filter(|call| call.is_write()).count();
+    let mut writes = stage.writes_by_resource().await;
+    writes.retain(|resource, count| {
+        *count -= before.get(resource).unwrap_or(&0);
+        *count > 0
+    });
     let budget = Bucket::ArmReads.documented_size().unwrap();
     let allowed = f64::from(budget.refill) * length.div_duration_f64(budget.period);
     [
-        Row::count(format!("Idle at {total}: Kubernetes writes but Leases"), stage.writes().await - writes)
-            .at_most(0.0),
+        Row::count(format!("Idle at {total}: Kubernetes writes but Leases"), writes.values().sum::<usize>())
+            .at_most(0.0)
+            .noting(Vec::from_iter(writes.iter().map(|(resource, count)| format!("{count} of {resource}"))).join(", ")),
         Row::count(format!("Idle at {total}: cloud writes"), changes).at_most(0.0),
         Row::new(format!("Idle at {total}: share of the ARM read budget"), 100.0 * reads as f64 / allowed, "%")
             .at_most(5.0)

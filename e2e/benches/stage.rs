@@ -2,7 +2,7 @@
 
 use std::{
     cell::Cell,
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     path::Path,
     time::{Duration, Instant},
@@ -294,14 +294,24 @@ impl<'a> BenchCluster<'a> {
 
     /// The writes that the API server has been asked for by anyone, Leases aside.
     pub async fn writes(&self) -> usize {
+        self.writes_by_resource().await.values().sum()
+    }
+
+    /// The same writes as [`Self::writes`], counted for each resource.
+    pub async fn writes_by_resource(&self) -> BTreeMap<String, usize> {
         let request = Request::new("").get("metrics", &Default::default()).unwrap();
         let metrics = self.client.request_text(request).await.unwrap();
         let verbs = ["POST", "PUT", "PATCH", "APPLY", "DELETE", "DELETECOLLECTION"].map(|it| format!("verb=\"{it}\""));
         let series = metrics.lines().filter(|line| line.starts_with("apiserver_request_total{"));
         let writes = series.filter(|line| verbs.iter().any(|it| line.contains(it)) && !line.contains("\"leases\""));
-        let total = writes.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as usize).sum();
-        assert!(total > 0, "the API server's metrics do not show the benchmark's own writes");
-        total
+        let mut totals = BTreeMap::new();
+        for line in writes {
+            let resource = line.split(",resource=\"").nth(1).and_then(|rest| rest.split('"').next()).unwrap();
+            let count = line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as usize;
+            *totals.entry(resource.to_owned()).or_default() += count;
+        }
+        assert!(!totals.is_empty(), "the API server's metrics do not show the benchmark's own writes");
+        totals
     }
 
     pub fn calls(&self, kinds: &[CallKind]) -> usize {

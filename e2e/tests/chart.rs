@@ -300,6 +300,10 @@ async fn monitoring_is_off_until_asked_for_and_then_finds_the_pods_and_has_the_s
     let map = release.dry_run(map).await;
     assert!(map["data"]["diskmoor.json"] == shipped("dashboard.json"));
     assert_eq!(map["metadata"]["labels"]["grafana_dashboard"], "1");
+
+    let linked = release.render(json!({"monitoring": {"alerts": true, "manualUrl": "https://example.com/a/"}})).await;
+    let first = &only(&linked, "PrometheusRule")["spec"]["groups"][0]["rules"][0];
+    assert_eq!(first["annotations"]["runbook_url"], "https://example.com/a/docs/guides/alerts.md#diskmoorabsent");
 }
 
 #[tokio::test]

@@ -32,7 +32,11 @@ kind: PrometheusRule
 metadata:
   {{- include "diskmoor.monitoringMetadata" (list . $values.labels "-alerts") | nindent 2 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $rules := .Files.Get "files/alerts.yaml" }}
+  {{- with $values.manualUrl }}
+  {{- $rules = replace "runbook_url: docs/" (printf "runbook_url: %s/docs/" (trimSuffix "/" .)) $rules }}
+  {{- end }}
+  {{- $rules | nindent 2 }}
 {{- end }}
 {{- if $values.dashboard }}
 ---
