@@ -44,9 +44,16 @@ impl DiskObjects {
     /// Whether the plugin reports a mount of this Primary that the Node does not list. A kubelet that first saw its pod in
     /// direct mode makes such a mount, even if the mode has changed by then.
     fn has_unlisted_mount(&self, record: &AzAttachment) -> bool {
-        record.effective_role() == Some(Role::Primary)
+        self.stands_for_primary(record)
             && self.nodes.get(&record.node).is_some_and(|node| !node.in_use)
             && self.is_staged_on(&record.node)
+    }
+
+    /// Whether the record is a Primary, or takes the place of one that was removed. Such a record has no role yet, and only
+    /// the plugin's report shows its mount.
+    fn stands_for_primary(&self, record: &AzAttachment) -> bool {
+        let has_mount = || !record.is_cut_off() && self.is_staged_on(&record.node);
+        record.effective_role().map_or_else(has_mount, |role| role == Role::Primary)
     }
 
     /// Whether the node may have a mount that no kubelet lists, and its plugin has not said otherwise. In direct mode that is
@@ -55,11 +62,8 @@ impl DiskObjects {
         let Some((record, node)) = self.record_on(name).zip(self.nodes.get(name)) else { return false };
         let has_plugin = node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
         let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
-        // A record that takes the place of a removed one has no role yet, and only the plugin's report shows the mount.
         (record.is_used_directly() || (self.is_direct && has_plugin))
-            && record
-                .effective_role()
-                .map_or_else(|| !record.is_cut_off() && self.is_staged_on(name), |role| role == Role::Primary)
+            && self.stands_for_primary(record)
             && !is_on_another_vm
             && !self.has_released(name, record.epoch())
             && Safeguard::DirectRelease.stands()

@@ -273,3 +273,18 @@ fn a_mount_that_its_kubelet_never_listed_outlasts_its_volume_attachment_while_it
     world.run_for(HOUR);
     assert_eq!((world.role("a"), world.started.len()), (Some(Role::Primary), 1));
 }
+
+#[test]
+fn an_unlisted_mount_outlasts_its_volume_attachment_when_its_record_was_removed_by_force() {
+    let mut world = writing(1);
+    world.disk.is_direct = false;
+    world.publish("a");
+    world.settle();
+    world.plugin("a").hangs = true;
+    world.disk.records.clear();
+    world.round(ALL_LAND);
+    assert_eq!((world.record("a").is_some(), world.role("a")), (true, None));
+    world.unpublish("a");
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a"));
+}
