@@ -1,8 +1,11 @@
-//! Collects the keys and records that were meant for diskmoor, and that it never reads.
+//! Collects the keys, values and records that were meant for diskmoor, and that it never reads.
 
 use std::collections::BTreeMap;
 
-use diskmoor_core::objects::mistakes;
+use diskmoor_core::{
+    objects::{mistakes, option_annotations},
+    view::options::{self, OptionError},
+};
 use k8s_openapi::{
     api::apps::v1::{DaemonSet, Deployment, StatefulSet},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -20,6 +23,10 @@ impl Mistakes {
     pub(crate) fn check_keys<K: Resource<DynamicType = ()>>(&self, object: &K) {
         for message in mistakes::of_keys(&K::kind(&()), object.meta()) {
             self.add::<K>(object.meta(), message);
+        }
+        let annotations = option_annotations(object.meta());
+        for OptionError { key, fault, .. } in options::errors_of_object(&K::kind(&()), "", &annotations) {
+            self.add::<K>(object.meta(), format!("The annotation {key} {fault}; {}.", fault.remedy()));
         }
     }
 

@@ -1,6 +1,10 @@
 //! kubectl's `-n` and `-A`.
 
+use anyhow::bail;
 use diskmoor_types::is_object_name;
+use k8s_openapi::api::core::v1::Namespace;
+
+use crate::cluster::{Cluster, Failure};
 
 #[derive(clap::Args)]
 pub struct Scope {
@@ -16,6 +20,17 @@ impl Scope {
     /// The namespace to look in, or `None` for all. As for kubectl, `-A` overrides `-n`.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref().filter(|_| !self.all_namespaces)
+    }
+
+    /// Fails if the namespace does not exist, since a report on it would show nothing wrong. A caller may lack the right to
+    /// find that out.
+    pub(crate) async fn require_namespace(&self, cluster: &Cluster) -> anyhow::Result<()> {
+        let Some(name) = self.namespace() else { return Ok(()) };
+        match cluster.get::<Namespace>(None, name).await {
+            Ok(None) => bail!("the cluster has no namespace {name}; `kubectl get namespaces` lists them"),
+            Ok(Some(_)) | Err(Failure::Forbidden(_) | Failure::Malformed(_)) => Ok(()),
+            Err(failure) => Err(failure.into()),
+        }
     }
 }
 

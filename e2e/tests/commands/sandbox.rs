@@ -123,7 +123,7 @@ async fn a_sandbox_grows_and_restores_volumes_and_its_nodes_zones_and_cloud_brea
     // As Kubernetes would after 50 s.
     let unready = Patch::Merge(json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}));
     pods.patch_status("idle", &Default::default(), &unready).await.unwrap();
-    assert_eq!(run("heal"), "No fault is in force.\n");
+    assert_eq!(run("heal"), "node/node-a is healed.\nnode/node-b is healed.\nNo fault is in force.\n");
     let is_ready = async || !json!(pods.get("idle").await.unwrap().status).to_string().contains("False");
     until("the idle pod is ready again", is_ready).await;
     assert_eq!(Vec::from_iter(boots().await.difference(&before).map(|(name, _)| name.clone())), ["node-a", "node-b"]);

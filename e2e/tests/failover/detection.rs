@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use diskmoor_api::keys::MAINTENANCE_TAINT;
+use diskmoor_api::{Role, keys::MAINTENANCE_TAINT};
 use diskmoor_emulator::VmSpec;
 use diskmoor_sandbox::{EmulatedVm, NodeSpec, PROBE_PORT, Unreachable, node_address};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -107,6 +107,32 @@ async fn the_loss_of_one_zone_of_two_moves_the_pods_that_can_run_in_the_other() 
     rig.runs_on(&pod, &c.node).await;
     rig.event_saying(&tied, "FailoverBlocked", "its whole zone is lost").await;
     assert!(rig.azure.is_attached(&a.node, &disk));
+}
+
+#[tokio::test]
+async fn a_successor_is_not_steered_into_the_lost_zone_and_is_failed_over_again_if_it_lands_there() {
+    let mut rig = Rig::idle(Options::default()).await;
+    rig.restart_steering(&[SOON, &format!("--probe-port={PROBE_PORT}")]).await;
+    let mut a = Host::start(&rig, "a", "1").await;
+    let in_zone = json!({"matchExpressions": [{"key": ZONE_LABEL, "operator": "In", "values": ["1"]}]});
+    let preferred =
+        json!({"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": in_zone}]});
+    let (pod, _) = database(&rig, "db", &a, opted_in(), json!({"affinity": {"nodeAffinity": preferred}})).await;
+    let (mut b, c) = (Host::start(&rig, "b", "1").await, Host::start(&rig, "c", "2").await);
+    let idle = rig.claimed_disk("idle", 2, json!({})).await;
+    rig.attach(&idle, &b.node, Role::Replica).await;
+    let is_steered_to_b = async |wanted: bool| {
+        let admitted = rig.admit(&diskmoor_sandbox::objects::pod(&rig.id, "next", &[&idle.name], None)).await;
+        (json!(admitted.spec).to_string().contains(&b.node.name) == wanted).then_some(()).ok_or(())
+    };
+    rig.until("a pod to be steered to its replica", async || is_steered_to_b(true).await).await;
+
+    // Node b has no disk with failover, so it has never been probed.
+    (b.kubelet, b.unreachable) = (None, Some(Unreachable::at(b.address).await.unwrap()));
+    a.lose().await;
+    rig.until("the silent node to lose its weight", async || is_steered_to_b(false).await).await;
+    rig.runs_on(&pod, &c.node).await;
+    assert!(rig.is_tainted(&b.node).await, "the successor never landed on node b");
 }
 
 #[tokio::test]

@@ -1,12 +1,15 @@
 //! `diskmoor protection`.
 
-use diskmoor_api::keys::{FAILOVER, REPLICAS};
-use diskmoor_emulator::{DiskSku, DiskSpec, LOCATION};
+use diskmoor_api::keys::{FAILOVER, MAX_SHARES, REPLICAS};
+use diskmoor_emulator::{ArmError, CallKind, DiskSku, DiskSpec, Fault, LOCATION};
 use diskmoor_sandbox::objects;
-use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
+use k8s_openapi::api::{
+    core::v1::Namespace,
+    rbac::v1::{ClusterRole, ClusterRoleBinding},
+};
 use serde_json::{Value, from_value, json};
 
-use crate::rig::{Disk, Rig, create, operator};
+use crate::rig::{Disk, Rig, create, operator, patch};
 
 async fn report(rig: &Rig, flags: &str) -> (i32, Value) {
     let run = rig.operate(&format!("protection -n {} -o json{flags}", rig.id)).await;
@@ -99,6 +102,58 @@ async fn each_pod_is_shown_with_what_it_survives_and_the_step_that_would_change_
     );
     let unknown = rig.operate("protection --without zone/nowhere").await;
     assert!(unknown.code == 1 && unknown.err.contains(&format!("{LOCATION}-1")), "{unknown:?}");
+}
+
+#[tokio::test]
+async fn nothing_passes_for_protected_that_is_misnamed_unscheduled_lost_or_cut_off_from_the_cloud() {
+    let rig = Rig::with(Default::default(), &["--leader-election=true"]).await;
+    for command in ["protection --check", "status"] {
+        let run = operator::run(rig.plane().kubeconfig(), &format!("{command} -n {}-typo", rig.id)).await;
+        assert!(run.code == 1 && run.err.contains("has no namespace"), "{run:?}");
+    }
+
+    let data = disk(&rig, "data", DiskSku::PremiumZrs, json!({FAILOVER: "true"})).await;
+    let pod = rig.database("db", &[&data], json!({})).await;
+    let is_left_out = async || {
+        let run = rig.operate(&format!("protection -n {} -o json --check", rig.id)).await;
+        if run.code == 1 && run.json()["unscheduled"] == json!([format!("{}/{pod}", rig.id)]) {
+            Ok(())
+        } else {
+            Err(run)
+        }
+    };
+    rig.until("the pod with no node to fail the check", is_left_out).await;
+
+    let (kubelet, a) = rig.live_node("a", Some(1)).await;
+    rig.runs_on(&pod, &a).await;
+    let (_b, b) = rig.live_node("b", Some(1)).await;
+    let reason = async |wanted: Value| {
+        let has_it = async || {
+            let (code, pods) = report(&rig, " --check").await;
+            let found = (code, pods["db"]["nodeLoss"]["reason"].clone());
+            if found == (i32::from(!wanted.is_null()), wanted.clone()) { Ok(()) } else { Err(found) }
+        };
+        rig.until("the pod's verdict", has_it).await;
+    };
+    reason(Value::Null).await;
+
+    patch(&rig.all::<Namespace>(), &rig.id, json!({"metadata": {"annotations": {MAX_SHARES: "two"}}})).await;
+    let notes = rig.operate("protection -o json").await.json()["notes"].to_string();
+    assert!(notes.contains(&format!("Namespace {}: The annotation {MAX_SHARES} is", rig.id)), "{notes}");
+    rig.option(&data, json!({MAX_SHARES: "many"})).await;
+    let explained = operator::run(rig.plane().kubeconfig(), &format!("explain pod/{pod} -n {}", rig.id)).await.out;
+    assert!(explained.contains("InvalidAnnotation") && explained.contains("many"), "{explained}");
+
+    let denial = ArmError::forbidden("Microsoft.Compute/virtualMachines/write", "/the/scope");
+    let _denied = rig.azure.inject(Fault::reject(denial).on(CallKind::VmUpdate));
+    let other = rig.disk("other");
+    rig.pv(&other, json!({})).await;
+    create(&rig.all(), rig.va_object(&other, &b)).await;
+    reason(json!("NoCloudAccess")).await;
+
+    drop(kubelet);
+    rig.set_not_ready(&a).await;
+    reason(json!("NodeLost")).await;
 }
 
 #[tokio::test]

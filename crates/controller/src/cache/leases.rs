@@ -10,9 +10,9 @@ use diskmoor_api::FenceStep;
 use diskmoor_core::{
     config::FailoverConfig,
     objects::Registration,
-    view::{Heartbeats, Key, Liveness, Member, NodeInfos, NodeObjects, NodeState},
+    view::{DiskObjects, Heartbeats, Key, Liveness, Member, NodeInfos, NodeObjects, NodeState},
 };
-use diskmoor_types::NodeName;
+use diskmoor_types::{DiskId, NodeName};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client};
@@ -93,6 +93,15 @@ impl Cache {
     /// The nodes that are suspect now. It also notes a mass outage, and so has to be called often.
     pub(crate) fn suspect_nodes(&mut self) -> BTreeSet<String> {
         self.leases.heartbeats.suspects(members(&self.nodes, &self.registrations, &self.node_infos), self.leases.now())
+    }
+
+    /// The disk's objects, in which a suspect node is not Ready. Kubernetes takes half a minute longer to say so.
+    pub(crate) fn disk_to_steer_to(&self, id: &DiskId) -> DiskObjects {
+        let mut disk = self.disk(id);
+        for (name, node) in &mut disk.nodes {
+            node.ready &= !self.leases.heartbeats.is_suspect(name, self.leases.now());
+        }
+        disk
     }
 
     /// The nodes whose probes have gone unanswered.

@@ -53,7 +53,7 @@ impl Cluster {
     pub(crate) fn disks_to_steer_to(&self, claims: &BTreeSet<String>) -> Vec<DiskObjects> {
         let cache = self.cache.read();
         let claims = claims.iter().filter(|_| !self.leadership.is_handing_back());
-        claims.filter_map(|claim| Some(cache.disk(cache.key_of_claim(claim)?.disk()?))).collect()
+        claims.filter_map(|claim| Some(cache.disk_to_steer_to(cache.key_of_claim(claim)?.disk()?))).collect()
     }
 
     pub(crate) fn api<K: Cached>(&self) -> Api<K> {

@@ -157,7 +157,7 @@ fn missing_replica(disk: &DiskObjects) -> Gap {
     let remedy = match (disk.max_shares(), options::max_shares(disk)) {
         (Some(1), Ok(Some(_))) => "restart the pod, which makes its disk shared".into(),
         (Some(1), _) => format!("set {}=2 on it, and restart the pod", keys::MAX_SHARES),
-        _ => "see the events of that claim".into(),
+        _ => "give one that is being attached some seconds, and then see the events of that claim".into(),
     };
     Gap::new(GapReason::ReplicaMissing, format!("claim {name} has no replica"), remedy)
 }

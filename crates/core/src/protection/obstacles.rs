@@ -9,7 +9,7 @@ use crate::{
     objects::{Pod, Sharing},
     view::{
         DiskObjects, MAX_OTHER_CLAIMS,
-        options::{self, FailoverMode},
+        options::{self, FailoverMode, OptionError},
     },
 };
 
@@ -50,7 +50,7 @@ fn of_disk(pod: &Pod, disk: &DiskObjects) -> Option<Gap> {
             format!("claim {name} lacks the annotation {}=true", keys::FAILOVER),
             "add it there, or to its StorageClass",
         ),
-        Err(_) => off(format!("the {} of claim {name} cannot be read", keys::FAILOVER), "set it to true"),
+        Err(OptionError { key, object, fault }) => off(format!("{key} of {object} {fault}"), fault.remedy()),
         Ok(_) if disk.volume_attachments_on(&pod.node).any(|attachment| attachment.inline.is_some()) => {
             cannot_fence(format!("the disk of claim {name} is also used as an inline volume"), "stop that pod")
         }

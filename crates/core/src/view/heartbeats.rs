@@ -261,7 +261,13 @@ impl Heartbeats {
                 counts.nodes += 1;
                 counts.late += usize::from(silence >= self.config.late_after());
                 counts.suspect += usize::from(suspect);
-                outage_stats.zone_answers |= in_zone && self.reachability(member.name, now) == Reachability::Answers;
+                match self.reachability(member.name, now) {
+                    Reachability::Answers => outage_stats.zone_answers |= in_zone,
+                    Reachability::Unanswered(time) if time >= self.config.suspect_after() => {
+                        outage_stats.zone_is_unreachable |= in_zone;
+                    }
+                    _ => {}
+                }
             }
         }
         outage_stats
@@ -293,6 +299,8 @@ pub struct OutageStats {
     pub(crate) others: NodeCounts,
     /// A node in the zone answers probes.
     pub(crate) zone_answers: bool,
+    /// A node in the zone that used to answer probes has answered none for long enough to count as lost.
+    pub(crate) zone_is_unreachable: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -315,7 +323,7 @@ impl OutageStats {
 
     /// Whether every node of the zone is late and none answers a probe, while most other nodes send heartbeats.
     pub fn is_zone_lost(&self) -> bool {
-        let Self { zone, others, zone_answers } = self;
+        let Self { zone, others, zone_answers, .. } = self;
         zone.nodes > 0 && zone.late == zone.nodes && !zone_answers && others.late * 2 < others.nodes
     }
 

@@ -85,6 +85,7 @@ async fn send(place: Place, request: Request) -> Result<()> {
 
 /// Carries the request out, and describes the faults that are then in force.
 pub async fn handle(sandbox: &Sandbox, request: Request) -> Result<String> {
+    let mut said = String::new();
     match request {
         Request::List => {}
         Request::Break(fault, target) => match fault {
@@ -98,7 +99,11 @@ pub async fn handle(sandbox: &Sandbox, request: Request) -> Result<String> {
         Request::Heal(target) => {
             let nodes =
                 target.as_ref().map_or(Ok(sandbox.cloud().nodes().into()), |target| nodes_of(sandbox, target))?;
+            let broken = sandbox.node_faults().await.into_iter().map(|(node, _)| node.to_string());
+            let broken = broken.filter(|node| nodes.contains(&node.as_str()));
+            said.extend(broken.map(|node| format!("node/{node} is healed.\n")));
             if matches!(target, None | Some(Target::Cloud)) {
+                said.extend(sandbox.cloud_fault().map(|_| "The cloud is healed.\n"));
                 sandbox.set_cloud_fault(None);
             }
             for node in nodes {
@@ -106,7 +111,7 @@ pub async fn handle(sandbox: &Sandbox, request: Request) -> Result<String> {
             }
         }
     }
-    Ok(describe(sandbox).await)
+    Ok(said + &describe(sandbox).await)
 }
 
 async fn break_nodes(sandbox: &Sandbox, fault: NodeFault, target: Option<Target>) -> Result<()> {

@@ -104,7 +104,8 @@ impl<'a> Diagnosis<'a> {
                 return self.waiting(Reason::Fencing.name(), object, message, Some(since));
             }
         };
-        finding.advise("Or stop the node's VM in the cloud, which also confirms the fence.")
+        finding
+            .advise("Or stop the node's VM in the cloud, which confirms the fence if the controller can read that VM.")
     }
 
     /// The node that a failover has taken one of the pod's disks from, unless that node is back and clean.

@@ -185,7 +185,7 @@ impl Diagnosis<'_> {
 
     fn shortfall(&self, disk: &Disk) -> Option<Finding> {
         let object = disk.object();
-        if let Some(defect) = options::replicas(&disk.view).err().or(options::failover(&disk.view).err()) {
+        if let Some(defect) = options::errors(&disk.view).next() {
             let finding = Finding::new(Verdict::Degraded, "InvalidAnnotation", object, sentence(&defect.to_string()));
             return Some(finding.advise("Correct the annotation. Until then it has no effect."));
         }
@@ -196,7 +196,7 @@ impl Diagnosis<'_> {
             .find_map(|it| self.facts.event(&it, &["ReplicaShortfall", "InvalidReplicaRequest", "ReplicaEvicted"]));
         let (cause, remedy) = event.map(|event| cause_and_remedy(&event.message)).unwrap_or_default();
         let (ready, wanted) = (replicas.ready, count(replicas.wanted as usize, "replica"));
-        let message = format!("The disk has {ready} of {wanted}, which holds up no pod. {cause}");
+        let message = format!("The disk of {object} has {ready} of {wanted}, which holds up no pod. {cause}");
         let is_refused = event.is_some_and(|event| event.reason == "InvalidReplicaRequest");
         let reason = if is_refused { "InvalidReplicaRequest" } else { "ReplicaShortfall" };
         let finding = Finding::new(Verdict::Degraded, reason, object, message.trim_end());

@@ -42,7 +42,7 @@ pub(super) async fn check(installation: &Installation<'_>) -> Lines {
     )?;
     let lines = mistakes.into_lines();
     Ok(vec![match lines.is_empty() {
-        true => Line::pass("No diskmoor.io/ key is misspelt or on the wrong kind of object."),
+        true => Line::pass("No diskmoor.io/ key is misspelt, on the wrong kind of object or unreadable."),
         false => Line::warn("These have no effect:", "Make the correction that each names.").listing(lines),
     }])
 }

@@ -38,7 +38,7 @@ impl Plan {
         let found = snapshot.pods.iter().find(|pod| pod.meta.name == full_name).zip(report);
         let (pod, report) = found.with_context(|| {
             format!(
-                "no running pod {full_name} has a disk of driver {driver}; `diskmoor protection` lists those that do"
+                "no running pod {full_name} has a disk of driver {driver}; give its namespace with -n, or see `diskmoor protection`"
             )
         })?;
         if let Some(finding) = &report.node_loss.finding {

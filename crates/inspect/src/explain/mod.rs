@@ -5,6 +5,8 @@ mod history;
 mod subject;
 mod timeline;
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -83,7 +85,11 @@ async fn explain(cluster: &Cluster, facts: Facts, object: Object, flags: &[Strin
         Kind::Lease => facts.saw(Kind::Lease).then(|| diagnosis.lease(&object)),
         _ => Some(diagnosis.disk_object(&object)),
     };
-    let findings = findings.filter(|all| !all.is_empty()).unwrap_or_else(|| vec![diagnosis.unreadable(object.clone())]);
+    let mut findings =
+        findings.filter(|all| !all.is_empty()).unwrap_or_else(|| vec![diagnosis.unreadable(object.clone())]);
+    // Each of a pod's disks stores the same review of that pod.
+    let mut said = BTreeSet::new();
+    findings.retain(|finding| finding.verdict != Verdict::Degraded || said.insert(finding.message.clone()));
     Ok(Explanation {
         time: facts.now,
         verdict: findings[0].verdict,

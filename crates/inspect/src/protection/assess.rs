@@ -7,7 +7,7 @@ use std::{
 
 use diskmoor_api::keys;
 use diskmoor_core::{
-    objects::{Pod, Sharing},
+    objects::{AccessState, Pod, Sharing},
     protection::{Gap, GapReason, Outcome, PodVolumes, lose_nodes},
     view::{DiskObjects, NodeInfos, options},
 };
@@ -187,17 +187,39 @@ impl<'a> Scenario<'a> {
             Vec::from_iter(lost.iter().filter_map(|node| by_node.get(node)).flatten().map(|pod| self.volumes(pod)));
         let (outcomes, after) = lose_nodes(nodes, lost, &pods, &self.snapshot.driver);
         let (for_all, for_survivors) = (self.lack_of_controller(), self.suspension(nodes, lost));
-        let loss = |outcome: Outcome| {
-            let fatal =
-                for_all.clone().or_else(|| outcome.fatal_gap().map(Finding::of)).or_else(|| for_survivors.clone());
-            Loss {
+        let loss = |(volumes, outcome): (&PodVolumes<'a>, Outcome)| {
+            let warm = outcome.destination.as_ref().is_ok_and(|destination| destination.is_warm);
+            let fatal = (for_all.clone())
+                .or_else(|| outcome.fatal_gap().map(Finding::of))
+                .or_else(|| for_survivors.clone())
+                .or_else(|| self.present_fault(volumes, warm));
+            let loss = Loss {
                 survives: fatal.is_none(),
                 finding: fatal.or_else(|| outcome.replica_gap.as_ref().map(Finding::of)),
-                warm: outcome.destination.as_ref().is_ok_and(|destination| destination.is_warm),
+                warm,
                 to_node: outcome.destination.ok().map(|destination| destination.node.to_string()),
-            }
+            };
+            (volumes.pod.meta.name.as_str(), loss)
         };
-        (pods.iter().map(|volumes| volumes.pod.meta.name.as_str()).zip(outcomes.into_iter().map(loss)).collect(), after)
+        (pods.iter().zip(outcomes).map(loss).collect(), after)
+    }
+
+    /// What is wrong at this moment, for a pod that would otherwise survive.
+    fn present_fault(&self, volumes: &PodVolumes<'_>, is_warm: bool) -> Option<Finding> {
+        let (snapshot, node) = (self.snapshot, &volumes.pod.node);
+        if snapshot.controller != Controller::Running {
+            return None;
+        }
+        let is_fenced =
+            volumes.disks.iter().filter_map(|disk| disk.record_on(node)).any(|it| it.status.fence.is_some());
+        if is_fenced || snapshot.nodes.get(node).is_none_or(|info| !info.scheduling.ready) {
+            let cause = "its node is lost already, and it has not been replaced";
+            return Some(Finding::new("NodeLost", cause, "run `diskmoor status`"));
+        }
+        let needs_cloud = || !is_warm || !estimate::failover(snapshot, volumes, is_warm).0.is_by_reservation();
+        let cause = "its failover would need the cloud, and the controller's calls there fail";
+        (snapshot.settings.access.state == AccessState::Failing && needs_cloud())
+            .then(|| Finding::new("NoCloudAccess", cause, "run `diskmoor doctor`"))
     }
 
     fn lack_of_controller(&self) -> Option<Finding> {

@@ -25,7 +25,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Exit with 1 if a pod with a disk would not survive the loss of its node
+    /// Exit with 1 if a pod with a disk would not survive the loss of its node, or has no node yet
     #[arg(long)]
     check: bool,
     /// Answer for the cluster as it would be without this node or zone. The pods there are judged by its loss
@@ -55,11 +55,14 @@ struct Report {
     /// The nodes that `--without` names.
     without: Vec<String>,
     pods: Vec<PodReport>,
+    /// The pods that would have a disk of the driver and are on no node yet, as `namespace/name`.
+    unscheduled: Vec<String>,
     notes: Vec<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cluster = args.connection.open().await?;
+    args.scope.require_namespace(&cluster).await?;
     let mut snapshot = Snapshot::read(&cluster, &args.target).await?;
     let mut notes = std::mem::take(&mut snapshot.mistakes);
     let without = args.without.as_ref().map(|place| nodes_of(&snapshot, place)).transpose()?.unwrap_or_default();
@@ -67,9 +70,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     pods.retain(|pod| args.scope.namespace().is_none_or(|namespace| pod.namespace == namespace));
     notes.extend(assess::shared_destinations(&pods).into_iter().chain(cluster.take_notes()));
 
-    let fails = args.check && pods.iter().any(|pod| !pod.node_loss.survives);
+    let mut unscheduled = snapshot.unscheduled.clone();
+    unscheduled.retain(|pod| args.scope.namespace().is_none_or(|namespace| pod.split('/').next() == Some(namespace)));
+
+    let fails = args.check && !(unscheduled.is_empty() && pods.iter().all(|pod| pod.node_loss.survives));
     let without = without.into_iter().map(Into::into).collect();
-    let report = Report { driver: snapshot.driver.clone(), controller: snapshot.controller, without, pods, notes };
+    let report =
+        Report { driver: snapshot.driver.clone(), controller: snapshot.controller, without, pods, unscheduled, notes };
     args.output.print(&report, screen::draw)?;
     Ok(if fails { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -46,6 +46,13 @@ pub(super) fn draw(report: &Report, page: &mut Page) {
         page.table(2, &header, &Vec::from_iter(sorted.iter().map(|pod| row(pod, is_trial))));
     }
 
+    if let Some(first) = report.unscheduled.first() {
+        let pods = count(report.unscheduled.len(), "pod");
+        let text =
+            format!("This leaves out {pods} with no node yet, such as {first}. Wait, or see `diskmoor explain`.");
+        page.marked(2, Mark::Busy, &text);
+    }
+
     let of_nodes = sorted.iter().filter_map(|pod| Some((*pod, shown(pod).0.finding.as_ref()?)));
     draw_causes(page, "If their node is lost", of_nodes);
     // A pod that does not survive its node has had its cause.
@@ -67,6 +74,9 @@ fn draw_departure(report: &Report, page: &mut Page) {
     let there = Vec::from_iter(report.pods.iter().filter(|pod| report.without.contains(&pod.node)));
     let movable = there.iter().filter(|pod| losses(pod, true).0.to_node.is_some()).count();
     page.heading(&format!("Without {}", report.without.join(", ")));
+    if there.is_empty() {
+        return page.marked(2, Mark::Good, "No pod there has a disk.");
+    }
     let mark = if movable == there.len() { Mark::Good } else { Mark::Bad };
     page.marked(
         2,

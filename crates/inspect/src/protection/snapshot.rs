@@ -54,6 +54,8 @@ pub(crate) struct Snapshot {
     pub(crate) controller_nodes: BTreeSet<String>,
     /// The pods that have a disk of the driver, by name.
     pub(crate) pods: Vec<Arc<Pod>>,
+    /// The pods on no node that have a disk of the driver or wait for one, as `namespace/name`.
+    pub(crate) unscheduled: Vec<String>,
     pub(crate) disks: HashMap<DiskId, DiskObjects>,
     pub(crate) disk_of_claim: HashMap<String, DiskId>,
     /// Every claim's options, and how nodes can share it.
@@ -90,13 +92,18 @@ impl Lister<'_> {
 #[derive(Default)]
 struct Pods {
     with_claims: Vec<Arc<Pod>>,
+    unscheduled: Vec<Pod>,
     by_node: HashMap<String, Vec<ScheduledPod>>,
     controller_nodes: BTreeSet<String>,
 }
 
 impl Pods {
-    fn add(&mut self, object: core::Pod, driver: &str) -> Option<()> {
-        let node = object.spec.as_ref()?.node_name.clone()?;
+    fn add(&mut self, mut object: core::Pod, driver: &str) -> Option<()> {
+        let node = object.spec.as_mut()?.node_name.get_or_insert_default().clone();
+        if node.is_empty() {
+            self.unscheduled.extend(Pod::trim(object).filter(|pod| !pod.meta.deleting));
+            return None;
+        }
         let scheduled = ScheduledPod::trim(&object)?;
         let is_controller = object.labels().get(names::CONTROLLER_LABEL).is_some_and(|label| label == driver);
         self.controller_nodes.extend((is_controller && !scheduled.deleting).then(|| node.clone()));
@@ -117,7 +124,7 @@ impl Snapshot {
         let is_read =
             |object: &kube::core::ObjectMeta| stated_namespace.is_none() || object.namespace == stated_namespace;
 
-        let mut pods = Pods::default();
+        let (mut pods, mut class_of_unbound) = (Pods::default(), HashMap::new());
         let (records, volumes, pvs, claims, ..) = futures::try_join!(
             lister.all(|it: AzVolumeAttachment| {
                 if let Some(namespace) = stated_namespace.as_ref().filter(|_| it.status.is_none()) {
@@ -131,9 +138,12 @@ impl Snapshot {
             }),
             lister.all(|it: core::PersistentVolume| Pv::trim(it, driver).map(Arc::new)),
             lister.all(|it: core::PersistentVolumeClaim| {
+                let unbound = it.spec.as_ref().filter(|spec| spec.volume_name.is_none());
+                let class = unbound.and_then(|spec| spec.storage_class_name.clone());
+                class_of_unbound.extend(class.map(|class| (names::key(&it.metadata), class)));
                 Some((names::key(&it.metadata), (objects::option_annotations(&it.metadata), Sharing::of(&it))))
             }),
-            lister.list(Query::default().except("spec.nodeName", ""), |it| pods.add(it, driver)),
+            lister.all(|it| pods.add(it, driver)),
             async { Ok(lister.mistakes.check_workloads(cluster).await?) },
         )?;
         let controller = controller_of(leader, !volumes.is_empty());
@@ -166,13 +176,21 @@ impl Snapshot {
             driver_nodes: driver_nodes.into_iter().collect(),
             controller_nodes: pods.controller_nodes,
             pods: pods.with_claims,
+            unscheduled: Vec::new(),
             disks: HashMap::new(),
             disk_of_claim: HashMap::new(),
             claims: claims.into_iter().collect(),
             mistakes: Vec::new(),
         };
         snapshot.nodes = snapshot.read_nodes(&lister, &records, &attachments, pods.by_node).await?;
-        snapshot.add_disks(pvs, &classes.into_iter().collect(), &namespaces.into_iter().collect());
+        let classes = HashMap::from_iter(classes);
+        snapshot.add_disks(pvs, &classes, &namespaces.into_iter().collect());
+        let is_ours = |claim: &String| {
+            snapshot.disk_of_claim.contains_key(claim)
+                || class_of_unbound.get(claim).is_some_and(|it| classes.contains_key(it))
+        };
+        let unscheduled = pods.unscheduled.into_iter().filter(|pod| pod.claims.iter().any(is_ours));
+        snapshot.unscheduled = unscheduled.map(|pod| pod.meta.name).collect();
         for record in records {
             snapshot.disk_mut(&record.handle).into_iter().for_each(|disk| disk.records.push(record.clone()));
         }

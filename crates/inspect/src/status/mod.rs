@@ -39,6 +39,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let cluster = args.connection.open().await?;
+    args.scope.require_namespace(&cluster).await?;
     let redraws = args.watch && args.output.output == Format::Text && page::is_capable_terminal();
     let mut shown: Option<Summary> = None;
     loop {

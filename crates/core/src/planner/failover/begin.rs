@@ -161,7 +161,16 @@ fn waits_for_other_nodes<'a>(
     chosen: &[&AffectedDisk<'a>],
 ) -> bool {
     let node = failover.name;
+    let stats = &failover.objects.liveness.outage_stats;
     let (reason, message) = match detect::outage(failover) {
+        Outage::Mass if stats.is_zone_lost() && !stats.zone_is_unreachable => (
+            "FailoverSuspended",
+            format!(
+                "Node {node} is silent, and so is its zone, which has half or more of the nodes. Nothing is fenced until \
+                 probes confirm the zone's loss, which takes a node there that has answered them before. Restore the nodes, \
+                 stop their VMs, or delete the Nodes that are gone for good."
+            ),
+        ),
         Outage::Mass => (
             "FailoverSuspended",
             format!(

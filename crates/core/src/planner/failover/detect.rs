@@ -78,7 +78,10 @@ pub(super) fn outage(failover: &FailoverContext<'_>) -> Outage {
         return Outage::Isolated;
     };
     let is_zone_alone = liveness.outage_stats.is_zone_lost() && !is_recent(liveness.since_wider_outage);
-    if is_unreachable(failover) && is_zone_alone { Outage::Zone } else { by_count }
+    // A successor can land on a node of the lost zone that was never probed. Its neighbours' probes then stand in for its own.
+    let is_confirmed_by_zone =
+        liveness.outage_stats.zone_is_unreachable && liveness.silence >= Some(settings.fence_after);
+    if is_zone_alone && (is_unreachable(failover) || is_confirmed_by_zone) { Outage::Zone } else { by_count }
 }
 
 /// Whether as many other nodes are being fenced as may be at once.

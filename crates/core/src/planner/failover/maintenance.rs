@@ -105,8 +105,11 @@ fn can_move(failover: &FailoverContext<'_>, pod: &Pod) -> bool {
 /// Takes off the mark that a disk's planner has set. A node's key is planned for this only now and then.
 pub(super) fn end_protection(failover: &FailoverContext<'_>, out: &mut FailoverPlan<'_>) {
     let Some(driver_node) = failover.objects.driver_node.as_ref().filter(|it| it.protected) else { return };
+    // A silent node's probes go on confirming the loss of its zone.
+    let is_silent = failover.objects.liveness.silence >= Some(failover.config.failover.suspect_after());
     // The plugin would stop reporting an event for which the pods have just been evicted.
-    if driver_node.scheduled_events.is_empty() && !failover.objects.disks.iter().any(options::is_watched) {
+    if !is_silent && driver_node.scheduled_events.is_empty() && !failover.objects.disks.iter().any(options::is_watched)
+    {
         out.edit(&driver_node.meta, Edit::Protected(false));
     }
 }

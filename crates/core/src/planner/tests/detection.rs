@@ -131,7 +131,7 @@ fn half_of_the_nodes_are_failed_over_if_they_are_one_whole_zone_and_probes_confi
     let with = |change: &dyn Fn(&mut NodeView)| {
         let mut view = view(20, unanswered(20), &[("b", "1"), ("c", "2")]);
         view.objects.liveness.outage_stats =
-            OutageStats { zone: counts(3, 3), others: counts(3, 0), zone_answers: false };
+            OutageStats { zone: counts(3, 3), others: counts(3, 0), ..OutageStats::default() };
         view.objects.liveness.since_mass_outage = Some(Duration::ZERO);
         change(&mut view);
         outcome(&view)
@@ -145,5 +145,13 @@ fn half_of_the_nodes_are_failed_over_if_they_are_one_whole_zone_and_probes_confi
         with(&|view| view.objects.liveness.since_wider_outage = Some(Duration::from_secs(19))),
     ];
     assert_eq!(suspended, ["FailoverSuspended"; 5]);
+    let never_probed = |is_confirmed| {
+        with(&|view| {
+            let liveness = &mut view.objects.liveness;
+            (liveness.reachability, liveness.silence) = (Reachability::Unknown, Some(Duration::from_secs(35)));
+            liveness.outage_stats.zone_is_unreachable = is_confirmed;
+        })
+    };
+    assert_eq!([never_probed(true), never_probed(false)], ["fenced", "FailoverSuspended"]);
     assert_eq!(with(&|view| drop(Arc::make_mut(&mut view.objects.disks[0].node_infos).remove("c"))), "FailoverBlocked");
 }

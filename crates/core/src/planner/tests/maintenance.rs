@@ -88,12 +88,15 @@ fn nothing_is_done_for_a_freeze_a_distant_event_or_a_pod_that_would_not_run_else
 }
 
 #[test]
-fn a_node_stays_protected_for_as_long_as_it_has_a_watched_disk_or_an_event() {
+fn a_node_stays_protected_for_as_long_as_it_has_a_watched_disk_or_an_event_or_is_silent() {
     let mut view = announced(EventType::Freeze, 0);
     let disk = view.objects.disks.pop().unwrap();
     assert_eq!(edit(&view), None);
     Arc::make_mut(view.objects.driver_node.as_mut().unwrap()).scheduled_events.clear();
     assert_eq!(edit(&view), Some(Edit::Protected(false)));
+    let heard = view.objects.liveness.silence.replace(Duration::from_secs(12));
+    assert_eq!(edit(&view), None);
+    view.objects.liveness.silence = heard;
     view.objects.disks.push(disk);
     assert_eq!(edit(&view), None);
 }

@@ -106,7 +106,7 @@ fn check_request(
             shares.saturating_sub(1),
             disk.config.capabilities.more_shares
         );
-        refuse(&format!("The volume cannot have {} replicas", status.wanted), cause);
+        refuse(&format!("The volume asks for too many replicas ({})", status.wanted), cause);
     }
     let unknown = request.nodes.iter().flatten().filter(|node| !disk.node_infos.contains_key(node.as_str()));
     let unknown: Vec<String> = unknown.take(SHOWN_NODES).map(|node| format!("{node:?}")).collect();
