@@ -22,8 +22,9 @@ mod tests;
 mod world;
 
 pub use crate::{
+    actions::action_names,
     checks::{Promise, Violation},
     coverage::Coverage,
-    run::{Outcome, run},
+    run::{Outcome, run, run_favouring},
     seed_results::SeedResults,
 };

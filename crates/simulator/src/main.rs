@@ -5,8 +5,8 @@ use std::{
     process::ExitCode,
 };
 
-use clap::Parser;
-use diskmoor_simulator::{SeedResults, run};
+use clap::{Parser, builder::PossibleValuesParser};
+use diskmoor_simulator::{SeedResults, action_names, run_favouring};
 
 /// The allocator. With the C library's allocator, a quarter of a run goes on making and freeing JSON.
 #[global_allocator]
@@ -23,10 +23,15 @@ struct Args {
     /// Print the first seed's trace even if it breaks no promise
     #[arg(long)]
     trace: bool,
+    /// Have this action happen far more often. A seed replays only with the same ones
+    #[arg(long, value_name = "ACTION", value_parser = PossibleValuesParser::new(action_names()))]
+    favour: Vec<String>,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
+    let favoured = Vec::from_iter(args.favour.iter().map(String::as_str));
+    let run = |seed, traced| run_favouring(seed, traced, &favoured);
     let seed_results = SeedResults::of(args.first_seed, args.seeds, args.trace, run);
     // A reader that has gone, as under `| head`, does not change the verdict.
     let _ = writeln!(io::stdout(), "{seed_results}");

@@ -40,19 +40,23 @@ thread_local! {
 
 /// Odd seeds begin with direct attach.
 pub fn run(seed: u64, traced: bool) -> Outcome {
-    run_in(seed, traced, None, |world| world.starts_direct = seed % 2 == 1)
+    run_favouring(seed, traced, &[])
 }
 
-/// Runs one seed. With a `focus`, it has only the actions and faults of these names, and no election unless `prepare`
-/// asks for one.
-pub(crate) fn run_in(seed: u64, traced: bool, focus: Option<&[&str]>, prepare: impl FnOnce(&mut World)) -> Outcome {
+/// As [`run`], and the actions with these names happen far more often.
+pub fn run_favouring(seed: u64, traced: bool, favoured: &[&str]) -> Outcome {
+    let prepare = |world: &mut World| world.starts_direct = seed % 2 == 1;
+    run_script(seed, traced, prepare, async |shared| storm(shared, None, favoured).await)
+}
+
+/// Runs one seed with only the actions and faults that `focus` names, and with no election unless `prepare` asks for one.
+#[cfg(test)]
+pub(crate) fn run_in(seed: u64, traced: bool, focus: &[&str], prepare: impl FnOnce(&mut World)) -> Outcome {
     let prepare = |world: &mut World| {
-        if focus.is_some() {
-            world.candidates = 0;
-        }
+        world.candidates = 0;
         prepare(world);
     };
-    run_script(seed, traced, prepare, async |shared| storm(shared, focus).await)
+    run_script(seed, traced, prepare, async |shared| storm(shared, Some(focus), &[]).await)
 }
 
 /// A run in which `script` takes the place of the random actions.
@@ -119,10 +123,11 @@ async fn keep_cluster_going(shared: Shared) {
     }
 }
 
-async fn storm(shared: &Shared, focus: Option<&[&str]>) {
+async fn storm(shared: &Shared, focus: Option<&[&str]>, favoured: &[&str]) {
     let (mut action_set, fault_rates, count, outage_length) = {
         let world = &mut *shared.lock();
-        let action_set = focus.map_or_else(|| ActionSet::draw(&mut world.rng), ActionSet::of);
+        let mut action_set = focus.map_or_else(|| ActionSet::draw(&mut world.rng), ActionSet::of);
+        action_set.favour(favoured);
         let fault_rates = focus.map_or_else(|| FaultRates::draw(&mut world.rng), FaultRates::of);
         (action_set, fault_rates, world.rng.u8(4..20), world.millis(0..15_000))
     };

@@ -10,7 +10,7 @@ use diskmoor_core::safeguard::Safeguard;
 use crate::{
     Coverage, Outcome, Promise, SeedResults,
     api::Kind,
-    run::{run, run_in},
+    run::{run, run_favouring, run_in},
     world::World,
 };
 
@@ -26,12 +26,20 @@ fn the_first_seeds_keep_every_promise() {
 
 #[test]
 fn a_search_with_a_violation_fails_and_shows_the_seed_and_its_trace() {
-    let run = |seed, traced| Safeguard::Ownership.removed_for(|| run_in(seed, traced, Some(&[MOVE]), |_| {}));
+    let run = |seed, traced| Safeguard::Ownership.removed_for(|| run_in(seed, traced, &[MOVE], |_| {}));
     let seed_results = SeedResults::of(0, 2, false, run);
     let report = seed_results.to_string();
     let seed = report.strip_prefix("The trace of seed ").and_then(|rest| rest.split_once(':')).expect(&report).0;
     assert!(!seed_results.passed() && report.contains("VIOLATION: /disks/foreign is detached"), "{report}");
     assert!(report.contains(&format!("Replay it with --first-seed {seed} --seeds 1")), "{report}");
+}
+
+#[test]
+fn a_favoured_action_happens_in_seeds_that_would_not_have_it() {
+    const RARE: &str = "remove a record with its finalizer";
+    let happens =
+        |favoured: &[&str]| (0..3).any(|seed| run_favouring(seed, false, favoured).coverage.events.contains_key(RARE));
+    assert_eq!([happens(&[]), happens(&[RARE])], [false, true]);
 }
 
 #[test]
@@ -72,7 +80,7 @@ fn likely_seed(safeguard: Safeguard) -> Option<u64> {
 
 fn removal_is_caught(safeguard: Safeguard, promise: Promise, focus: &[&str], prepare: fn(&mut World)) {
     is_caught(likely_seed(safeguard), promise, focus, |seed, whole| {
-        let run = || run_in(seed, whole, Some(focus), prepare);
+        let run = || run_in(seed, whole, focus, prepare);
         if whole { run() } else { safeguard.removed_for(run) }
     });
 }
@@ -134,7 +142,7 @@ fn freeing_a_force_deleted_pods_disk_without_the_plugins_word_is_caught() {
 #[test]
 fn writes_without_compare_and_swap_are_caught() {
     let focus = [LAG, MOVE, "two controllers lead at once", "an API write fails and lands later"];
-    let run = |seed, whole: bool| run_in(seed, whole, Some(&focus), |world| world.api.ignores_versions = !whole);
+    let run = |seed, whole: bool| run_in(seed, whole, &focus, |world| world.api.ignores_versions = !whole);
     is_caught(None, Promise::StateTable, &focus, run);
 }
 
@@ -143,7 +151,7 @@ fn a_fence_after_twenty_seconds_is_caught() {
     let focus = ["a heartbeat is lost"];
     let short_fence = |world: &mut World| world.fence_after = Duration::from_secs(20);
     let run = |seed, whole: bool| {
-        run_in(seed, whole, Some(&focus), |world| {
+        run_in(seed, whole, &focus, |world| {
             if !whole {
                 short_fence(world)
             }

@@ -131,6 +131,8 @@ async fn a_successor_is_not_steered_into_the_lost_zone_and_is_failed_over_again_
     (b.kubelet, b.unreachable) = (None, Some(Unreachable::at(b.address).await.unwrap()));
     a.lose().await;
     rig.until("the silent node to lose its weight", async || is_steered_to_b(false).await).await;
+    let conditions = rig.all::<core::Node>().get(&b.node.name).await.unwrap().status.unwrap().conditions.unwrap();
+    assert!(conditions.iter().any(|it| it.type_ == "Ready" && it.status == "True"), "Kubernetes noticed first");
     rig.runs_on(&pod, &c.node).await;
     assert!(rig.is_tainted(&b.node).await, "the successor never landed on node b");
 }

@@ -30,6 +30,11 @@ pub(crate) fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
     GROUPS.into_iter().flat_map(|(group, _, actions)| actions.iter().map(move |(name, ..)| (group, *name)))
 }
 
+/// The name of every action.
+pub fn action_names() -> impl Iterator<Item = &'static str> {
+    names().map(|(_, name)| name)
+}
+
 pub(crate) struct ActionSet {
     /// One seed's actions, each as often as its weight says.
     actions: Vec<Action>,
@@ -45,6 +50,13 @@ impl ActionSet {
         let chosen = all.filter(|(chance, _)| rng.f32() < *chance);
         let actions = chosen.flat_map(|(_, action)| std::iter::repeat_n(*action, action.1.into())).collect();
         Self { actions, put_off: Vec::new() }
+    }
+
+    /// Makes the actions with these names about a third of all that are drawn.
+    pub(crate) fn favour(&mut self, names: &[&str]) {
+        let favoured = Self::of(names).actions;
+        let count = favoured.len().max(self.actions.len() / 2);
+        self.actions.extend(favoured.into_iter().cycle().take(count));
     }
 
     /// The set that has only the actions with these names.

@@ -137,14 +137,7 @@ impl World {
         let mut attachments =
             self.api.iter(Kind::Attachment).filter(|it| it.text("spec.source.persistentVolumeName") == pv.name());
         let cut = attachments.any(|it| it.is_deleting() && it.node() == pod.node());
-        // A forced detach whose record was removed leaves the node tainted for as long as the mount lasts.
-        let is_listed = |uid: &str| {
-            let report = self.api.get(Kind::Report, pod.node());
-            report.is_some_and(|it| it.list("spec.fenced").iter().any(|entry| entry["uid"] == uid))
-        };
-        let abandoned = self.history.abandoned.contains(&(pod.node().into(), pv.disk().into()))
-            && mount.is_some_and(|mount| mount.pod == pod.uid() && is_listed(&mount.record));
-        dead || abandoned || (cut && pod.text("status.phase") == "Running")
+        dead || (cut && pod.text("status.phase") == "Running")
     }
 
     /// Whether this snapshot was asked of a disk that was deleted first.

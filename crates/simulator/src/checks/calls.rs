@@ -99,8 +99,8 @@ impl World {
         }
     }
 
-    /// Notes the mounts that one of the three exceptions applies to: a fence, an operator's force, or a deleted
-    /// VolumeAttachment or pod on a node that is not Ready.
+    /// Notes the mounts that an exception applies to: a fence, an operator's force, a deleted VolumeAttachment or pod on a
+    /// node that is not Ready, or the loss of every object that shows the mount.
     pub(crate) fn note_forfeits(&mut self) {
         let mut kubelets = std::mem::take(&mut self.kubelets);
         for (node, kubelet) in &mut kubelets {
@@ -134,8 +134,17 @@ impl World {
                 let can_tell = self.is_direct() || self.api.get(Kind::Node, node).is_some();
                 let is_kept = || can_tell && is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk);
                 let is_given_up = || released() && !is_kept();
-                *may_be_detached =
-                    forced || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && is_given_up());
+                // Nothing in the cluster shows a leftover mount once its pod, its record and its node's AzDriverNode have gone.
+                let is_untraceable = || {
+                    self.api.get(Kind::Report, node).is_none()
+                        && self.record_on(node, disk).is_none()
+                        && !self.has_pod_with(node, disk)
+                        && is_direct.get(disk) == Some(&true)
+                        && released()
+                };
+                *may_be_detached = forced
+                    || is_untraceable()
+                    || (self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready()) && is_given_up());
             }
         }
         self.kubelets = kubelets;

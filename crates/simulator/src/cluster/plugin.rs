@@ -82,10 +82,12 @@ impl World {
             let (uid, disk) = (&entry["uid"], entry["volumeId"].as_str().unwrap_or_default());
             let is_revoked = |record: &Object| record.has("status.fence") || record.has("status.detach");
             let revoked = self.api.iter(Kind::Record).all(|it| *uid != it.uid() || is_revoked(it));
+            // The real plugin takes a disk whose record has gone for lost, and kills its users.
+            let is_gone = self.api.iter(Kind::Record).all(|it| *uid != it.uid());
             let kubelet = &self.kubelets[name];
             match kubelet.mounts.get(disk).filter(|mount| *uid == mount.record) {
                 _ if self.is_sending_commands(name, disk) => {}
-                Some(mount) if revoked && !mount.is_live => self.unmount(name, disk),
+                Some(mount) if is_gone || (revoked && !mount.is_live) => self.unmount(name, disk),
                 None if revoked && !matches!(kubelet.staging.get(disk), Some(Staging::Granted(..))) => {
                     cleaned.push(uid.clone());
                 }

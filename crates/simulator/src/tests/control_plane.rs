@@ -68,7 +68,7 @@ fn a_controller_whose_first_lists_hang_in_an_outage_starts_work_after_it() {
 fn elected_controllers_keep_every_promise_through_crashes_and_outages() {
     let focus = [MOVE, OUTAGE, "the controller crashes at once", "an API write fails and lands later"];
     for seed in 0..4 {
-        let outcome = run_in(seed, true, Some(&focus), |world| world.candidates = 2);
+        let outcome = run_in(seed, true, &focus, |world| world.candidates = 2);
         assert!(outcome.violation.is_none(), "{}", outcome.trace);
     }
 }

@@ -7,8 +7,9 @@ use k8s_openapi::api::core::v1::Taint;
 
 use crate::{
     objects::{Kind, NodeScheduling},
+    state::Input,
     testing::{ALL_LAND, World, cluster},
-    view::{FreshRead, ReadSet},
+    view::{FreshRead, Node, ReadSet},
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -272,6 +273,23 @@ fn a_mount_that_its_kubelet_never_listed_outlasts_its_volume_attachment_while_it
     world.unpublish("a");
     world.run_for(HOUR);
     assert_eq!((world.role("a"), world.started.len()), (Some(Role::Primary), 1));
+}
+
+#[test]
+fn a_pods_disk_does_not_dangle_under_a_stale_node_while_its_own_node_and_record_are_gone() {
+    let mut world = writing(1);
+    *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+    world.plugins.remove("c");
+    world.disk.nodes.remove("a");
+    world.disk.records.clear();
+    world.send(Input::SuspectDrift("c".into()));
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a") && world.record("c").is_none());
+
+    world.remove_pod("a");
+    world.send(Input::SuspectDrift("c".into()));
+    world.run_for(HOUR);
+    assert!(world.holders.is_empty());
 }
 
 #[test]

@@ -25,6 +25,13 @@ impl<'a> DiskFacts<'a> {
             && self.requesting_pod_on(node).is_none()
             && !self.is_in_use(node)
             && self.other_name_of(node).is_none()
+            && (self.can_ask(node) || !self.is_requested_on_unknown_vm())
+    }
+
+    /// Whether a pod or a VolumeAttachment asks for the disk on a node that has lost both its Node and its record. Any other
+    /// Node could then name that node's VM.
+    fn is_requested_on_unknown_vm(&self) -> bool {
+        self.requesting_nodes().any(|node| !self.nodes.contains_key(node) && self.record_on(node).is_none())
     }
 
     pub fn may_clean_up_again(&self, node: &NodeName) -> bool {
