@@ -141,8 +141,9 @@ pub(super) fn settled_presence<'a>(
 fn judge(disk: &DiskFacts<'_>, record: &AzAttachment, seen: NodeObservation<'_>) -> Presence {
     if seen.vm_id.is_none() {
         // The VM is unknown, so any holder that is not some other node's could be it.
-        let was_attached =
-            record.status.detail.is_some() || disk.volume_attachments_on(&record.node).any(|va| va.attached);
+        let was_attached = record.status.detail.is_some()
+            || disk.volume_attachments_on(&record.node).any(|va| va.attached)
+            || disk.may_succeed_removed_record(record);
         let held = was_attached && seen.holders().iter().any(|holder| disk.node_of(holder).is_none());
         return if held { Presence::Partial { held } } else { Presence::Absent };
     }

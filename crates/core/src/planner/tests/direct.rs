@@ -3,10 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use diskmoor_api::{ReleaseOutcome, Role, keys};
+use diskmoor_types::{CloudError, Code, ErrorKind};
 use k8s_openapi::api::core::v1::Taint;
 
 use crate::{
     objects::{Kind, NodeScheduling},
+    ops::AttachmentAction,
     state::Input,
     testing::{ALL_LAND, World, cluster},
     view::{FreshRead, Node, ReadSet},
@@ -305,4 +307,35 @@ fn an_unlisted_mount_outlasts_its_volume_attachment_when_its_record_was_removed_
     world.unpublish("a");
     world.run_for(HOUR);
     assert!(world.holders.contains("a"));
+}
+
+#[test]
+fn the_successor_of_a_removed_record_is_detached_in_the_cloud_although_its_node_has_gone() {
+    let mut world = writing(1);
+    world.disk.records.clear();
+    world.round(ALL_LAND);
+    assert_eq!(world.record("a").unwrap().status.vm, None);
+    world.disk.nodes.remove("a");
+    world.plugins.remove("a");
+    world.edit("a", |record| record.force_detach = true);
+    world.run_for(HOUR);
+    assert!(world.holders.is_empty());
+}
+
+#[test]
+fn a_replica_that_never_attached_is_given_up_although_its_node_reports_a_leftover_mount() {
+    let mut world = World::new(2).with_plugins().direct();
+    world.bind_pod("a");
+    world.settle();
+    world.disk_report("b").staged_epoch = Some(1);
+    world.failure = Some(CloudError::new(ErrorKind::Final, Code::ResourceExhausted, "no slot"));
+    world.disk.pvc_options.insert(keys::REPLICA_NODES.into(), "a,b".into());
+    world.settle();
+    assert!(world.record("b").is_some());
+    world.failure = None;
+    world.disk.pvc_options.insert(keys::REPLICAS.into(), "0".into());
+    let attempts = world.started.iter().filter(|(_, op)| op.node == "b").count();
+    world.run_for(HOUR);
+    let mut later = world.started.iter().filter(|(_, op)| op.node == "b").skip(attempts);
+    assert!(world.record("b").is_none() && later.all(|(_, op)| matches!(op.action, AttachmentAction::Detach { .. })));
 }

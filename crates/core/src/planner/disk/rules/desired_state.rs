@@ -167,11 +167,12 @@ impl<'a> DiskFacts<'a> {
             && (used || self.deleted_attachment_on(&record.node).is_some())
     }
 
-    /// Whether the record is a replica that we placed, and that we may therefore release.
+    /// Whether the record is a replica that we placed, and that we may therefore release. If its node reports a leftover
+    /// mount, the detach still waits for the plugin.
     pub fn is_spare(&self, record: &AzAttachment) -> bool {
         record.origin == RecordOrigin::Replica
             && self.desired_state(record) == DesiredState::REPLICA
-            && !self.is_required_on(&record.node)
+            && (!self.is_required_on(&record.node) || self.awaits_only_release(record))
     }
 
     /// A VolumeAttachment on `node` that has not been deleted.

@@ -40,12 +40,19 @@ impl<'a> DiskFacts<'a> {
         let noted = self.volume_attachments_on(name).find_map(|attachment| attachment.node_id.clone());
         let ours = node.is_some()
             || self.deleted_attachment_on(name).is_some()
-            || record.is_some_and(|record| record.effective_role().is_some());
+            || record
+                .is_some_and(|record| record.effective_role().is_some() || self.may_succeed_removed_record(record));
         match node.and_then(|node| node.csi_id.clone()).or(noted) {
             Some(node_id) => VmLookup::ByNodeId(node_id),
             None if ours => VmLookup::ByNodeId(name.to_string()),
             None => VmLookup::Nowhere,
         }
+    }
+
+    /// Whether the record's node may have the disk although the record has never attached it. That is so when it has taken the
+    /// place of a record that was removed by force.
+    pub fn may_succeed_removed_record(&self, record: &AzAttachment) -> bool {
+        record.status.fence.is_some() || self.is_staged(&record.node) || self.has_grant_on(&record.node)
     }
 
     /// The nodes, other than `node`, whose Node or record names `vm`.
