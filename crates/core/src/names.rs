@@ -131,6 +131,14 @@ pub fn leases(driver: &str, sidecars: Sidecars) -> Vec<String> {
     [own_lease(driver)].into_iter().chain(taken).chain(v2).collect()
 }
 
+/// The volume attribute that says which provisioner has made a PersistentVolume.
+pub const PROVISIONER_IDENTITY: &str = "storage.kubernetes.io/csiProvisionerIdentity";
+
+/// Our value for [`PROVISIONER_IDENTITY`].
+pub fn provisioner_identity(driver: &str) -> String {
+    format!("diskmoor-{driver}")
+}
+
 /// The name of diskmoor's own Lease, which is in the namespace of `--leader-election-namespace`.
 pub fn own_lease(driver: &str) -> String {
     format!("diskmoor-{}", sanitized_driver(driver).to_lowercase())

@@ -202,7 +202,7 @@ pub(super) fn pv(
     volume: VolumeSpec,
 ) -> Result<NewObject, SecretRefError> {
     let VolumeSpec { handle, bytes, mut attributes, fs_type, accessible_topology, .. } = volume;
-    attributes.insert("storage.kubernetes.io/csiProvisionerIdentity".into(), format!("diskmoor-{driver}"));
+    attributes.insert(names::PROVISIONER_IDENTITY.into(), names::provisioner_identity(driver));
     let mut annotations = Attributes::from([(names::PROVISIONED_BY.into(), driver.into())]);
     // Empty values say that there is none, so that nobody looks for one in the class.
     annotations.extend(noted(class.secret("provisioner-", claim)?.unwrap_or_default(), DELETION_SECRET));

@@ -155,23 +155,20 @@ impl<'a> VolumeDraft<'a> {
     }
 
     /// Whether an AzVolume whose disk is gone stays, as the only note of a request that may yet make the disk again.
-    /// `has_claim` is whether a claim waits for a disk of that name.
+    /// `is_asked_for` is whether a claim or a PersistentVolume asks for a disk of that name.
     pub(super) fn outlives_its_disk(
         &self,
         out: &mut PlanBuilder<'_>,
         objects: &VolumeObjects,
         round: &Round,
-        has_claim: bool,
+        is_asked_for: bool,
     ) -> Flow<bool> {
         let is_given_up = self.volume.meta.deleting || round.handing_back;
         let Some(until) = self.volume.late_disks_until().filter(|until| self.now.is_before(*until) && !is_given_up)
         else {
             return Ok(false);
         };
-        // The PersistentVolume that asked for the deletion lingers until Kubernetes has removed its own finalizer.
-        let is_wanted_again = has_claim
-            || objects.pvs.iter().any(|pv| !pv.meta.deleting)
-            || !(objects.records.is_empty() && objects.volume_attachments.is_empty());
+        let is_wanted_again = is_asked_for || !(objects.records.is_empty() && objects.volume_attachments.is_empty());
         if is_wanted_again {
             // A claim that has been deleted can still be in the cache.
             return out.require_fresh(Scope::AllRecords).map(|_| false);

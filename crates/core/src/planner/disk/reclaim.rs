@@ -39,7 +39,9 @@ pub(super) fn pursue(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut V
         out.request(Request::CancelDiskOp);
     }
     let Some(pv) = disk.pv_pending_deletion() else {
-        if draft.state() == VolumeState::Deleted && !draft.outlives_its_disk(out, disk, disk.round, false)? {
+        // The PersistentVolume that asked for the deletion lingers until Kubernetes has removed its own finalizer.
+        let is_asked_for = disk.pvs.iter().any(|pv| !pv.meta.deleting);
+        if draft.state() == VolumeState::Deleted && !draft.outlives_its_disk(out, disk, disk.round, is_asked_for)? {
             out.edit(&draft.volume.meta, Edit::Delete(Kind::AzVolume));
             return Err(Stop::AfterWrite);
         }

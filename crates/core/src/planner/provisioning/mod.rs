@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::Config,
     names,
-    objects::{AzVolume, Kind, Meta, StoredRequest, VolumeState},
+    objects::{AzVolume, Kind, Meta, Pv, StoredRequest, VolumeState},
     ops::{DiskOutput, DiskResult, OpState},
     plan::{Edit, Event, MetadataPatch, Plan},
     safeguard::Safeguard,
@@ -260,18 +260,18 @@ impl<'a> Provisioning<'a> {
             let deletion = Deletion { handle, pv: &request.pv, only_its_own: true, secret: request.secret.clone() };
             return draft.delete_disk(out, deletion);
         }
-        self.remove_volume(out, draft)
+        self.remove_volume(out, draft, stored)
     }
 
     /// Removes the AzVolume of a request that has left nothing in the cloud.
-    fn remove_volume(&self, out: &mut PlanBuilder<'_>, draft: &mut VolumeDraft<'_>) -> Flow {
+    fn remove_volume(&self, out: &mut PlanBuilder<'_>, draft: &mut VolumeDraft<'_>, stored: &StoredRequest) -> Flow {
         let meta = &draft.volume.meta;
         // Deleted is stored first: it is what keeps a claim from taking the request up again.
         if draft.state() != VolumeState::Deleted {
             draft.settle(VolumeState::Deleted);
             return Ok(());
         }
-        if draft.outlives_its_disk(out, self.objects, &self.view.round, self.input.is_some())? {
+        if draft.outlives_its_disk(out, self.objects, &self.view.round, self.is_asked_for_again(stored))? {
             // Without a handle the AzVolume holds up no volume that someone may make of the same disk.
             draft.status.detail = None;
             return Ok(());
@@ -287,6 +287,16 @@ impl<'a> Provisioning<'a> {
         }
         out.edit(meta, Edit::Delete(Kind::AzVolume));
         Err(Stop::AfterWrite)
+    }
+
+    /// Whether the claim or a PersistentVolume asks for a disk, after the request's own was deleted. Our own write of the
+    /// PersistentVolume can land that late. Where the cloud names disks, that one names the deleted disk and no other.
+    fn is_asked_for_again(&self, stored: &StoredRequest) -> bool {
+        let identity = names::provisioner_identity(&self.config.driver);
+        let is_late = |pv: &Pv| {
+            stored.handle.is_empty() && pv.source.attributes.get(names::PROVISIONER_IDENTITY) == Some(&identity)
+        };
+        self.input.is_some() || self.objects.pvs.iter().any(|pv| !pv.meta.deleting && !is_late(pv))
     }
 
     /// Has the scheduler choose a node for the claim's pod again.

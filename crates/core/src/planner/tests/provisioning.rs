@@ -157,6 +157,27 @@ fn an_azvolume_with_an_unanswered_create_outlasts_a_persistent_volume_that_linge
     assert_eq!(claim.volume().unwrap().state(), VolumeState::Deleted);
 }
 
+#[test]
+fn an_azvolume_with_an_unanswered_create_outlasts_our_own_late_persistent_volume_and_no_other() {
+    let outlasts = |is_ours: bool| {
+        let (mut claim, round) = (Provisioning::new(), Event::Round { disk: false, lands: true, lagging: false });
+        [round, round, Event::Cloud(Reply::Late), Event::DeleteClaim].into_iter().for_each(|event| claim.happen(event));
+        claim.settle();
+        // The cloud names its disks itself.
+        let volume = Arc::make_mut(&mut claim.world.disk.volumes[0]);
+        volume.provisioning.as_mut().unwrap().handle.clear();
+
+        let mut served = Provisioning::new();
+        served.settle();
+        let mut pv = served.pv().unwrap().clone();
+        pv.source.attributes.retain(|_, _| is_ours);
+        claim.world.disk.pvs.push(pv.into());
+        [round; 5].into_iter().for_each(|event| claim.happen(event));
+        claim.volume().is_some_and(|volume| !volume.meta.deleting)
+    };
+    assert_eq!([outlasts(true), outlasts(false)], [true, false]);
+}
+
 fn event() -> impl Strategy<Value = Event> {
     let chance = prop::bool::weighted;
     let replies = prop::sample::select(&[Reply::Done, Reply::Done, Reply::Refused, Reply::Lost, Reply::Late][..]);
