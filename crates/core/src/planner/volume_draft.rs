@@ -14,7 +14,7 @@ use super::{
 use crate::{
     backoff,
     config::Config,
-    objects::{AzVolume, StoredRequest, VolumeState, Wait},
+    objects::{AzVolume, RecordOrigin, StoredRequest, VolumeState, Wait},
     ops::{DiskAction, DiskOp, DiskResult, OpState, Operation, VolumeChange},
     plan::{Edit, Write},
     reason::{Blocked, Reason},
@@ -168,7 +168,9 @@ impl<'a> VolumeDraft<'a> {
         else {
             return Ok(false);
         };
-        let is_wanted_again = is_asked_for || !(objects.records.is_empty() && objects.volume_attachments.is_empty());
+        // A late attach can put the late disk on a node. The record that clears that does not want the disk.
+        let has_record = objects.records.iter().any(|record| record.origin != RecordOrigin::Cleanup);
+        let is_wanted_again = is_asked_for || has_record || !objects.volume_attachments.is_empty();
         if is_wanted_again {
             // A claim that has been deleted can still be in the cache.
             return out.require_fresh(Scope::AllRecords).map(|_| false);

@@ -178,6 +178,20 @@ fn an_azvolume_with_an_unanswered_create_outlasts_our_own_late_persistent_volume
     assert_eq!([outlasts(true), outlasts(false)], [true, false]);
 }
 
+#[test]
+fn an_azvolume_with_an_unanswered_create_outlasts_the_clearing_of_a_dangling_attachment() {
+    let (mut claim, round) = (Provisioning::new(), Event::Round { disk: false, lands: true, lagging: false });
+    [round, round, Event::Cloud(Reply::Late)].into_iter().for_each(|event| claim.happen(event));
+    claim.settle();
+    claim.happen(Event::DeleteClaim);
+    claim.settle();
+    claim.world.holders.insert("a".into());
+    claim.world.send(Input::SuspectDrift("a".into()));
+    claim.world.run_for(Duration::from_secs(60));
+    assert!(claim.world.holders.is_empty() && claim.world.disk.records.is_empty());
+    assert_eq!(claim.volume().map(AzVolume::state), Some(VolumeState::Deleted));
+}
+
 fn event() -> impl Strategy<Value = Event> {
     let chance = prop::bool::weighted;
     let replies = prop::sample::select(&[Reply::Done, Reply::Done, Reply::Refused, Reply::Lost, Reply::Late][..]);
