@@ -267,6 +267,8 @@ impl ControlPlane {
         command.current_dir(&self.dir).env_clear();
         // Their heaps are small, and collecting them less often leaves more of the CPU to what is tested.
         command.env("GOGC", "300");
+        // With 30,000 attachments the API server's heap is not small, and would grow past 22 GiB between collections.
+        command.env("GOMEMLIMIT", "12GiB");
         if name == ETCD && cfg!(target_arch = "aarch64") {
             // etcd 3.4 refuses to start on Arm without it.
             command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
