@@ -138,7 +138,10 @@ async fn a_sandbox_grows_and_restores_volumes_and_its_nodes_zones_and_cloud_brea
     // The cloud is instant, so the attach would have ended while a node is probed in vain.
     run("fault cut-off node/node-c");
     assert!(!answers(&node("node-c").await).await);
-    assert_eq!(run("heal node/node-c"), "The cloud hangs: it accepts writes, and finishes none.\n");
+    assert_eq!(
+        run("heal node/node-c"),
+        "node/node-c is healed.\nThe cloud hangs: it accepts writes, and finishes none.\n"
+    );
     assert_eq!(status().await.state(), Some(State::Attaching));
     run("heal cloud");
     until("the attach ends", async || status().await.usable_as() == Some(Role::Primary)).await;
