@@ -339,3 +339,23 @@ fn a_replica_that_never_attached_is_given_up_although_its_node_reports_a_leftove
     let mut later = world.started.iter().filter(|(_, op)| op.node == "b").skip(attempts);
     assert!(world.record("b").is_none() && later.all(|(_, op)| matches!(op.action, AttachmentAction::Detach { .. })));
 }
+
+#[test]
+fn a_record_goes_with_its_pod_although_the_mode_changed_before_it_could_note_that_pod() {
+    let mut world = World::new(1).with_plugins().direct();
+    world.bind_pod("b");
+    world.settle();
+    world.bind_pod("a");
+    while world.record("a").is_none() {
+        world.round(u8::MAX);
+    }
+    // A VolumeAttachment asks for the disk from now on, and is gone before its finalizer is stored.
+    world.disk.is_direct = false;
+    world.publish("a");
+    world.round(u8::MAX);
+    assert!(world.record("a").unwrap().state().is_some());
+    world.disk.volume_attachments.clear();
+    world.remove_pod("a");
+    world.run_for(HOUR);
+    assert!(world.record("a").is_none());
+}

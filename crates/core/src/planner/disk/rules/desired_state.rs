@@ -157,11 +157,13 @@ impl<'a> DiskFacts<'a> {
 
     /// Whether VolumeAttachments, pods or a publication used the record, and the last of them has ended.
     pub fn is_released(&self, record: &AzAttachment) -> bool {
+        // What we made a record for can be gone before the record has noted it. Only an edit makes that record an operator's.
+        let is_unedited = record.state().is_none() || !record.may_have_asked_to_be_replica();
         let used = record.status.annotation.contains_key(keys::VOLUME_ATTACHMENT)
             || record.is_used_directly()
             || record.promoted_in == Some(record.meta.generation)
             || record.publication.is_some()
-            || (record.origin == RecordOrigin::VolumeAttachment && record.state().is_none());
+            || (record.origin == RecordOrigin::VolumeAttachment && is_unedited);
         !record.is_published()
             && !self.is_requested_on(&record.node)
             && (used || self.deleted_attachment_on(&record.node).is_some())
