@@ -46,6 +46,8 @@ pub enum Safeguard {
     SoleWriter,
     /// The watches list again after an outage of the API server or a restore of etcd.
     Relist,
+    /// A reply counts only if its request was sent after the last list began.
+    ReplySinceList,
     /// A record's Blocked condition is rewritten only so often.
     FewRewordings,
     /// A disk that a VM lists is not taken for attached.

@@ -52,7 +52,7 @@ pub(crate) use self::{
     kinds::{Cached, version_of},
     nodes::DriverNodeObject,
     reviews::WatchedPods,
-    store::{ObjectVersion, Origin},
+    store::{ListNumber, ObjectVersion, Origin},
     volumes::{RecordObject, VolumeObject},
 };
 

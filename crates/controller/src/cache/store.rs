@@ -39,6 +39,10 @@ impl From<ObjectVersion> for Meta {
     }
 }
 
+/// How many lists of one kind have begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ListNumber(u32);
+
 pub(crate) struct Store<T> {
     slots: BTreeMap<Arc<str>, Slot<T>>,
     /// Objects that we know to be gone and the watch does not yet.
@@ -79,6 +83,10 @@ impl<T> Store<T> {
             uid: slot.uid.clone(),
             version: slot.version,
         })
+    }
+
+    pub(crate) fn list_number(&self) -> ListNumber {
+        ListNumber(self.list_number)
     }
 
     /// The object that changed last.

@@ -7,18 +7,19 @@ pub(crate) mod mistakes;
 mod patches;
 mod pods;
 mod read;
+mod replies;
 pub(crate) mod resync;
 pub(crate) mod watch;
 mod write;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use diskmoor_core::{objects, plan::Event, state::Input, view::DiskObjects};
+use diskmoor_core::{objects, plan::Event, safeguard::Safeguard, state::Input, view::DiskObjects};
 use kube::{Api, Client};
 
 use crate::{
-    api_server::{ApiError, Events},
-    cache::{self, Cached, ObjectVersion, Origin, SharedCache},
+    api_server::Events,
+    cache::{self, Cached, ListNumber, ObjectVersion, Origin, SharedCache},
     leadership::Leadership,
     relist::Relist,
     states::States,
@@ -77,24 +78,28 @@ impl Cluster {
         self.merge(origin, cache::version_of(&object), Some(object));
     }
 
-    /// Takes in the reply to a read or write of our own. An object that cannot be parsed is an error here, not an absence.
-    fn ingest_reply<K: Cached>(&self, object: K) -> Result<(), ApiError> {
-        if let Some(cause) = object.parse_error() {
-            let name = format!("{} {}", K::kind(&()), object.meta().name.as_deref().unwrap_or_default());
-            return Err(ApiError::Unreadable { name, cause: cause.into() });
-        }
-        self.merge(Origin::Reply, cache::version_of(&object), Some(object));
-        Ok(())
-    }
-
     /// Puts one version of an object in the cache, and asks for a reconcile of each key that this affects.
     fn merge<K: Cached>(&self, origin: Origin, version: ObjectVersion, object: Option<K>) {
+        self.merge_since(None, origin, version, object);
+    }
+
+    /// As [`Self::merge`], unless a list of the kind has begun since `sent`. Says whether the cache was given the object.
+    fn merge_since<K: Cached>(
+        &self,
+        sent: Option<ListNumber>,
+        origin: Origin,
+        version: ObjectVersion,
+        object: Option<K>,
+    ) -> bool {
         if origin != Origin::Reply {
             let found = object.iter().flat_map(|object| objects::mistakes::of_keys(&K::kind(&()), object.meta()));
             let reference = || self.reference::<K>(&version.name, &version.uid);
             self.mistakes.set(&version.uid, mistakes::Mistake::Key, found.collect(), reference);
         }
         let mut cache = self.cache.write();
+        if sent.is_some_and(|sent| sent != K::store(&mut cache).list_number()) && Safeguard::ReplySinceList.stands() {
+            return false;
+        }
         let affected = cache.merge(origin, version, object);
         // The cache is still locked, so that no reconcile sees a new Node without suspecting its VM.
         if let Some(node) = affected.new_node.filter(|_| self.leadership.is_leading()) {
@@ -104,5 +109,6 @@ impl Cluster {
         }
         drop(cache);
         affected.keys.into_iter().for_each(|key| self.states.enqueue(key));
+        true
     }
 }

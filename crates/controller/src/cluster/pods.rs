@@ -33,7 +33,11 @@ pub(super) async fn read_on_nodes(cluster: &Cluster, set: &VolumeReadSet) -> Res
     let namespaces = set.pod_namespaces.iter().flatten().filter(|namespace| is_object_name(namespace));
     let in_namespace = |namespace| Api::namespaced(cluster.api::<Pod>().into_client(), namespace);
     let lists = namespaces.flat_map(|it| set.nodes.iter().map(|node| on_node(in_namespace(it), node, "")));
-    try_join_all(Vec::from_iter(lists)).await?.into_iter().flatten().try_for_each(|pod| cluster.ingest_reply(pod))
+    let (sent, lists) = (cluster.list_number::<Pod>(), Vec::from_iter(lists));
+    for pod in try_join_all(lists).await?.into_iter().flatten() {
+        cluster.ingest_reply(sent, pod).await?;
+    }
+    Ok(())
 }
 
 /// Those of the search's nodes on which a pod waits for its disk.
@@ -60,6 +64,7 @@ pub(super) async fn read_with_claims(
     set: &NodeReadSet,
 ) -> Result<(Vec<Meta>, BTreeMap<String, Sharing>), ApiError> {
     let (mut controllers, mut missing) = (Vec::new(), BTreeSet::from_iter(&set.pods));
+    let sent = cluster.list_number::<Pod>();
     for object in on_node(cluster.api(), &set.node, "").await? {
         let meta = Meta::of_namespaced(&object.metadata);
         missing.remove(&meta.name);
@@ -67,7 +72,7 @@ pub(super) async fn read_with_claims(
         if driver.is_some_and(|driver| driver == cluster.cache.read().driver()) && !meta.deleting {
             controllers.push(meta);
         }
-        cluster.ingest_reply(object)?;
+        cluster.ingest_reply(sent, object).await?;
     }
     try_join_all(missing.into_iter().map(|pod| cluster.refresh::<Pod>(pod))).await?;
     Ok((controllers, read_claims(cluster, set).await?))
@@ -94,7 +99,8 @@ async fn read_claims(cluster: &Cluster, set: &NodeReadSet) -> Result<BTreeMap<St
 
 async fn read_claim(cluster: &Cluster, full_name: &str) -> Result<Sharing, ApiError> {
     let Some((api, name)) = cluster.locate::<PersistentVolumeClaim>(full_name) else { return Ok(Sharing::OneWriter) };
+    let sent = cluster.list_number::<PersistentVolumeClaim>();
     let Some(object) = call(api.get_opt(name)).await? else { return Ok(Sharing::OneWriter) };
     let sharing = Sharing::of(&object);
-    cluster.ingest_reply(object).map(|()| sharing)
+    cluster.ingest_reply(sent, object).await.map(|()| sharing)
 }

@@ -21,7 +21,7 @@ use kube::api::ListParams;
 use super::{Cluster, pods};
 use crate::{
     api_server::{ApiError, call},
-    cache::{self, Cached, DriverNodeObject, Origin, RecordObject, VolumeObject},
+    cache::{Cached, DriverNodeObject, RecordObject, VolumeObject},
 };
 
 impl Cluster {
@@ -78,8 +78,9 @@ impl Cluster {
         )?;
         if let Some(disk) = &set.list_records_of {
             let selector = format!("{}={}", keys::DISK_LABEL, names::disk_digest(self.cache.read().driver(), disk));
+            let sent = self.list_number::<RecordObject>();
             for record in call(self.api::<RecordObject>().list(&ListParams::default().labels(&selector))).await? {
-                self.ingest_reply(record)?;
+                self.ingest_reply(sent, record).await?;
             }
         }
         Ok(awaited_on)
@@ -93,22 +94,6 @@ impl Cluster {
         };
         self.refresh::<RecordObject>(&cached()?.meta.name).await.map_err(DetachRefusal::Unread)?;
         cached().map(drop)
-    }
-
-    /// Brings the cache up to date on one object.
-    pub(crate) async fn refresh<K: Cached>(&self, full_name: &str) -> Result<(), ApiError> {
-        let Some((api, name)) = self.locate::<K>(full_name) else { return Ok(()) };
-        let known = K::store(&mut self.cache.write()).version_of(full_name);
-        match (call(api.get_opt(name)).await?, known) {
-            (Some(object), Some(known)) if cache::version_of(&object).version < known.version => {
-                self.relist.note_restore();
-                return Err(ApiError::Restored);
-            }
-            (Some(object), _) => self.ingest_reply(object)?,
-            (None, Some(known)) => self.merge::<K>(Origin::NotFound, known, None),
-            (None, None) => {}
-        }
-        Ok(())
     }
 
     async fn refresh_all<K: Cached>(&self, names: &BTreeSet<impl Deref<Target = str>>) -> Result<(), ApiError> {

@@ -34,7 +34,7 @@ use super::{
 };
 use crate::{
     api_server::{ApiError, call},
-    cache::{Cached, DriverNodeObject, ObjectVersion, Origin, RecordObject, VolumeObject},
+    cache::{Cached, DriverNodeObject, ObjectVersion, RecordObject, VolumeObject},
 };
 
 const FIELD_MANAGER: &str = "diskmoor";
@@ -110,6 +110,7 @@ impl Cluster {
     /// Gives the object as stored, if the edit was made and left one.
     async fn edit<K: Cached>(&self, meta: &Meta, edit: &Edit, event: Option<&Event>) -> Result<Option<K>, ApiError> {
         let Some((api, name)) = self.locate::<K>(&meta.name) else { return Ok(None) };
+        let sent = self.list_number::<K>();
         let reply = match send(&api, name, patches::request(meta, edit)).await {
             Ok(reply) => reply,
             Err(error) if error.has_code(409) || error.has_code(404) => {
@@ -133,10 +134,9 @@ impl Cluster {
             // The API server answers the removal of the last finalizer with the object, which it has deleted.
             Some(_) if meta.deleting && removes_last_finalizer(meta, edit) => {
                 let gone = ObjectVersion { name: meta.name.clone(), uid: meta.uid.clone(), version: 0 };
-                self.merge::<K>(Origin::NotFound, gone, None);
-                Ok(None)
+                self.ingest_gone::<K>(sent, gone).await.map(|()| None)
             }
-            Some(object) => self.ingest_reply(object.clone()).map(|()| Some(object)),
+            Some(object) => self.ingest_reply(sent, object.clone()).await.map(|()| Some(object)),
             None => self.refresh::<K>(&meta.name).await.map(|()| None),
         }
     }
@@ -161,15 +161,18 @@ impl Cluster {
                 let node = &object.spec.node_name;
                 self.create_custom(object.as_ref().clone(), node, || self.cache.read().has_driver_node(node)).await
             }
-            NewObject::Pv(pv) => match call(self.api::<PersistentVolume>().create(&post_params(), pv)).await {
-                Ok(stored) => self.ingest_reply(stored),
-                Err(error) if error.has_code(409) => {
-                    let name = pv.name_any();
-                    self.refresh::<PersistentVolume>(&name).await?;
-                    if key_has(&|it| it.pvs.iter().any(|pv| pv.meta.name == name)) { Ok(()) } else { Err(error) }
+            NewObject::Pv(pv) => {
+                let sent = self.list_number::<PersistentVolume>();
+                match call(self.api::<PersistentVolume>().create(&post_params(), pv)).await {
+                    Ok(stored) => self.ingest_reply(sent, stored).await,
+                    Err(error) if error.has_code(409) => {
+                        let name = pv.name_any();
+                        self.refresh::<PersistentVolume>(&name).await?;
+                        if key_has(&|it| it.pvs.iter().any(|pv| pv.meta.name == name)) { Ok(()) } else { Err(error) }
+                    }
+                    Err(error) => Err(error),
                 }
-                Err(error) => Err(error),
-            },
+            }
         }
     }
 
@@ -183,9 +186,9 @@ impl Cluster {
         let api = Api::<K>::namespaced(self.client.clone(), &self.namespace);
         let mut namespace_made = false;
         loop {
-            let name = object.name_any();
+            let (name, sent) = (object.name_any(), self.list_number::<DeserializeGuard<K>>());
             match call(api.create(&post_params(), &object)).await {
-                Ok(stored) => return self.ingest_reply(DeserializeGuard(Ok(stored))),
+                Ok(stored) => return self.ingest_reply(sent, DeserializeGuard(Ok(stored))).await,
                 Err(error) if error.has_code(404) && !namespace_made => {
                     self.create_namespace().await.map_err(|_| error)?;
                     namespace_made = true;

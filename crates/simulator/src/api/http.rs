@@ -82,7 +82,8 @@ async fn deliver(shared: &Shared, call: Call) -> Answer {
         }
         let answer = world.serve(&call);
         let lost = writes && ((counts && !world.survives(process)) || world.strikes(Fault::LostReply));
-        (if lost { Err(TIMED_OUT) } else { answer }, world.latency())
+        let held = if counts { std::mem::take(&mut world.api.next_write_reply_lag) } else { Duration::ZERO };
+        (if lost { Err(TIMED_OUT) } else { answer }, world.latency() + held)
     };
     sleep(back).await;
     answer

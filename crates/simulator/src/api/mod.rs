@@ -30,6 +30,8 @@ pub(crate) struct Store {
     compacted: u64,
     watches: Vec<Watch>,
     pub(crate) down_until: Duration,
+    /// How much longer than usual the reply to a controller's next write takes.
+    pub(crate) next_write_reply_lag: Duration,
     /// While the API server is down, requests get no answer rather than a refusal, and old connections stay dead
     /// afterwards.
     pub(crate) hangs: bool,

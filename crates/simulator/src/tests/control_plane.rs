@@ -136,3 +136,32 @@ fn letting_a_snapshot_go_on_a_cache_that_lacks_an_earlier_leaders_finalizer_is_c
     assert_eq!(without.violation.map(|it| it.promise), Some(Promise::AnyCrashIsSafe), "{}", without.trace);
     assert!(whole.violation.is_none(), "{}", whole.trace);
 }
+
+#[test]
+fn believing_a_reply_from_before_a_restore_is_caught() {
+    let gets_its_finalizer_again = || {
+        let mut has_it = false;
+        let script = async |shared: &Shared| {
+            sleep(Duration::from_secs(120)).await;
+            let (record, backup) = {
+                let mut world = shared.lock();
+                let record = world.any(Kind::Record).unwrap();
+                world.patch(Operator, Kind::Record, record.name(), &json!({"metadata": {"finalizers": []}}));
+                world.api.next_write_reply_lag = Duration::from_secs(3);
+                (record, world.api.back_up())
+            };
+            let has_finalizer =
+                || shared.lock().api.get(Kind::Record, record.name()).unwrap().finalizers().next().is_some();
+            sleep(Duration::from_millis(100)).await;
+            assert!(has_finalizer());
+            shared.lock().api.restore(backup, true);
+            sleep(Duration::from_millis(3200)).await;
+            has_it = has_finalizer();
+        };
+        let outcome = run_script(0, true, |world| world.candidates = 0, script);
+        assert!(outcome.violation.is_none(), "{}", outcome.trace);
+        has_it
+    };
+    assert!(!Safeguard::ReplySinceList.removed_for(gets_its_finalizer_again));
+    assert!(gets_its_finalizer_again());
+}
