@@ -130,8 +130,16 @@ async fn a_publish_that_timed_out_is_undone_before_another_node_gets_the_volume(
     stage.detached(&first).await;
     stage.csi.state().tricks.remove(PUBLISH);
     stage.va_where(&second, |status| status.attached.then_some(())).await;
-    // One is refused. One succeeds while the publish may still land, and so is repeated.
-    assert_eq!((stage.csi.nodes_of(&disk.handle), stage.csi.count(UNPUBLISH)), (vec!["Host:b".into()], 3));
+    assert_eq!(stage.csi.nodes_of(&disk.handle), ["Host:b"]);
+    // A publish times out after 3 s, and may land for 3 s more. That moment is stored in whole seconds.
+    let unpublishes = stage.csi.arrivals(UNPUBLISH);
+    let last_publish = stage.csi.arrivals(PUBLISH).into_iter().rfind(|at| *at < unpublishes[0]).unwrap();
+    let waited = *unpublishes.last().unwrap() - last_publish;
+    assert!(
+        unpublishes.len() >= 2 && waited.as_secs_f64() > 4.8,
+        "{} calls, the last after {waited:?}",
+        unpublishes.len()
+    );
 }
 
 #[tokio::test]

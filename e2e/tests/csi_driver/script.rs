@@ -9,6 +9,7 @@ use std::{
     os::unix::net::UnixListener,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
+    time::Instant,
 };
 
 use diskmoor_csi::v1::{
@@ -63,7 +64,7 @@ pub struct State {
     pub volumes: BTreeMap<String, Volume>,
     pub snapshots: BTreeMap<String, csi::Snapshot>,
     pub tricks: HashMap<&'static str, VecDeque<ScriptedFault>>,
-    calls: Vec<(&'static str, Box<dyn Any + Send>)>,
+    calls: Vec<(&'static str, Instant, Box<dyn Any + Send>)>,
     hanging: Vec<oneshot::Sender<()>>,
 }
 
@@ -131,12 +132,17 @@ impl Driver {
     }
 
     pub fn count(&self, method: &str) -> usize {
-        self.state().calls.iter().filter(|(called, _)| *called == method).count()
+        self.arrivals(method).len()
+    }
+
+    /// When each call of this method arrived.
+    pub fn arrivals(&self, method: &str) -> Vec<Instant> {
+        self.state().calls.iter().filter(|(called, ..)| *called == method).map(|(_, at, _)| *at).collect()
     }
 
     /// Every request of this type so far.
     pub fn requests<T: Clone + 'static>(&self) -> Vec<T> {
-        self.state().calls.iter().filter_map(|(_, request)| request.downcast_ref().cloned()).collect()
+        self.state().calls.iter().filter_map(|(.., request)| request.downcast_ref().cloned()).collect()
     }
 }
 
@@ -160,7 +166,7 @@ impl Plugin {
         let (hold, released) = oneshot::channel();
         let reply = {
             let (mut state, request) = (self.state(), request.into_inner());
-            state.calls.push((method, Box::new(request.clone())));
+            state.calls.push((method, Instant::now(), Box::new(request.clone())));
             match state.tricks.entry(method).or_default().pop_front() {
                 _ if !state.rpcs.contains(&rpc) => return Err(Status::unimplemented(method)),
                 None => return work(&mut state, request).map(Response::new),
