@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ops::ControlFlow,
     sync::{Arc, OnceLock},
 };
 
@@ -167,18 +168,22 @@ impl Inventory {
         collection: &Collection,
         wanted: &[(usize, VmRef)],
     ) -> Vec<(usize, Result<Option<Vm>, CloudError>)> {
-        let listed = if wanted.len() == 1 { Ok(None) } else { self.list(collection, Priority::Background).await };
-        let listed: HashMap<VmId, Vm> = match listed {
-            Ok(models) => {
-                models.iter().flatten().filter_map(|it| self.convert(it)).map(|vm| (vm.id.clone(), vm)).collect()
-            }
-            Err(error) => return wanted.iter().map(|(place, _)| (*place, Err(error.clone()))).collect(),
+        // Page by page, since a model takes several times the room of what is kept of it.
+        let mut listed = HashMap::new();
+        let keep = |page: Vec<VmModel>| {
+            listed.extend(page.iter().filter_map(|model| self.convert(model)).map(|vm| (vm.id.clone(), vm)));
+            ControlFlow::Continue(())
         };
+        if wanted.len() > 1
+            && let Err(error) = self.arm.pages(self.vm_list_call(collection, Priority::Background), keep).await
+        {
+            return wanted.iter().map(|(place, _)| (*place, Err(error.clone()))).collect();
+        }
         let mut answers = Vec::new();
         for (place, vm) in wanted {
             // Pages are not a snapshot, so a VM that a list lacks is not thereby absent.
-            let answer = match listed.get(&vm.id()) {
-                Some(found) => Ok(Some(found.clone())),
+            let answer = match listed.remove(&vm.id()) {
+                Some(found) => Ok(Some(found)),
                 None => self.vm(vm, Priority::Background).await,
             };
             answers.push((*place, answer));

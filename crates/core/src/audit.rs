@@ -23,19 +23,23 @@ pub enum Finding {
 /// Compares one VM with the disk's record on `node`. `vm` is the VM at `id`, which is or was that of `node`, or `None`
 /// if it does not exist.
 pub fn examine(objects: &VolumeObjects, disk: &DiskId, node: &str, id: &VmId, vm: Option<&Vm>) -> Option<Finding> {
-    let entry = vm.and_then(|vm| vm.data_disk(disk));
-    let Some(record) = live_record(objects, node) else {
-        // A VolumeAttachment is about to get its record, and that work reads the cloud.
-        entry.filter(|_| objects.volume_attachments_on(node).next().is_none())?;
-        return Some(if objects.is_ours() { Finding::SuspectedDrift } else { Finding::Foreign });
-    };
+    if let Some(record) = live_record(objects, node) {
+        return examine_record(record, disk, id, vm);
+    }
+    // A VolumeAttachment is about to get its record, and that work reads the cloud.
+    vm?.data_disk(disk).filter(|_| objects.volume_attachments_on(node).next().is_none())?;
+    Some(if objects.is_ours() { Finding::SuspectedDrift } else { Finding::Foreign })
+}
+
+/// As [`examine`], for a disk that has this [`live_record`] on the node. None of its other objects then matters.
+pub fn examine_record(record: &AzAttachment, disk: &DiskId, id: &VmId, vm: Option<&Vm>) -> Option<Finding> {
     if record.vm().is_some_and(|stored| stored != *id) {
         return None;
     }
     // Records in other states are being worked on, and that work reads the cloud.
     let detail = record.status.detail.as_ref().filter(|_| record.state() == Some(State::Attached))?;
     let unique_id = record.status.vm.as_ref().and_then(|vm| vm.unique_id.as_deref());
-    let agrees = vm.zip(entry).is_some_and(|(vm, entry)| {
+    let agrees = vm.and_then(|vm| Some((vm, vm.data_disk(disk)?))).is_some_and(|(vm, entry)| {
         !vm.replaces(unique_id)
             && matches!(vm.provisioning_state, ProvisioningState::Succeeded | ProvisioningState::Updating)
             && entry.lun.is_none_or(|lun| detail.publish_context.get(keys::LUN) == Some(&lun.to_string()))
@@ -72,6 +76,7 @@ pub fn late_disk_search(volume: &AzVolume, now: Timestamp) -> Option<LateDiskSea
     Some(LateDiskSearch { pv, handle, keeps_one: volume.state() == VolumeState::Created })
 }
 
-fn live_record<'a>(objects: &'a VolumeObjects, node: &str) -> Option<&'a AzAttachment> {
+/// The record on `node`, if an attach has been begun or asked for through it.
+pub fn live_record<'a>(objects: &'a VolumeObjects, node: &str) -> Option<&'a AzAttachment> {
     objects.record_on(node).filter(|record| record.state().is_some() || record.attach_requested)
 }

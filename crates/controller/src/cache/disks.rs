@@ -49,6 +49,11 @@ impl Cache {
         })
     }
 
+    /// The disk's records alone, which take a small part of the time to gather that all of its objects do.
+    pub(crate) fn records_of(&self, id: &DiskId) -> VolumeObjects {
+        VolumeObjects { records: self.records.open(&Key::Disk(id.clone())), ..VolumeObjects::default() }
+    }
+
     /// The objects that are indexed under `key`.
     pub(super) fn volume_objects(&self, key: &Key) -> VolumeObjects {
         let mut volumes = self.volumes.open(key);

@@ -2,7 +2,10 @@
 
 use std::{borrow::Borrow, collections::BTreeMap, sync::Arc};
 
-pub(super) struct Index<K>(BTreeMap<K, Vec<Arc<str>>>);
+use smallvec::SmallVec;
+
+/// Most keys have one name, which then needs no allocation.
+pub(super) struct Index<K>(BTreeMap<K, SmallVec<[Arc<str>; 1]>>);
 
 impl<K> Default for Index<K> {
     fn default() -> Self {
@@ -12,7 +15,7 @@ impl<K> Default for Index<K> {
 
 impl<K: Ord> Index<K> {
     pub(super) fn insert(&mut self, key: K, name: Arc<str>) {
-        let names = self.0.entry(key).or_insert_with(|| Vec::with_capacity(1));
+        let names = self.0.entry(key).or_default();
         if let Err(position) = names.binary_search(&name) {
             names.insert(position, name);
         }
@@ -35,7 +38,7 @@ impl<K: Ord> Index<K> {
     where
         K: Borrow<Q>,
     {
-        self.0.get(key).map_or(&[], Vec::as_slice)
+        self.0.get(key).map_or(&[], SmallVec::as_slice)
     }
 
     /// The index's own copy of `key`.

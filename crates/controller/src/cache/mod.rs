@@ -37,7 +37,7 @@ use diskmoor_core::{
         StorageClass, VolumeAttachment, VolumeSnapshot,
     },
     state::MoreNodes,
-    view::{CachedObjects, Key, NodeInfos, Unresolved, UnresolvedObjects},
+    view::{CachedObjects, InvalidHandle, Key, NodeInfos, Unresolved, UnresolvedObjects},
 };
 use diskmoor_types::{Attributes, Capabilities, CloudError, ContentSource, DiskId, NodeName, PvName, Uid, VmId};
 
@@ -183,7 +183,7 @@ impl Cache {
             Key::Node(node) => CachedObjects::Node(self.node_objects(node).into()),
             Key::SnapshotContent(_) => CachedObjects::SnapshotContent(self.snapshots_of(key)),
             Key::DataSource(source) => CachedObjects::DataSource(self.unused(source)),
-            Key::InvalidHandle { cause, .. } => unresolved(Unresolved::InvalidHandle(cause.clone())),
+            Key::InvalidHandle(invalid) => unresolved(Unresolved::InvalidHandle(invalid.cause.clone())),
             Key::UnknownPv(pv) => unresolved(Unresolved::UnknownPv(pv.clone())),
         }
     }
@@ -223,7 +223,9 @@ impl Cache {
                     .cloned()
                     .unwrap_or(disk)
             }
-            Err(error) => Key::InvalidHandle { handle: handle.into(), cause: error.message.into() },
+            Err(error) => {
+                Key::InvalidHandle(InvalidHandle { handle: handle.into(), cause: error.message.into() }.into())
+            }
         }
     }
 }

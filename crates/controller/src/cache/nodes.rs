@@ -123,7 +123,10 @@ impl Cache {
     pub(crate) fn vms_and_nodes(&self) -> BTreeSet<(VmId, NodeName)> {
         let of_nodes = self.nodes.iter().filter_map(|(name, node)| Some((node.vm.clone()?, name.into())));
         let of_records = self.records.store.open_all().filter_map(|record| Some((record.vm()?, record.node.clone())));
-        of_nodes.chain(of_records).collect()
+        // `collect` would first hold a pair for every record.
+        let mut pairs = BTreeSet::from_iter(of_nodes);
+        pairs.extend(of_records);
+        pairs
     }
 
     /// Every Node, by the id under which its plugin registered.

@@ -12,7 +12,7 @@ impl Cache {
             Key::Disk(_) => {
                 Urgency::of_disk(&self.records.open(key), &self.volume_attachments.open(key), &self.direct_pods(key))
             }
-            Key::Provisioning(_) | Key::InvalidHandle { .. } | Key::UnknownPv(_) => Urgency::Pod,
+            Key::Provisioning(_) | Key::InvalidHandle(_) | Key::UnknownPv(_) => Urgency::Pod,
             Key::SnapshotContent(_) | Key::DataSource(_) => Urgency::Background,
         }
     }

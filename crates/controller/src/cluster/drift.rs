@@ -17,8 +17,12 @@ pub(crate) fn examine(cluster: &Cluster, node: &NodeName, id: &VmId, vm: Option<
     disks.extend(vm.iter().flat_map(|vm| &vm.data_disks).filter_map(|entry| entry.disk.clone()));
     let mut foreign = BTreeSet::new();
     for disk in disks {
-        let objects = cluster.cache.read().disk(&disk);
-        match audit::examine(&objects, &disk, node, id, vm) {
+        let records = cluster.cache.read().records_of(&disk);
+        let finding = match audit::live_record(&records, node) {
+            Some(record) => audit::examine_record(record, &disk, id, vm),
+            None => audit::examine(&cluster.cache.read().disk(&disk), &disk, node, id, vm),
+        };
+        match finding {
             Some(Finding::Foreign) => {
                 foreign.insert(disk);
             }

@@ -210,7 +210,9 @@ impl Heartbeats {
         }
         let suspect = |(_, beat): &(&String, &Heartbeat)| self.silence_of(beat, now) >= self.config.suspect_after();
         let names: BTreeSet<String> = self.beats.iter().filter(suspect).map(|(node, _)| node.clone()).collect();
-        if names.is_empty() {
+        // There is no mass outage if the members outnumber twice the suspects, and the first few of thousands show that.
+        let mut with_leases = members.clone().filter(|member| self.beats.contains_key(member.name));
+        if names.is_empty() || with_leases.nth(names.len() * 2).is_some() {
             return names;
         }
         // Nodes without the plugin have Leases too, and say nothing of when or where the members fell silent.

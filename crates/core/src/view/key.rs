@@ -22,12 +22,16 @@ pub enum Key {
     /// The finalizer on what a claim is filled from.
     DataSource(DataSource),
     /// The objects with a handle that the back end cannot read.
-    InvalidHandle {
-        handle: Arc<str>,
-        cause: Arc<str>,
-    },
+    InvalidHandle(Arc<InvalidHandle>),
     /// The VolumeAttachments that name this PersistentVolume, which is missing or not one of our driver's.
     UnknownPv(PvName),
+}
+
+/// A volume handle that the back end cannot read, and why.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct InvalidHandle {
+    pub handle: Box<str>,
+    pub cause: Arc<str>,
 }
 
 impl Key {
@@ -43,7 +47,7 @@ impl fmt::Display for Key {
             Self::Node(name) => write!(f, "node/{name}"),
             Self::SnapshotContent(name) => write!(f, "volumesnapshotcontent/{name}"),
             Self::DataSource(source) => write!(f, "{source}"),
-            Self::InvalidHandle { .. } => f.write_str("(invalid handle)"),
+            Self::InvalidHandle(_) => f.write_str("(invalid handle)"),
             Self::Provisioning(name) | Self::UnknownPv(name) => write!(f, "pv/{name}"),
         }
     }
