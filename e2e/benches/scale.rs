@@ -40,7 +40,8 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     // Under Azure's limits the reads alone would take ten minutes.
     let stage = BenchCluster::bare(program, Options::default()).await;
     let (attacher, first) = (stage.lead().await, wave_size());
-    let (mut hosts, first_cpu) = wave(&stage, &attacher, 0).await;
+    let (mut hosts, first_cost) = wave(&stage, &attacher, 0).await;
+    let first_cpu = first_cost.cpu_ms;
     attacher.settle().await;
     let mut rows = vec![
         Row::new(format!("Peak RSS, {first} attachments"), attacher.peak_mib(), "MiB").at_most(30.0),
@@ -55,20 +56,20 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     let first_failover = if short::is_on() { None } else { failover(&attacher, 0).await };
 
     // Before the last wave, so that it is measured among them.
-    let (others, mut last_cpu) = (MOST_OTHER_PODS.min(waves * nodes() * OTHER_PODS_PER_NODE), first_cpu);
+    let (others, mut last_cost) = (MOST_OTHER_PODS.min(waves * nodes() * OTHER_PODS_PER_NODE), first_cost);
     for number in 1..waves {
         if number + 1 == waves {
             let pod = |index| memory::unrelated(NAMESPACE, index, &hosts[index % hosts.len()].name);
             for_all(0..others, async |index| drop(create(&stage.pods(), pod(index)).await)).await;
         }
         let more;
-        (more, last_cpu) = wave(&stage, &attacher, number).await;
+        (more, last_cost) = wave(&stage, &attacher, number).await;
         hosts.extend(more);
     }
     attacher.settle().await;
     let total = waves * wave_size();
-    let idle = stage.beside(&attacher, idle(&stage, &attacher, total)).await;
-    let peak = attacher.peak_mib();
+    let (idle, idle_share) = stage.beside(&attacher, idle(&stage, &attacher, total)).await;
+    let (peak, last_cpu) = (attacher.peak_mib(), last_cost.cpu_ms);
 
     attacher.signal(Signal::TERM);
     attacher.ended().await;
@@ -79,7 +80,8 @@ pub async fn run(program: &Program, waves: usize) -> Vec<Row> {
     let size = format!("{total} attachments, {} nodes, {others} other pods", hosts.len());
     rows.extend([
         Row::new(format!("Peak RSS, {size}"), peak, "MiB").at_most(most_mib),
-        Row::new(format!("CPU for each attach, at {total}"), last_cpu, "ms"),
+        Row::new(format!("CPU for each attach, at {total}"), last_cpu, "ms")
+            .noting(format!("{:.1} ms is what it uses when idle for as long", idle_share * last_cost.elapsed_ms)),
         Row::new(format!("CPU for each attach, at {total} against {first}"), last_cpu / first_cpu, "times")
             .at_most(1.3),
         Row::new(format!("Restart at {total}: peak RSS"), successor.peak_mib(), "MiB").at_most(most_mib),
@@ -114,8 +116,16 @@ async fn fail_over(stage: &BenchCluster<'_>, number: usize) -> f64 {
     (released - heard).saturating_sub(fence_after()).as_secs_f64()
 }
 
-/// Returns its nodes, and the attacher's CPU time in milliseconds for each of its attaches.
-async fn wave(stage: &BenchCluster<'_>, attacher: &Attacher, number: usize) -> (Vec<Host>, f64) {
+/// What a wave took, divided by the number of its attaches.
+#[derive(Clone, Copy)]
+struct CostPerAttach {
+    /// All of the attacher's CPU time, whatever it was spent on.
+    cpu_ms: f64,
+    elapsed_ms: f64,
+}
+
+/// Adds nodes, attaches disks to them, and returns those nodes.
+async fn wave(stage: &BenchCluster<'_>, attacher: &Attacher, number: usize) -> (Vec<Host>, CostPerAttach) {
     let (hosts, size) = (stage.hosts(number * nodes()..(number + 1) * nodes()).await, wave_size());
     let volumes = stage.volumes(number * size..(number + 1) * size).await;
     stage.use_in_pods(&volumes, &hosts).await;
@@ -125,10 +135,11 @@ async fn wave(stage: &BenchCluster<'_>, attacher: &Attacher, number: usize) -> (
     stage.mount(&volumes, &hosts).await;
     let (total, peak) = ((number + 1) * size, attacher.peak_mib());
     eprintln!("  {total} attachments: the last {size} took {time:.0?} and {cpu:.1} ms of CPU each; peak {peak:.1} MiB");
-    (hosts, cpu)
+    (hosts, CostPerAttach { cpu_ms: cpu, elapsed_ms: time.as_secs_f64() * 1000.0 / size as f64 })
 }
 
-async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> [Row; 4] {
+/// Returns the rows, and the share of one core that the attacher used.
+async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> ([Row; 4], f64) {
     // Two of diskmoor's audits.
     let length = Duration::from_secs(short::pick(120, 1));
     let (before, cpu) = (stage.writes_by_resource().await, attacher.cpu());
@@ -143,7 +154,8 @@ async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> [R
     });
     let budget = Bucket::ArmReads.documented_size().unwrap();
     let allowed = f64::from(budget.refill) * length.div_duration_f64(budget.period);
-    [
+    let share = cpu.div_duration_f64(length);
+    let rows = [
         Row::count(format!("Idle at {total}: Kubernetes writes but Leases"), writes.values().sum::<usize>())
             .at_most(0.0)
             .noting(Vec::from_iter(writes.iter().map(|(resource, count)| format!("{count} of {resource}"))).join(", ")),
@@ -151,6 +163,7 @@ async fn idle(stage: &BenchCluster<'_>, attacher: &Attacher, total: usize) -> [R
         Row::new(format!("Idle at {total}: share of the ARM read budget"), 100.0 * reads as f64 / allowed, "%")
             .at_most(5.0)
             .noting(format!("{reads} reads in {length:?}")),
-        Row::new(format!("Idle at {total}: share of one core"), 100.0 * cpu.div_duration_f64(length), "%"),
-    ]
+        Row::new(format!("Idle at {total}: share of one core"), 100.0 * share, "%"),
+    ];
+    (rows, share)
 }
