@@ -43,9 +43,15 @@ impl Cache {
 
     /// Whether an attach or a detach for `node` is about to be queued.
     pub(crate) fn expects_op_on(&self, node: &str) -> bool {
-        self.keys_on(node).iter().any(|key| match key {
-            Key::Disk(disk) => self.disk(disk).expects_op_on(node),
-            _ => self.volume_objects(key).expects_op_on(node),
+        let keys = self.keys_on(node);
+        // Only all of a disk's objects include a VolumeAttachment whose PersistentVolume has vanished.
+        let has_orphan = keys.iter().any(|key| matches!(key, Key::UnknownPv(_)));
+        keys.iter().any(|key| match key {
+            Key::Disk(disk) if has_orphan => self.disk(disk).expects_op_on(node),
+            _ => {
+                let (records, volume_attachments) = (self.records.open(key), self.volume_attachments.open(key));
+                VolumeObjects { records, volume_attachments, ..VolumeObjects::default() }.expects_op_on(node)
+            }
         })
     }
 

@@ -42,8 +42,16 @@ use diskmoor_core::{
 use diskmoor_types::{Attributes, Capabilities, CloudError, ContentSource, DiskId, NodeName, PvName, Uid, VmId};
 
 use self::{
-    csi_driver::DirectMode, index::Index, indexed_store::IndexedStore, leases::Leases, nodes::NodeEntry,
-    packed::Packed, pods::ClaimEntry, reviews::Reviews, scheduled_pods::ScheduledPods, store::Store,
+    csi_driver::DirectMode,
+    index::Index,
+    indexed_store::IndexedStore,
+    leases::Leases,
+    nodes::NodeEntry,
+    packed::{Packed, Packer},
+    pods::ClaimEntry,
+    reviews::Reviews,
+    scheduled_pods::ScheduledPods,
+    store::Store,
 };
 
 pub(crate) use self::{
@@ -69,6 +77,7 @@ pub(crate) struct Cache {
     ids: Arc<dyn IdParser>,
     capabilities: Capabilities,
     driver: String,
+    packer: Packer,
     records: IndexedStore<Packed<AzAttachment>>,
     volumes: IndexedStore<Packed<AzVolume>>,
     volume_attachments: IndexedStore<Packed<VolumeAttachment>>,
@@ -121,6 +130,7 @@ impl Cache {
             ids,
             capabilities: config.capabilities,
             driver: config.driver.clone(),
+            packer: Packer::default(),
             pods: Store::default(),
             scheduled_pods: ScheduledPods::default(),
             namespaces: Store::default(),

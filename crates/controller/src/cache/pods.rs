@@ -129,7 +129,7 @@ impl Cached for PersistentVolumeClaim {
 
     fn trim(self, cache: &Cache) -> Option<ClaimEntry> {
         let (uid, options) = (self.metadata.uid.as_ref()?.into(), objects::option_annotations(&self.metadata));
-        let bound = BoundPvc::trim(&self, &cache.driver).map(Packed::new);
+        let bound = BoundPvc::trim(&self, &cache.driver).map(|trimmed| cache.packer.pack(trimmed));
         let sharing = Sharing::of(&self);
         let waiting = PendingPvc::trim(self, &cache.driver).map(Arc::new);
         let is_kept = waiting.is_some() || bound.is_some() || !options.is_empty() || sharing != Sharing::OneWriter;
@@ -174,8 +174,8 @@ impl Cached for core::Pod {
         locate(client, full_name)
     }
 
-    fn trim(self, _: &Cache) -> Option<Self::Trimmed> {
-        Pod::trim(self).map(Packed::new)
+    fn trim(self, cache: &Cache) -> Option<Self::Trimmed> {
+        Pod::trim(self).map(|trimmed| cache.packer.pack(trimmed))
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Self::Trimmed> {
@@ -187,10 +187,10 @@ impl Cached for core::Pod {
     }
 
     fn reindex(cache: &mut Cache, full_name: &str, change: Change<Self::Trimmed>) -> Affected {
-        if change.0 == change.1 {
+        let (old, new) = open(change);
+        if old == new {
             return Affected::default();
         }
-        let (old, new) = open(change);
         if let Some(old) = &old {
             cache.pods_by_node.remove(&old.node, full_name);
             old.owner.iter().for_each(|owner| cache.pods_by_owner.remove(owner, full_name));

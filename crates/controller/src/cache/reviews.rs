@@ -51,8 +51,15 @@ impl Cache {
     }
 
     /// The nodes that may have pods to review.
-    pub(crate) fn nodes_to_review(&self) -> Vec<NodeName> {
-        self.pods_by_node.keys().filter(|_| !self.reviews.watched.is_empty()).cloned().collect()
+    pub(crate) fn nodes_to_review(&self) -> BTreeSet<NodeName> {
+        // With this many watched volumes, most nodes have one, and finding the others would hold the cache for long.
+        if self.reviews.watched.len() >= self.node_infos.len().max(1) {
+            return self.pods_by_node.keys().cloned().collect();
+        }
+        let pvs =
+            self.reviews.watched.iter().filter_map(|name| self.volumes.key_of(name)).flat_map(|key| self.pvs.open(key));
+        let claims = pvs.filter_map(|pv| Some(pv.claim.as_ref()?.key()));
+        claims.flat_map(|claim| self.pods_named(self.pods_by_claim.get(&claim))).map(|pod| pod.node.clone()).collect()
     }
 
     pub(crate) fn watched_pods(&self, node: &str) -> WatchedPods {

@@ -46,7 +46,7 @@ impl Cached for RecordObject {
     }
 
     fn trim(self, cache: &Cache) -> Option<Self::Trimmed> {
-        AzAttachment::trim(self.0.ok()?, &cache.driver).map(Packed::new)
+        AzAttachment::trim(self.0.ok()?, &cache.driver).map(|trimmed| cache.packer.pack(trimmed))
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Self::Trimmed> {
@@ -92,7 +92,7 @@ impl Cached for VolumeObject {
     }
 
     fn trim(self, cache: &Cache) -> Option<Self::Trimmed> {
-        objects::AzVolume::trim(self.0.ok()?, &cache.driver).map(Packed::new)
+        objects::AzVolume::trim(self.0.ok()?, &cache.driver).map(|trimmed| cache.packer.pack(trimmed))
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Self::Trimmed> {
@@ -144,7 +144,7 @@ impl Cached for VolumeAttachment {
     }
 
     fn trim(self, cache: &Cache) -> Option<Self::Trimmed> {
-        objects::VolumeAttachment::trim(self, &cache.driver).map(Packed::new)
+        objects::VolumeAttachment::trim(self, &cache.driver).map(|trimmed| cache.packer.pack(trimmed))
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Self::Trimmed> {
@@ -178,7 +178,7 @@ impl Cached for PersistentVolume {
     }
 
     fn trim(self, cache: &Cache) -> Option<Self::Trimmed> {
-        Pv::trim(self, &cache.driver).map(Packed::new)
+        Pv::trim(self, &cache.driver).map(|trimmed| cache.packer.pack(trimmed))
     }
 
     fn store(cache: &mut Cache) -> &mut Store<Self::Trimmed> {

@@ -47,7 +47,9 @@ fn user_keys() -> impl Iterator<Item = UserKey> {
 /// The key that `name`, which is the part after the slash, is closest to.
 fn closest(name: &str) -> Option<UserKey> {
     let typos = |known: &UserKey| strsim::damerau_levenshtein(&known.key[DOMAIN.len() + 1..], name);
-    user_keys().min_by_key(typos).filter(|known| typos(known) <= MOST_TYPOS)
+    let length = DOMAIN.len() + 1 + name.chars().count();
+    let candidates = user_keys().filter(|known| known.key.len().abs_diff(length) <= MOST_TYPOS);
+    candidates.min_by_key(typos).filter(|known| typos(known) <= MOST_TYPOS)
 }
 
 /// A sentence with its correction for each of the object's keys that is misspelt, or is in the wrong place.
