@@ -59,7 +59,8 @@ pub(super) const ACTIONS: &[Action] = &[
         names.iter().all(|name| world.api.get(Kind::Lease, name).is_some()).then_some(())?;
         names.iter().for_each(|name| world.note_trouble(name));
         world.kubelets.values_mut().for_each(|kubelet| kubelet.cut_off = true);
-        world.history.all_cut_off = true;
+        world.history.cut_off_together =
+            names.into_iter().filter(|name| !world.kubelets[name].is_newly_behind_firewall()).collect();
         Some(())
     }),
     ("the cloud does not find a running VM", 1, |world, _| {

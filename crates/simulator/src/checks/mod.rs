@@ -68,8 +68,8 @@ pub(crate) struct History {
     pub(crate) unwatched: BTreeSet<String>,
     /// The nodes that have ever been cut off, stopped or deleted.
     troubled: BTreeSet<String>,
-    /// Every node was cut off at the same moment, and nothing has happened to any of them since.
-    pub(crate) all_cut_off: bool,
+    /// The nodes that fell silent when every node was cut off, for as long as nothing happens to any node.
+    pub(crate) cut_off_together: BTreeSet<String>,
     /// The uids of the records whose role an operator has edited.
     pub(crate) edited: BTreeSet<String>,
     /// The nodes and disks whose record an operator has removed in the middle of a detach.

@@ -9,7 +9,7 @@ impl World {
     /// Notes that from now on the node's silence may be its own.
     pub(crate) fn note_trouble(&mut self, node: &str) {
         self.history.troubled.insert(node.into());
-        self.history.all_cut_off = false;
+        self.history.cut_off_together.clear();
     }
 
     pub(crate) fn are_all_healthy(&self) -> bool {
@@ -27,7 +27,7 @@ impl World {
                 Promise::NothingDestructiveOnACache,
                 format!("node {node} is fenced, and was never in trouble"),
             );
-        } else if self.history.all_cut_off {
+        } else if self.history.cut_off_together.contains(vm_of(node)) {
             self.violate(Promise::NothingDestructiveOnACache, format!("node {node} is fenced while all are cut off"));
         }
     }

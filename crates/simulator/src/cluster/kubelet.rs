@@ -50,6 +50,12 @@ pub(crate) struct Kubelet {
 }
 
 impl Kubelet {
+    /// Whether its probes have begun to fail, and no heartbeat has yet shown that it is alive all the same. If the next one does
+    /// not arrive, the node cannot be told from one that died when the probes stopped.
+    pub(crate) fn is_newly_behind_firewall(&self) -> bool {
+        self.heartbeats_behind_firewall.is_some_and(|sent| sent < 2)
+    }
+
     pub(crate) fn treats_as_direct(&self, disk: &str) -> bool {
         self.is_direct.get(disk) == Some(&true)
     }
@@ -118,10 +124,7 @@ impl World {
 
     pub(super) fn send_heartbeat(&mut self, name: &str) {
         self.mind_freeze(name);
-        // Probes that fail just as a heartbeat is lost cannot be told from a dead node.
-        if self.kubelets[name].loses_heartbeat
-            && self.kubelets[name].heartbeats_behind_firewall.is_some_and(|sent| sent < 2)
-        {
+        if self.kubelets[name].loses_heartbeat && self.kubelets[name].is_newly_behind_firewall() {
             self.note_trouble(name);
         }
         let (now, kubelet) = (self.now(), &self.kubelets[name]);
