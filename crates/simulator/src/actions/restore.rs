@@ -11,7 +11,10 @@ use crate::{
 pub(super) const ACTIONS: &[Action] = &[("etcd is restored to before a move", 1, |world, shared| {
     let (pod, backup, delay) = (world.any(Kind::Pod)?, world.api.back_up(), world.millis(1_000..40_000));
     world.delete(Operator, Kind::Pod, pod.name())?;
-    land_later(shared, world, delay, |world| world.restore(backup));
+    // A plugin of release 0.1.0 does not know which grants it has given up, so the manual has every VM stopped for such a backup.
+    if world.kubelets.values().all(|kubelet| !kubelet.plugin.is_old) {
+        land_later(shared, world, delay, |world| world.restore(backup));
+    }
     Some(())
 })];
 
