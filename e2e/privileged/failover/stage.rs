@@ -232,7 +232,9 @@ fn all_but(scene: &TestNamespace, node: &str) -> String {
 pub async fn scheduled(scene: &TestNamespace, former: &str) -> (String, String) {
     let probe = async || {
         let pod = scene.api::<core::Pod>().get_opt(POD).await.unwrap().ok_or("no pod")?;
-        let uid = pod.uid().filter(|uid| uid != former).ok_or("the former pod")?;
+        // A pod's VolumeAttachment can go before the pod does.
+        let is_new = |uid: &String| uid != former && pod.metadata.deletion_timestamp.is_none();
+        let uid = pod.uid().filter(is_new).ok_or("the former pod")?;
         pod.spec.unwrap().node_name.map(|node| (uid, node)).ok_or("a pod with no node")
     };
     scene.until("a new pod to be scheduled", probe).await
