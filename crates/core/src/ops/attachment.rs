@@ -25,10 +25,13 @@ pub struct AttachmentOp {
 
 impl AttachmentOp {
     /// Whether the record still lets this operation take the disk off the VM, as a detach does, or an attach that gives up.
-    /// An operation can wait long. Meanwhile another leader may have finished it, and the disk may be in use again.
+    /// An operation can wait long. Meanwhile another leader may have finished it or called it off, or a restore of etcd may
+    /// have taken its intent back, and the disk may be in use again.
     pub fn may_detach(&self, record: &AzAttachment) -> bool {
         match self.action {
-            AttachmentAction::Detach { .. } => record.state() != Some(State::Detached),
+            AttachmentAction::Detach { .. } => {
+                matches!(record.state(), Some(State::Detaching | State::DetachmentFailed | State::ForceDetachPending))
+            }
             AttachmentAction::Attach { .. } => record.state() != Some(State::Attached),
         }
     }
@@ -74,4 +77,33 @@ pub(crate) fn publish_context(disk: &Disk, lun: Option<Lun>) -> Attributes {
     let mut context = disk.publish_context.clone();
     context.extend(lun.map(|lun| (keys::LUN.into(), lun.to_string())));
     context
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_detach_that_has_waited_is_sent_only_while_its_record_still_says_that_it_is_under_way() {
+        let op = AttachmentOp {
+            disk: DiskId::new("/d"),
+            node: "a".into(),
+            vm: VmId::new("/vms/a"),
+            unique_id: None,
+            priority: Priority::Primary,
+            action: AttachmentAction::Detach { force: false },
+            publish_params: PublishParams::default(),
+            node_may_write: false,
+        };
+        let allows = |state: &Option<State>| {
+            let spec = json!({"volumeName": "d", "volume_id": "/d", "nodeName": "a", "role": "Primary"});
+            let object = json!({"metadata": {"name": "d-a"}, "spec": spec, "status": {"state": state}});
+            op.may_detach(&AzAttachment::trim(from_value(object).unwrap(), keys::AZURE_DRIVER).unwrap())
+        };
+        let allowed = Vec::from_iter(State::ALL.map(Some).into_iter().chain([None]).filter(allows).flatten());
+        assert_eq!(allowed, [State::Detaching, State::DetachmentFailed, State::ForceDetachPending]);
+        assert!(!allows(&None));
+    }
 }
