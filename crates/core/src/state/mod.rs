@@ -92,7 +92,9 @@ struct Reconcile {
 /// Something that has happened to a key.
 #[derive(Clone, Debug)]
 pub enum Input {
-    /// The attach or detach of the record with this uid has started, waits, or has ended.
+    /// The attach or detach of the record with this uid has started, on the VM with this unique id if that is known.
+    AttachmentOpStarted(Uid, Option<String>),
+    /// The attach or detach of the record with this uid runs, waits, or has ended.
     AttachmentOp(Uid, OpState<AttachmentResult>),
     /// The disk operation of the AzVolume with this uid has started or ended.
     DiskOp(Uid, OpState<DiskResult>),
@@ -119,7 +121,7 @@ impl Input {
     /// The start of `operation`, whose intent has just been stored in the object with this uid.
     pub fn started(uid: &Uid, operation: &Operation) -> Self {
         match operation {
-            Operation::Attachment(_) => Self::AttachmentOp(uid.clone(), OpState::Running(None)),
+            Operation::Attachment(op) => Self::AttachmentOpStarted(uid.clone(), op.unique_id.clone()),
             Operation::Disk(_) => Self::DiskOp(uid.clone(), OpState::Running(None)),
             Operation::Snapshot(op) => Self::SnapshotOpStarted(uid.clone(), op.action.clone()),
         }
@@ -162,6 +164,10 @@ impl KeyState {
     /// Takes in one input, and says whether it was news.
     pub fn handle(&mut self, input: Input, now: Instant) -> bool {
         match input {
+            Input::AttachmentOpStarted(uid, unique_id) => {
+                self.operations.note_vm(uid.clone(), unique_id);
+                return self.handle(Input::AttachmentOp(uid, OpState::Running(None)), now);
+            }
             Input::AttachmentOp(uid, state) => {
                 if !self.operations.set_attachment_op(uid, state) {
                     return false;
@@ -213,7 +219,7 @@ impl KeyState {
         reconcile.drift_in_view.clone_from(&self.suspected_drift);
         let (fresh, create_refusal) = (std::mem::take(&mut reconcile.fresh), reconcile.create_refusal.clone());
         let round = Round { fresh, create_refusal, handing_back };
-        let Operations { attachment_ops, disk_ops, snapshot_calls } = self.operations.clone();
+        let Operations { attachment_ops, disk_ops, snapshot_calls, .. } = self.operations.clone();
         match cached {
             CachedObjects::Disk(objects) => {
                 let pending = Pending {

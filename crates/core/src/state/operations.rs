@@ -6,6 +6,7 @@ use diskmoor_types::Uid;
 use jiff::Timestamp;
 
 use crate::{
+    objects::AzAttachment,
     ops::{AttachmentResult, DiskResult, OpState, SnapshotAction, SnapshotCall, SnapshotResult},
     view::{CachedObjects, DiskOps, SnapshotCalls},
 };
@@ -13,6 +14,8 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub(super) struct Operations {
     pub(super) attachment_ops: BTreeMap<Uid, OpState<AttachmentResult>>,
+    /// By record, the unique id of the VM for which its operation was started.
+    vms: BTreeMap<Uid, Option<String>>,
     pub(super) disk_ops: DiskOps,
     pub(super) snapshot_calls: SnapshotCalls,
 }
@@ -21,6 +24,10 @@ impl Operations {
     /// Notes how a record's operation stands, and says whether that is a change.
     pub(super) fn set_attachment_op(&mut self, record: Uid, state: OpState<AttachmentResult>) -> bool {
         self.attachment_ops.insert(record, state.clone()) != Some(state)
+    }
+
+    pub(super) fn note_vm(&mut self, record: Uid, unique_id: Option<String>) {
+        self.vms.insert(record, unique_id);
     }
 
     pub(super) fn set_disk_op(&mut self, volume: Uid, state: OpState<DiskResult>) {
@@ -42,8 +49,19 @@ impl Operations {
     pub(super) fn forget_stored(&mut self, cached: &CachedObjects) {
         let records = || cached.volume_objects().into_iter().flat_map(|objects| &objects.records);
         let volumes = || cached.volume_objects().into_iter().flat_map(|objects| &objects.volumes);
+        let awaits = |record: &AzAttachment, op: &OpState<AttachmentResult>| {
+            // Another leader may have begun the attach anew, on a VM that has replaced the one that got the disk.
+            let stored = record.status.vm.as_ref().and_then(|vm| vm.unique_id.as_ref());
+            let is_of_former_vm = matches!(op, OpState::Done(AttachmentResult::Attached(_)))
+                && self
+                    .vms
+                    .get(&record.meta.uid)
+                    .is_some_and(|started| started.is_some() && started.as_ref() != stored);
+            record.is_in_flight() && !is_of_former_vm
+        };
         self.attachment_ops
-            .retain(|uid, op| op.is_running() || records().any(|it| it.meta.uid == *uid && it.is_in_flight()));
+            .retain(|uid, op| op.is_running() || records().any(|it| it.meta.uid == *uid && awaits(it, op)));
+        self.vms.retain(|uid, _| self.attachment_ops.contains_key(uid));
         self.disk_ops.retain(|uid, op| op.is_running() || volumes().any(|it| it.meta.uid == *uid && it.is_in_flight()));
         let has_work_left = |uid: &Uid| cached.snapshots().iter().any(|snapshot| snapshot.content.meta.uid == *uid);
         self.snapshot_calls.retain(|uid, call| call.end.is_none() || has_work_left(uid));

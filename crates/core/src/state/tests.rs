@@ -94,6 +94,22 @@ fn a_result_is_kept_until_its_record_is_no_longer_in_flight() {
 }
 
 #[test]
+fn an_attach_to_a_vm_that_the_record_no_longer_names_is_not_its_result() {
+    let is_kept = |replaced: bool| {
+        let mut disk = Attaching::new();
+        let record = disk.world.record("a").unwrap();
+        let stored = record.status.vm.as_ref().unwrap().unique_id.clone().unwrap();
+        disk.send(Input::AttachmentOpStarted(
+            record.meta.uid.clone(),
+            Some(if replaced { "former".into() } else { stored }),
+        ));
+        disk.send(disk.op(OpState::Done(AttachmentResult::Attached(BTreeMap::new()))));
+        !disk.disk_view().pending.attachment_ops.is_empty()
+    };
+    assert_eq!([is_kept(false), is_kept(true)], [true, false]);
+}
+
+#[test]
 fn a_running_operation_outlasts_its_record_and_a_restore_of_etcd() {
     let mut disk = Attaching::new();
     assert_eq!([0, 1].map(|_| disk.send(disk.op(OpState::Running(None)))), [true, false]);
