@@ -44,7 +44,7 @@ impl Cache {
     /// Whether an attach or a detach for `node` is about to be queued.
     pub(crate) fn expects_op_on(&self, node: &str) -> bool {
         let keys = self.keys_on(node);
-        // Only all of a disk's objects include a VolumeAttachment whose PersistentVolume has vanished.
+        // A VolumeAttachment whose PersistentVolume has vanished is not indexed under its disk, and only `disk` finds it.
         let has_orphan = keys.iter().any(|key| matches!(key, Key::UnknownPv(_)));
         keys.iter().any(|key| match key {
             Key::Disk(disk) if has_orphan => self.disk(disk).expects_op_on(node),
@@ -55,7 +55,7 @@ impl Cache {
         })
     }
 
-    /// The disk's records alone, which take a small part of the time to gather that all of its objects do.
+    /// The disk's records alone. They are much quicker to gather than all of its objects.
     pub(crate) fn records_of(&self, id: &DiskId) -> VolumeObjects {
         VolumeObjects { records: self.records.open(&Key::Disk(id.clone())), ..VolumeObjects::default() }
     }

@@ -52,7 +52,7 @@ impl Cache {
 
     /// The nodes that may have pods to review.
     pub(crate) fn nodes_to_review(&self) -> BTreeSet<NodeName> {
-        // With this many watched volumes, most nodes have one, and finding the others would hold the cache for long.
+        // With as many watched volumes as nodes, looking up each volume's pods would lock the cache for long and spare few nodes.
         if self.reviews.watched.len() >= self.node_infos.len().max(1) {
             return self.pods_by_node.keys().cloned().collect();
         }
