@@ -23,6 +23,8 @@ pub const USERS_NOTE: &str = "diskmoor.io/volumeattachment-uids";
 pub const DIRECT_NOTE: &str = "diskmoor.io/direct-since";
 /// In a record's `status.annotation`: when the last of those pods was seen to have gone.
 pub const PODS_GONE_NOTE: &str = "diskmoor.io/pods-gone-at";
+/// In the `status.annotation` of a record that waits for an attach or a detach: when that operation was decided on.
+pub const ATTEMPT_NOTE: &str = "diskmoor.io/attempt";
 /// In a record's `status.annotation`, from an attach that finds the disk off the VM until the record is Attached.
 pub const UNUSED_NOTE: &str = "diskmoor.io/not-yet-used";
 /// In a record's `status.annotation`: until when a ControllerPublishVolume call that got no answer may still take
@@ -38,6 +40,8 @@ pub const CONTROLLER_LABEL: &str = "diskmoor.io/controller";
 pub const BORROWED: &str = "diskmoor.io/borrowed";
 /// On a record whose role we edited for a VolumeAttachment: the [`version`] that the edit gave it.
 pub const PROMOTED_IN: &str = "diskmoor.io/promoted-in";
+/// On a VolumeAttachment that was attached, and that we have since reported as detached.
+pub const REPORTED_DETACHED: &str = "diskmoor.io/reported-detached";
 pub const LAYOUT: &str = "v1beta2";
 /// The Lease of the upstream V2 controller, whose name does not depend on the driver's.
 pub const V2_LEASE: &str = "csi-azuredisk-controller";

@@ -156,6 +156,11 @@ impl AzAttachment {
         matches!(self.state(), Some(State::Attaching | State::Detaching))
     }
 
+    /// When the attach or the detach that the record waits for was decided on, which tells it from any other.
+    pub fn attempt(&self) -> Option<Timestamp> {
+        self.status.annotation.get(names::ATTEMPT_NOTE)?.parse().ok()
+    }
+
     /// The reason of the record's Blocked condition, if it is one of ours.
     pub fn blocked_reason(&self) -> Option<Reason> {
         Reason::named(&self.status.condition(keys::BLOCKED_CONDITION)?.reason)

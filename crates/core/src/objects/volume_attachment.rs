@@ -21,6 +21,8 @@ pub struct VolumeAttachment {
     pub node_id: Option<String>,
     pub handle: Option<String>,
     pub attached: bool,
+    /// It has been attached and then not, so Kubernetes may have lost track of it.
+    pub was_reported_detached: bool,
     /// The publish context that the status shows.
     pub metadata: Attributes,
     pub attach_error: Option<String>,
@@ -42,6 +44,7 @@ impl VolumeAttachment {
             node_id: lookup(&metadata.annotations, names::NODE_ID_ANNOTATION).map(Into::into),
             handle: lookup(&metadata.annotations, keys::VOLUME_ID).map(Into::into),
             attached: status.attached,
+            was_reported_detached: lookup(&metadata.annotations, names::REPORTED_DETACHED).is_some(),
             metadata: status.attachment_metadata.unwrap_or_default(),
             attach_error: status.attach_error.map(|error| error.message.unwrap_or_default()),
             detach_error: status.detach_error.map(|error| error.message.unwrap_or_default()),

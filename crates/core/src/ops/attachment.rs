@@ -6,12 +6,15 @@ use diskmoor_api::{State, keys};
 use diskmoor_types::{
     Attributes, CloudError, Disk, DiskId, Lun, NodeName, Priority, SecretRef, VmId, VolumeCapability,
 };
+use jiff::Timestamp;
 
 use crate::objects::AzAttachment;
 
 /// An attach or a detach, for one record.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttachmentOp {
+    /// What the record's [`attempt`](AzAttachment::attempt) is for as long as it waits for this operation.
+    pub attempt: Timestamp,
     pub disk: DiskId,
     pub node: NodeName,
     pub vm: VmId,
@@ -88,6 +91,7 @@ mod tests {
     #[test]
     fn a_detach_that_has_waited_is_sent_only_while_its_record_still_says_that_it_is_under_way() {
         let op = AttachmentOp {
+            attempt: Timestamp::UNIX_EPOCH,
             disk: DiskId::new("/d"),
             node: "a".into(),
             vm: VmId::new("/vms/a"),

@@ -92,8 +92,8 @@ struct Reconcile {
 /// Something that has happened to a key.
 #[derive(Clone, Debug)]
 pub enum Input {
-    /// The attach or detach of the record with this uid has started, on the VM with this unique id if that is known.
-    AttachmentOpStarted(Uid, Option<String>),
+    /// The attach or detach of the record with this uid has started, for this attempt.
+    AttachmentOpStarted(Uid, Timestamp),
     /// The attach or detach of the record with this uid runs, waits, or has ended.
     AttachmentOp(Uid, OpState<AttachmentResult>),
     /// The disk operation of the AzVolume with this uid has started or ended.
@@ -121,7 +121,7 @@ impl Input {
     /// The start of `operation`, whose intent has just been stored in the object with this uid.
     pub fn started(uid: &Uid, operation: &Operation) -> Self {
         match operation {
-            Operation::Attachment(op) => Self::AttachmentOpStarted(uid.clone(), op.unique_id.clone()),
+            Operation::Attachment(op) => Self::AttachmentOpStarted(uid.clone(), op.attempt),
             Operation::Disk(_) => Self::DiskOp(uid.clone(), OpState::Running(None)),
             Operation::Snapshot(op) => Self::SnapshotOpStarted(uid.clone(), op.action.clone()),
         }
@@ -164,8 +164,8 @@ impl KeyState {
     /// Takes in one input, and says whether it was news.
     pub fn handle(&mut self, input: Input, now: Instant) -> bool {
         match input {
-            Input::AttachmentOpStarted(uid, unique_id) => {
-                self.operations.note_vm(uid.clone(), unique_id);
+            Input::AttachmentOpStarted(uid, attempt) => {
+                self.operations.note_attempt(uid.clone(), attempt);
                 return self.handle(Input::AttachmentOp(uid, OpState::Running(None)), now);
             }
             Input::AttachmentOp(uid, state) => {

@@ -14,8 +14,8 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub(super) struct Operations {
     pub(super) attachment_ops: BTreeMap<Uid, OpState<AttachmentResult>>,
-    /// By record, the unique id of the VM for which its operation was started.
-    vms: BTreeMap<Uid, Option<String>>,
+    /// By record, the attempt that its operation belongs to.
+    attempts: BTreeMap<Uid, Timestamp>,
     pub(super) disk_ops: DiskOps,
     pub(super) snapshot_calls: SnapshotCalls,
 }
@@ -26,8 +26,8 @@ impl Operations {
         self.attachment_ops.insert(record, state.clone()) != Some(state)
     }
 
-    pub(super) fn note_vm(&mut self, record: Uid, unique_id: Option<String>) {
-        self.vms.insert(record, unique_id);
+    pub(super) fn note_attempt(&mut self, record: Uid, attempt: Timestamp) {
+        self.attempts.insert(record, attempt);
     }
 
     pub(super) fn set_disk_op(&mut self, volume: Uid, state: OpState<DiskResult>) {
@@ -50,18 +50,14 @@ impl Operations {
         let records = || cached.volume_objects().into_iter().flat_map(|objects| &objects.records);
         let volumes = || cached.volume_objects().into_iter().flat_map(|objects| &objects.volumes);
         let awaits = |record: &AzAttachment, op: &OpState<AttachmentResult>| {
-            // Another leader may have begun the attach anew, on a VM that has replaced the one that got the disk.
-            let stored = record.status.vm.as_ref().and_then(|vm| vm.unique_id.as_ref());
-            let is_of_former_vm = matches!(op, OpState::Done(AttachmentResult::Attached(_)))
-                && self
-                    .vms
-                    .get(&record.meta.uid)
-                    .is_some_and(|started| started.is_some() && started.as_ref() != stored);
-            record.is_in_flight() && !is_of_former_vm
+            // Another leader may have ended our attempt and begun its own, of which our success proves nothing.
+            let is_success = matches!(op, OpState::Done(AttachmentResult::Attached(_) | AttachmentResult::Detached));
+            let is_outdated = self.attempts.get(&record.meta.uid).is_some_and(|ours| record.attempt() != Some(*ours));
+            record.is_in_flight() && !(is_success && is_outdated)
         };
         self.attachment_ops
             .retain(|uid, op| op.is_running() || records().any(|it| it.meta.uid == *uid && awaits(it, op)));
-        self.vms.retain(|uid, _| self.attachment_ops.contains_key(uid));
+        self.attempts.retain(|uid, _| self.attachment_ops.contains_key(uid));
         self.disk_ops.retain(|uid, op| op.is_running() || volumes().any(|it| it.meta.uid == *uid && it.is_in_flight()));
         let has_work_left = |uid: &Uid| cached.snapshots().iter().any(|snapshot| snapshot.content.meta.uid == *uid);
         self.snapshot_calls.retain(|uid, call| call.end.is_none() || has_work_left(uid));

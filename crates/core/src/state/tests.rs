@@ -94,19 +94,19 @@ fn a_result_is_kept_until_its_record_is_no_longer_in_flight() {
 }
 
 #[test]
-fn an_attach_to_a_vm_that_the_record_no_longer_names_is_not_its_result() {
-    let is_kept = |replaced: bool| {
+fn a_success_is_the_result_of_its_own_attempt_alone() {
+    let is_kept = |seconds_earlier, result| {
         let mut disk = Attaching::new();
         let record = disk.world.record("a").unwrap();
-        let stored = record.status.vm.as_ref().unwrap().unique_id.clone().unwrap();
-        disk.send(Input::AttachmentOpStarted(
-            record.meta.uid.clone(),
-            Some(if replaced { "former".into() } else { stored }),
-        ));
-        disk.send(disk.op(OpState::Done(AttachmentResult::Attached(BTreeMap::new()))));
+        let attempt = record.attempt().unwrap() - Duration::from_secs(seconds_earlier);
+        disk.send(Input::AttachmentOpStarted(record.meta.uid.clone(), attempt));
+        disk.send(disk.op(OpState::Done(result)));
         !disk.disk_view().pending.attachment_ops.is_empty()
     };
-    assert_eq!([is_kept(false), is_kept(true)], [true, false]);
+    for success in [AttachmentResult::Attached(BTreeMap::new()), AttachmentResult::Detached] {
+        assert_eq!([is_kept(0, success.clone()), is_kept(1, success)], [true, false]);
+    }
+    assert!(is_kept(1, AttachmentResult::DetachMayLand(diskmoor_types::CloudError::overtaken())));
 }
 
 #[test]

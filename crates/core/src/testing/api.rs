@@ -243,6 +243,7 @@ pub(crate) fn patch_record(record: &mut AzAttachment, patch: &MetadataPatch) {
 pub(crate) fn patch_volume_attachment(attachment: &mut VolumeAttachment, patch: &MetadataPatch) {
     attachment.node_id = patch.annotations.get(names::NODE_ID_ANNOTATION).cloned().or(attachment.node_id.take());
     attachment.handle = Some(HANDLE.into());
+    attachment.was_reported_detached |= patch.annotations.contains_key(names::REPORTED_DETACHED);
 }
 
 pub(crate) fn store_volume_attachment_status(attachment: &mut VolumeAttachment, status: VolumeAttachmentStatus) {

@@ -170,6 +170,7 @@ impl World {
                 node_id: None,
                 handle: None,
                 attached: false,
+                was_reported_detached: false,
                 metadata: Attributes::new(),
                 attach_error: None,
                 detach_error: None,

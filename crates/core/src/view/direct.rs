@@ -34,7 +34,9 @@ impl DiskObjects {
 
     /// Whether pods decide anything for this disk, so that a fresh read has to cover them.
     pub fn depends_on_pods(&self) -> bool {
-        self.is_direct || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
+        self.is_direct
+            || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
+            || self.volume_attachments.iter().any(|attachment| attachment.was_reported_detached)
     }
 
     fn is_staged_on(&self, node: &str) -> bool {

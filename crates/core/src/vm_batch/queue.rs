@@ -189,6 +189,7 @@ mod tests {
         let mut queue = VmQueue::new(can_force, TIMEOUT);
         for (number, &(priority, force)) in detaches.iter().enumerate() {
             let op = AttachmentOp {
+                attempt: jiff::Timestamp::UNIX_EPOCH,
                 disk: DiskId::new(&number.to_string()),
                 node: "a".into(),
                 vm: VmId::new("a"),

@@ -135,7 +135,8 @@ impl World {
                 // One that was made by hand can outlive its PersistentVolume, and then keeps its error.
                 let lacks_pv = self.api.get(Kind::Pv, object.text("spec.source.persistentVolumeName")).is_none();
                 let is_refused = lacks_pv && object.has("status.attachError");
-                object.is_deleting() || (*object.at("status.attached") != true && !is_refused)
+                let is_unserved = *object.at("status.attached") != true && !is_refused;
+                object.is_deleting() || is_unserved || self.controllers.orphaned.contains(object.uid())
             }
             Kind::Report => !object.list("spec.fenced").is_empty(),
             Kind::Node => !object.list("spec.taints").is_empty() || !object.is_ready(),

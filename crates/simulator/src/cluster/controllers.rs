@@ -1,6 +1,9 @@
 //! The controllers that bind volumes, protect objects in use, empty a namespace, and notice dead nodes.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde_json::json;
 
@@ -17,6 +20,10 @@ const NODE_GRACE: Duration = Duration::from_secs(40);
 #[derive(Default)]
 pub(crate) struct Controllers {
     pub(super) decided: Vec<Decision>,
+    /// The uids of the VolumeAttachments that the attach-detach controller takes for attached.
+    pub(super) confirmed: BTreeSet<String>,
+    /// The uids of those that it has lost track of.
+    pub(crate) orphaned: BTreeSet<String>,
     /// The controller manager has restarted in direct mode, and so ignores the VolumeAttachments from before.
     pub(super) has_forgotten_attachments: bool,
     pub(super) look_again: Option<Duration>,
@@ -28,6 +35,8 @@ impl Controllers {
     /// Forgets what Kubernetes' controllers have in memory, as when they restart.
     pub(crate) fn forget(&mut self) {
         self.decided.clear();
+        self.confirmed.clear();
+        self.orphaned.clear();
     }
 }
 

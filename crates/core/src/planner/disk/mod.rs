@@ -15,6 +15,7 @@ mod grants;
 mod history;
 mod migration;
 mod observe;
+mod orphaned;
 mod protection;
 mod reclaim;
 mod release;
@@ -54,6 +55,7 @@ pub(super) fn plan(view: &DiskView, config: &Config, now: Now) -> Plan {
     volume_attachment::plan_all(&disk, &mut out);
     // In direct mode pods get their records here. Any write to a VolumeAttachment goes before the deletion of one that is left.
     direct::plan_all(&disk, &mut out);
+    orphaned::delete_unused(&disk, &mut out);
     // A PersistentVolume's finalizers can wait a round for its other writes.
     reclaim::protect_pvs(&disk, &mut out);
     // A snapshot is cut only if nothing above has started an operation on the disk.

@@ -10,6 +10,7 @@ mod hand_over;
 mod holds;
 mod maintenance;
 mod model;
+mod orphaned;
 mod properties;
 mod provisioning;
 mod publish;

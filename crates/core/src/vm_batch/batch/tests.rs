@@ -40,6 +40,7 @@ fn op(number: u8, action: AttachmentAction) -> QueuedOp {
         OpId(0),
         Uid::default(),
         AttachmentOp {
+            attempt: jiff::Timestamp::UNIX_EPOCH,
             disk: id(number),
             node,
             vm,

@@ -99,6 +99,7 @@ pub(super) fn attach(
     let unused = draft.status.annotation.contains_key(names::UNUSED_NOTE);
     // Without an operation, recovery finds the disk attached, or missing, and stores that result.
     draft.op = seen.disk.filter(|_| !adopted).map(|found| AttachmentOp {
+        attempt: disk.now.0,
         disk: disk.id.clone(),
         node: node.clone(),
         vm: vm.id.clone(),

@@ -81,6 +81,7 @@ pub(super) fn detach(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut A
     draft.status.detach = Some(DetachProgress { from: record.state() });
     // Without a VM there is nothing to send, and recovery judges by the disk's holders.
     draft.op = vm.as_ref().map(|vm| AttachmentOp {
+        attempt: disk.now.0,
         disk: disk.id.clone(),
         node: node.clone(),
         vm: VmId::exact(&vm.id),

@@ -45,6 +45,7 @@ pub(super) fn start(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut At
     }
     draft.status.detail = None;
     draft.op = Some(AttachmentOp {
+        attempt: disk.now.0,
         disk: disk.id.clone(),
         node: record.node.clone(),
         vm: VmId::exact(&vm.id),

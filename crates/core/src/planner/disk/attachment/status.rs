@@ -30,6 +30,7 @@ pub(super) fn store(
     if draft.status.state().is_none() && draft.desired.role().is_some() && draft.enter(State::Pending).is_err() {
         return;
     }
+    note_attempt(&mut draft);
     note_volume_attachment(disk, &mut draft);
     note_pods(disk, &mut draft);
     draft.status.content = disk.content_for(record);
@@ -52,6 +53,15 @@ pub(super) fn store(
     if draft.status != record.status {
         let write = Write::edit(&record.meta, Edit::RecordStatus(draft.status.into())).with_event(draft.event.or(news));
         out.write(write.then(draft.op.map(|op| Operation::Attachment(op.into()))));
+    }
+}
+
+/// Keeps the note that says which operation the record waits for.
+fn note_attempt(draft: &mut AttachmentDraft<'_>) {
+    if let Some(op) = &draft.op {
+        draft.status.annotation.insert(names::ATTEMPT_NOTE.into(), op.attempt.to_string());
+    } else if draft.status.state() != draft.record.state() {
+        draft.status.annotation.remove(names::ATTEMPT_NOTE);
     }
 }
 
