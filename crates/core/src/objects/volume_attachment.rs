@@ -4,6 +4,7 @@ use std::fmt::Debug;
 
 use diskmoor_api::keys;
 use diskmoor_types::{Attributes, NodeName, PvName};
+use jiff::Timestamp;
 use k8s_openapi::api::storage::v1 as storage;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,8 @@ pub struct VolumeAttachment {
     pub attached: bool,
     /// It has been attached and then not, so Kubernetes may have lost track of it.
     pub was_reported_detached: bool,
+    /// Since when such a one has had no pod, on a node that is down.
+    pub pods_gone_at: Option<Timestamp>,
     /// The publish context that the status shows.
     pub metadata: Attributes,
     pub attach_error: Option<String>,
@@ -45,6 +48,7 @@ impl VolumeAttachment {
             handle: lookup(&metadata.annotations, keys::VOLUME_ID).map(Into::into),
             attached: status.attached,
             was_reported_detached: lookup(&metadata.annotations, names::REPORTED_DETACHED).is_some(),
+            pods_gone_at: lookup(&metadata.annotations, names::PODS_GONE_NOTE).and_then(|time| time.parse().ok()),
             metadata: status.attachment_metadata.unwrap_or_default(),
             attach_error: status.attach_error.map(|error| error.message.unwrap_or_default()),
             detach_error: status.detach_error.map(|error| error.message.unwrap_or_default()),

@@ -244,6 +244,8 @@ pub(crate) fn patch_volume_attachment(attachment: &mut VolumeAttachment, patch: 
     attachment.node_id = patch.annotations.get(names::NODE_ID_ANNOTATION).cloned().or(attachment.node_id.take());
     attachment.handle = Some(HANDLE.into());
     attachment.was_reported_detached |= patch.annotations.contains_key(names::REPORTED_DETACHED);
+    let kept = attachment.pods_gone_at.filter(|_| !patch.dropped_annotations.contains(&names::PODS_GONE_NOTE));
+    attachment.pods_gone_at = patch.annotations.get(names::PODS_GONE_NOTE).map(|time| time.parse().unwrap()).or(kept);
 }
 
 pub(crate) fn store_volume_attachment_status(attachment: &mut VolumeAttachment, status: VolumeAttachmentStatus) {

@@ -171,6 +171,7 @@ impl World {
                 handle: None,
                 attached: false,
                 was_reported_detached: false,
+                pods_gone_at: None,
                 metadata: Attributes::new(),
                 attach_error: None,
                 detach_error: None,

@@ -36,7 +36,7 @@ impl DiskObjects {
     pub fn depends_on_pods(&self) -> bool {
         self.is_direct
             || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
-            || self.volume_attachments.iter().any(|attachment| attachment.was_reported_detached)
+            || self.volume_attachments.iter().any(|attachment| self.may_be_orphaned(attachment))
     }
 
     fn is_staged_on(&self, node: &str) -> bool {

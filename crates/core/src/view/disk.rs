@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{NodeInfos, Round, SnapshotCalls, SnapshotView, VolumeObjects};
 use crate::{
-    objects::{AzAttachment, BoundPvc, ClaimRef, DriverNode, Pod, PublishMode, Pv, StorageClass},
+    objects::{AzAttachment, BoundPvc, ClaimRef, DriverNode, Pod, PublishMode, Pv, StorageClass, VolumeAttachment},
     ops::{AttachmentResult, CloudObservation, CsiCall, DiskResult, OpState},
 };
 
@@ -198,6 +198,15 @@ impl DiskObjects {
     /// Whether the node's `status.volumesInUse` names the disk.
     pub fn is_in_use(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|node| node.in_use)
+    }
+
+    /// Whether Kubernetes may have lost track of the VolumeAttachment, and no pod would remind it. While its record has a fence
+    /// it cannot have the disk, and the node's failover sees to it.
+    pub fn may_be_orphaned(&self, attachment: &VolumeAttachment) -> bool {
+        attachment.was_reported_detached
+            && !attachment.meta.deleting
+            && self.pods.iter().all(|pod| pod.node != attachment.node)
+            && self.record_on(&attachment.node).is_none_or(|record| record.status.fence.is_none())
     }
 
     /// Whether several nodes may be Primary at once. Everything that describes the disk has to say so.

@@ -4,46 +4,63 @@
 //! that node needs the volume, it then never deletes that object, which would ask for the disk for ever. So we mark each one
 //! that we report as detached, and delete a marked one when Kubernetes would have.
 
-use super::{disk_plan::DiskPlan, rules::DiskFacts};
+use super::{
+    disk_plan::DiskPlan,
+    rules::{DiskFacts, MAX_WAIT_FOR_UNMOUNT},
+};
 use crate::{
     names,
-    objects::{AzAttachment, Kind, VolumeAttachment},
+    objects::{Kind, VolumeAttachment},
     plan::{Edit, MetadataPatch},
     planner::builder::{Flow, Scope},
 };
 
-/// Passes once the VolumeAttachment has the mark. It needs none if it is another attacher's, or if its volume has no claim
-/// through which to find its pods.
+/// Passes once the VolumeAttachment can be reported as detached. It needs no mark if it is another attacher's, or if its
+/// volume has no claim through which to find its pods.
 pub(super) fn mark(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &VolumeAttachment) -> Flow {
-    if attachment.was_reported_detached || !disk.attacher.is_ours || !has_claim(disk, attachment) {
+    if !attachment.attached || attachment.was_reported_detached || !is_ours_to_delete(disk, attachment) {
         return Ok(());
     }
-    let mut patch = MetadataPatch::default();
-    patch.annotations.insert(names::REPORTED_DETACHED.into(), "true".into());
-    out.ensure(Kind::VolumeAttachment, &attachment.meta, patch)
+    let mark = MetadataPatch::annotating([(names::REPORTED_DETACHED.into(), "true".into())].into());
+    out.ensure(Kind::VolumeAttachment, &attachment.meta, mark)
 }
 
 pub(super) fn delete_unused(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) {
-    let marked = disk.volume_attachments.iter().filter(|va| va.was_reported_detached && !va.meta.deleting);
-    for attachment in marked.filter(|va| is_unused(disk, va)) {
-        if out.require_fresh(Scope::Node(&attachment.node)).is_ok() {
-            out.edit(&attachment.meta, Edit::Delete(Kind::VolumeAttachment));
+    for attachment in disk.volume_attachments.iter().filter(|va| !va.meta.deleting && is_ours_to_delete(disk, va)) {
+        let (meta, node) = (&attachment.meta, &attachment.node);
+        // A node that is down cannot take the disk out of its `volumesInUse`, and a missing Node says nothing.
+        let may_have_mount = disk.nodes.get(node).is_none_or(|node| node.in_use);
+        if !disk.may_be_orphaned(attachment) || (may_have_mount && !disk.is_down(node)) {
+            if attachment.pods_gone_at.is_some() {
+                out.patch(Kind::VolumeAttachment, meta, MetadataPatch::dropping_annotation(names::PODS_GONE_NOTE));
+            }
+        } else if (!may_have_mount || has_given_up_mount(disk, out, attachment))
+            && out.require_fresh(Scope::Node(node)).is_ok()
+        {
+            out.edit(meta, Edit::Delete(Kind::VolumeAttachment));
         }
     }
 }
 
-fn is_unused(disk: &DiskFacts<'_>, attachment: &VolumeAttachment) -> bool {
+/// Whether a node that is down is losing the disk anyway, has been declared shut down, or has had as long as Kubernetes gives it.
+fn has_given_up_mount(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &VolumeAttachment) -> bool {
     let node = &attachment.node;
-    // A node that is down cannot take the disk out of its `volumesInUse`.
-    let has_lost_disk = || {
-        !disk.record_on(node).is_some_and(AzAttachment::keeps_disk)
-            || disk.node_infos.get(node).is_some_and(|info| info.scheduling.is_out_of_service())
+    let is_out_of_service = disk.node_infos.get(node).is_some_and(|info| info.scheduling.is_out_of_service());
+    if is_out_of_service || disk.record_on(node).is_some_and(|record| record.detach_has_begun()) {
+        return true;
+    }
+    let Some(since) = attachment.pods_gone_at else {
+        let note = MetadataPatch::annotating([(names::PODS_GONE_NOTE.into(), disk.now.0.to_string())].into());
+        out.patch(Kind::VolumeAttachment, &attachment.meta, note);
+        return false;
     };
-    has_claim(disk, attachment)
-        && disk.pods.iter().all(|pod| pod.node != *node)
-        && (!disk.is_in_use(node) || (disk.is_down(node) && has_lost_disk()))
+    let left = MAX_WAIT_FOR_UNMOUNT.saturating_sub(disk.now.since(since));
+    if !left.is_zero() {
+        out.requeue_after(left);
+    }
+    left.is_zero()
 }
 
-fn has_claim(disk: &DiskFacts<'_>, attachment: &VolumeAttachment) -> bool {
-    disk.pv_of(attachment).is_some_and(|pv| pv.claim.is_some())
+fn is_ours_to_delete(disk: &DiskFacts<'_>, attachment: &VolumeAttachment) -> bool {
+    disk.attacher.is_ours && disk.pv_of(attachment).is_some_and(|pv| pv.claim.is_some())
 }

@@ -31,9 +31,7 @@ pub(super) fn plan_all(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) {
     for attachment in disk.attacher.to_serve(out, disk) {
         if attachment.meta.deleting {
             serve_deleted(disk, out, attachment);
-        } else if let Err(Stop::Blocked(blocked)) = serve(disk, out, attachment)
-            && (!attachment.attached || orphaned::mark(disk, out, attachment).is_ok())
-        {
+        } else if let Err(Stop::Blocked(blocked)) = serve(disk, out, attachment) {
             let code = blocked.reason.code().unwrap_or(Code::FailedPrecondition);
             disk.attacher.refuse(out, attachment, VolumeError::new(code, blocked.message));
         }
@@ -70,10 +68,7 @@ fn serve(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &VolumeAttach
         // What the driver before us reported stands until the cloud says otherwise.
         None if attachment.attached && !is_refuted(disk, record) => {}
         None => {
-            // A failover does not wait for the mark. Its record sees to that, if the VolumeAttachment outlasts the fence.
-            if attachment.attached && record.status.fence.is_none() {
-                orphaned::mark(disk, out, attachment)?;
-            }
+            orphaned::mark(disk, out, attachment)?;
             disk.attacher.set_status(out, attachment, false, error_of(record), None);
         }
     }

@@ -50,12 +50,29 @@ fn one_whose_disk_was_attached_again_goes_once_it_has_no_pod_and_its_node_does_n
 }
 
 #[test]
-fn a_node_that_is_down_keeps_one_only_while_it_has_the_disk() {
-    let mut world = drifted();
+fn a_node_that_is_down_or_deleted_keeps_one_for_six_minutes_after_its_last_pod() {
+    let losses: [fn(&mut World); 2] =
+        [|world| world.node("a").ready = false, |world| drop(world.disk.nodes.remove("a"))];
+    for lose in losses {
+        let mut world = drifted();
+        lose(&mut world);
+        for _ in 0..2 {
+            world.bind_pod("a");
+            world.settle();
+            world.remove_pod("a");
+            world.run_for(5 * MINUTE);
+            assert!(world.attachment("a").is_some_and(|it| !it.meta.deleting));
+        }
+        world.run_for(MINUTE);
+        assert!(world.attachment("a").is_none() && !world.holders.contains("a"));
+    }
+}
+
+#[test]
+fn a_forced_detach_from_a_node_that_is_down_is_not_undone_for_one() {
+    let mut world = running();
     world.node("a").ready = false;
     world.remove_pod("a");
-    world.run_for(MINUTE);
-    assert!(world.attachment("a").is_some_and(|it| it.attached && !it.meta.deleting));
     world.edit("a", |record| record.force_detach = true);
     world.run_for(MINUTE);
     assert!(world.attachment("a").is_none() && !world.holders.contains("a"));

@@ -125,6 +125,20 @@ fn an_attached_volume_whose_node_id_is_unknown_is_not_taken_for_detached() {
 }
 
 #[test]
+fn a_call_that_is_made_again_is_the_same_attempt_so_that_either_of_two_controllers_may_store_its_success() {
+    let mut world = World::foreign(PublishOnly);
+    for change in [World::publish, World::unpublish] {
+        change(&mut world, "a");
+        world.reconcile();
+        world.crash(false);
+        world.now += Duration::from_secs(1);
+        world.run_for(HOUR);
+    }
+    let attempts = Vec::from_iter(world.started.iter().map(|(_, op)| op.attempt));
+    assert!(matches!(attempts[..], [a, b, c, d] if a == b && b != c && c == d), "{attempts:?}");
+}
+
+#[test]
 fn listed_holders_let_drift_be_repaired_both_ways() {
     let mut world = published(PublishAndList);
     world.holders = ["b".into()].into();

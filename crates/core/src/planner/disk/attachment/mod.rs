@@ -18,7 +18,7 @@ use self::draft::AttachmentDraft;
 use super::{
     direct,
     disk_plan::DiskPlan,
-    observe, orphaned,
+    observe,
     rules::{DesiredState, DiskFacts},
 };
 use crate::{
@@ -124,9 +124,6 @@ fn await_unneeded(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttac
             || driver_node.is_some_and(|it| it.fenced.iter().any(|entry| entry.uid == record.meta.uid))
         {
             return Err(Blocked::fenced(node).into());
-        }
-        for attachment in disk.volume_attachments_on(node).filter(|va| !va.meta.deleting) {
-            orphaned::mark(disk, out, attachment)?;
         }
         out.require_fresh(Scope::Node(node))?;
     }

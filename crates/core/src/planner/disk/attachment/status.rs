@@ -30,7 +30,7 @@ pub(super) fn store(
     if draft.status.state().is_none() && draft.desired.role().is_some() && draft.enter(State::Pending).is_err() {
         return;
     }
-    note_attempt(&mut draft);
+    note_attempt(disk, &mut draft);
     note_volume_attachment(disk, &mut draft);
     note_pods(disk, &mut draft);
     draft.status.content = disk.content_for(record);
@@ -56,12 +56,19 @@ pub(super) fn store(
     }
 }
 
-/// Keeps the note that says which operation the record waits for.
-fn note_attempt(draft: &mut AttachmentDraft<'_>) {
-    if let Some(op) = &draft.op {
-        draft.status.annotation.insert(names::ATTEMPT_NOTE.into(), op.attempt.to_string());
-    } else if draft.status.state() != draft.record.state() {
-        draft.status.annotation.remove(names::ATTEMPT_NOTE);
+/// Keeps the note that says which attempt the record waits for.
+///
+/// Where the cloud cannot be asked how a call went, recovery makes that call again, and it stays the same attempt until one
+/// succeeds. Two controllers would otherwise outdate each other's calls without end.
+fn note_attempt(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
+    let (record, status) = (draft.record, &mut draft.status);
+    let has_succeeded = status.state() == Some(State::Attached) && status.detach.is_none();
+    let goes_on = disk.attaches_by_publish() && !has_succeeded;
+    if let Some(op) = &mut draft.op {
+        op.attempt = record.attempt().filter(|_| goes_on).unwrap_or(op.attempt);
+        status.annotation.insert(names::ATTEMPT_NOTE.into(), op.attempt.to_string());
+    } else if status.state() != record.state() && !goes_on {
+        status.annotation.remove(names::ATTEMPT_NOTE);
     }
 }
 
