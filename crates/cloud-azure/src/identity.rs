@@ -61,7 +61,8 @@ impl Identity {
             Credential::Certificate(file)
         } else {
             let problem = "is missing, and so is every other credential; set it, aadClientCertPath, \
-                           useManagedIdentityExtension or useFederatedWorkloadIdentityExtension";
+                           useManagedIdentityExtension, or for a workload identity the variable \
+                           AZURE_FEDERATED_TOKEN_FILE";
             return Err(fault("aadClientSecret", problem));
         };
 

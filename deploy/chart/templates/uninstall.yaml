@@ -5,7 +5,7 @@ node, so a release that never started can be uninstalled, and Helm prints the re
 */ -}}
 {{- $name := printf "%s-pre-delete" (include "diskmoor.name" .) }}
 {{- $driver := include "diskmoor.driver" . }}
-{{- $remedy := printf "Run `diskmoor handback --driver-name %s` first. To install diskmoor again instead, uninstall with --no-hooks." $driver }}
+{{- $remedy := printf "Run `diskmoor handback --driver-name %s` first. To install diskmoor again instead, uninstall with --no-hooks. To keep the release, `helm rollback` it to its current revision." $driver }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
