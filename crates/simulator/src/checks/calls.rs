@@ -135,9 +135,13 @@ impl World {
                 let is_kept = || can_tell && is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk);
                 let is_given_up = || released() && !is_kept();
                 // Nothing in the cluster shows a leftover mount once its pod, its record and its node's AzDriverNode have gone.
+                // If direct mode ends before a removed record's successor has noted it, it passes for one that a kubelet forgot.
                 let is_untraceable = || {
-                    self.api.get(Kind::Report, node).is_none()
-                        && self.record_on(node, disk).is_none()
+                    let record = self.record_on(node, disk);
+                    let is_unnoted = !self.is_direct()
+                        && self.history.lost_notes.contains(disk)
+                        && record.as_ref().is_none_or(|it| it.at("status.annotation")[names::DIRECT_NOTE].is_null());
+                    (is_unnoted || (self.api.get(Kind::Report, node).is_none() && record.is_none()))
                         && !self.has_pod_with(node, disk)
                         && is_direct.get(disk) == Some(&true)
                         && released()

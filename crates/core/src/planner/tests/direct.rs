@@ -310,6 +310,19 @@ fn an_unlisted_mount_outlasts_its_volume_attachment_when_its_record_was_removed_
 }
 
 #[test]
+fn a_mount_whose_pod_and_record_have_both_gone_is_still_waited_for_after_direct_mode_ends() {
+    let mut world = writing(1);
+    world.plugin("a").hangs = true;
+    world.disk.records.clear();
+    world.round(ALL_LAND);
+    world.remove_pod("a");
+    world.settle();
+    world.disk.is_direct = false;
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a"));
+}
+
+#[test]
 fn the_successor_of_a_removed_record_is_detached_in_the_cloud_although_its_node_has_gone() {
     let mut world = writing(1);
     world.disk.records.clear();

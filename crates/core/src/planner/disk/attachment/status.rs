@@ -136,6 +136,10 @@ fn note_pods(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
     } else if disk.is_requested_on(node) {
         notes.remove(names::PODS_GONE_NOTE);
     } else if record.is_used_directly() || (disk.awaits_release_on(node) && disk.is_abandoned(record)) {
+        // The record may never have seen the pod that left this mount, and has to go on waiting if the mode is turned off.
+        if disk.is_staged(node) {
+            notes.entry(names::DIRECT_NOTE.into()).or_insert(now.clone());
+        }
         notes.entry(names::PODS_GONE_NOTE.into()).or_insert(now);
     }
 }
