@@ -133,10 +133,12 @@ impl World {
             }
             Kind::Attachment => {
                 // One that was made by hand can outlive its PersistentVolume, and then keeps its error.
-                let lacks_pv = self.api.get(Kind::Pv, object.text("spec.source.persistentVolumeName")).is_none();
-                let is_refused = lacks_pv && object.has("status.attachError");
+                let pv = self.api.get(Kind::Pv, object.text("spec.source.persistentVolumeName"));
+                let is_refused = pv.is_none() && object.has("status.attachError");
                 let is_unserved = *object.at("status.attached") != true && !is_refused;
-                object.is_deleting() || is_unserved || self.controllers.orphaned.contains(object.uid())
+                let is_left = self.controllers.orphaned.contains(object.uid())
+                    && pv.is_none_or(|pv| !self.has_pod_with(object.node(), pv.disk()));
+                object.is_deleting() || is_unserved || is_left
             }
             Kind::Report => !object.list("spec.fenced").is_empty(),
             Kind::Node => !object.list("spec.taints").is_empty() || !object.is_ready(),
