@@ -5,7 +5,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::api::storage::v1::VolumeAttachment;
+use k8s_openapi::api::{
+    core::v1::{Node, Pod},
+    storage::v1::VolumeAttachment,
+};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{error, info, warn};
 
@@ -52,7 +55,7 @@ async fn recover_from_restores(cluster: &Cluster) {
 }
 
 async fn keep_probing(cluster: &Cluster, has_own_plugin: bool) {
-    let (mut probes, mut outage_began) = (<[Probe; 4]>::default(), None::<Instant>);
+    let (mut probes, mut outage_began) = (<[Probe; 6]>::default(), None::<Instant>);
     for index in (0..probes.len()).cycle() {
         sleep(PROBE_INTERVAL).await;
         let (probe, began) = (&mut probes[index], Instant::now());
@@ -61,6 +64,9 @@ async fn keep_probing(cluster: &Cluster, has_own_plugin: bool) {
             1 => probe.compare::<VolumeAttachment>(cluster).await,
             // With direct attach, a pod's restart on its node may change nothing of ours but the plugin's report.
             2 if has_own_plugin => probe.compare::<DriverNodeObject>(cluster).await,
+            // Nor does a pod's move change anything of ours until we have seen it.
+            3 if has_own_plugin => probe.compare::<Pod>(cluster).await,
+            4 => probe.compare::<Node>(cluster).await,
             _ => probe.compare::<VolumeObject>(cluster).await,
         };
         if result.is_err() {
@@ -91,10 +97,14 @@ impl Probe {
             self.behind.take_if(|(seen, _)| store.version_of(&seen.name).as_ref() != Some(seen));
             self.behind.as_ref().map(|(seen, _)| seen.clone()).or_else(|| store.newest())
         };
-        // With no object, the read still shows whether the API server answers.
-        let (api, name) = (cluster.api::<K>(), known.as_ref().map_or("diskmoor-probe", |seen| &seen.name));
-        let found = timeout(PROBE_TIMEOUT, api.get_opt(name)).await.map_err(|_| ApiError::Timeout)??;
-        let found = found.as_ref().map(cache::version_of);
+        // With no object, a read still shows whether the API server answers.
+        let read = async {
+            match known.as_ref().and_then(|seen| cluster.locate::<K>(&seen.name)) {
+                Some((api, name)) => Ok(api.get_opt(name).await?.as_ref().map(cache::version_of)),
+                None => cluster.api::<RecordObject>().get_opt("diskmoor-probe").await.map(|_| None),
+            }
+        };
+        let found = timeout(PROBE_TIMEOUT, read).await.map_err(|_| ApiError::Timeout)??;
         match known.filter(|known| found.as_ref() != Some(known) && relist.is_listed::<K>()) {
             None => self.behind = None,
             Some(known) if found.is_some_and(|found| found.version < known.version) => relist.note_restore(),

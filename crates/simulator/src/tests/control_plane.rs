@@ -115,6 +115,33 @@ fn a_restore_that_takes_back_only_the_plugins_reports_is_noticed() {
 }
 
 #[test]
+fn a_restore_that_takes_back_only_a_pods_move_is_noticed() {
+    let script = async |shared: &Shared| {
+        sleep(Duration::from_secs(120)).await;
+        let backup = {
+            let mut world = shared.lock();
+            let (pod, backup) = (world.any(Kind::Pod).unwrap(), world.api.back_up());
+            // The controller's writes fail, so that no object of its own shows the move.
+            world.api.down_until = world.now() + Duration::from_secs(1);
+            let other = world.kubelets.keys().find(|node| *node != pod.node()).unwrap().clone();
+            world.patch(Operator, Kind::Pod, pod.name(), &json!({"spec": {"nodeName": other}}));
+            backup
+        };
+        sleep(Duration::from_millis(500)).await;
+        let mut world = shared.lock();
+        world.api.restore(backup, false);
+        world.api.down_until = Duration::ZERO;
+        drop(world);
+        sleep(Duration::from_secs(60)).await;
+        let world = shared.lock();
+        let mut primaries = world.api.iter(Kind::Record).filter(|record| record.text("spec.role") == "Primary");
+        assert!(primaries.all(|record| world.has_pod_with(record.node(), record.disk())));
+    };
+    let outcome = run_script(0, true, |world| (world.candidates, world.starts_direct) = (0, true), script);
+    assert!(outcome.violation.is_none(), "{}", outcome.trace);
+}
+
+#[test]
 fn letting_a_snapshot_go_on_a_cache_that_lacks_an_earlier_leaders_finalizer_is_caught() {
     let script = async |shared: &Shared| {
         sleep(Duration::from_secs(60)).await;
