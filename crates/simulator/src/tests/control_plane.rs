@@ -128,10 +128,8 @@ fn a_restore_that_takes_back_only_a_pods_move_is_noticed() {
             backup
         };
         sleep(Duration::from_millis(500)).await;
-        let mut world = shared.lock();
-        world.api.restore(backup, false);
-        world.api.down_until = Duration::ZERO;
-        drop(world);
+        shared.lock().api.restore(backup, false);
+        shared.lock().api.down_until = Duration::ZERO;
         sleep(Duration::from_secs(60)).await;
         let world = shared.lock();
         let mut primaries = world.api.iter(Kind::Record).filter(|record| record.text("spec.role") == "Primary");
