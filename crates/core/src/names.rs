@@ -21,8 +21,8 @@ pub const CONTROLLER_REQUESTER: &str = "diskmoor";
 pub const USERS_NOTE: &str = "diskmoor.io/volumeattachment-uids";
 /// In a record's `status.annotation`: since when pods have asked for the disk on its node with no VolumeAttachment.
 pub const DIRECT_NOTE: &str = "diskmoor.io/direct-since";
-/// In a record's `status.annotation`: when the last of those pods was seen to have gone. On a VolumeAttachment that has
-/// [`REPORTED_DETACHED`], the same of its pods.
+/// In a record's `status.annotation`: when the last pod that used the record with no VolumeAttachment was seen to have gone.
+/// On a VolumeAttachment that has [`REPORTED_DETACHED`]: since when its node has been down with no pod for the disk.
 pub const PODS_GONE_NOTE: &str = "diskmoor.io/pods-gone-at";
 /// In the `status.annotation` of a record that waits for an attach or a detach: when that operation was decided on.
 pub const ATTEMPT_NOTE: &str = "diskmoor.io/attempt";

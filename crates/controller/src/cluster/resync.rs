@@ -64,7 +64,7 @@ async fn keep_probing(cluster: &Cluster, has_own_plugin: bool) {
             1 => probe.compare::<VolumeAttachment>(cluster).await,
             // With direct attach, a pod's restart on its node may change nothing of ours but the plugin's report.
             2 if has_own_plugin => probe.compare::<DriverNodeObject>(cluster).await,
-            // Nor does a pod's move change anything of ours until we have seen it.
+            // A restore can take back a pod's move before any object of ours has changed for it.
             3 if has_own_plugin => probe.compare::<Pod>(cluster).await,
             4 => probe.compare::<Node>(cluster).await,
             _ => probe.compare::<VolumeObject>(cluster).await,

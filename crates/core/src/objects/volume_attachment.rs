@@ -22,9 +22,9 @@ pub struct VolumeAttachment {
     pub node_id: Option<String>,
     pub handle: Option<String>,
     pub attached: bool,
-    /// It has been attached and then not, so Kubernetes may have lost track of it.
+    /// We have reported the VolumeAttachment as detached after it was attached, so Kubernetes may have lost track of it.
     pub was_reported_detached: bool,
-    /// Since when such a one has had no pod, on a node that is down.
+    /// Since when a VolumeAttachment that was reported as detached has had no pod, on a node that is down.
     pub pods_gone_at: Option<Timestamp>,
     /// The publish context that the status shows.
     pub metadata: Attributes,

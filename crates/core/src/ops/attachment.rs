@@ -13,7 +13,7 @@ use crate::objects::AzAttachment;
 /// An attach or a detach, for one record.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttachmentOp {
-    /// What the record's [`attempt`](AzAttachment::attempt) is for as long as it waits for this operation.
+    /// Identifies the operation. The record stores it as its [`attempt`](AzAttachment::attempt) while it waits for the result.
     pub attempt: Timestamp,
     pub disk: DiskId,
     pub node: NodeName,

@@ -55,6 +55,7 @@ pub(super) fn plan(view: &DiskView, config: &Config, now: Now) -> Plan {
     volume_attachment::plan_all(&disk, &mut out);
     // In direct mode pods get their records here. Any write to a VolumeAttachment goes before the deletion of one that is left.
     direct::plan_all(&disk, &mut out);
+    // A VolumeAttachment that Kubernetes has lost track of is deleted only in a round with no other write to it.
     orphaned::delete_unused(&disk, &mut out);
     // A PersistentVolume's finalizers can wait a round for its other writes.
     reclaim::protect_pvs(&disk, &mut out);

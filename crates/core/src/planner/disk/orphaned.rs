@@ -25,6 +25,7 @@ pub(super) fn mark(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &Vo
     out.ensure(Kind::VolumeAttachment, &attachment.meta, mark)
 }
 
+/// Deletes each marked VolumeAttachment whose node has no pod for the disk, once that node has unmounted it or is given up.
 pub(super) fn delete_unused(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) {
     for attachment in disk.volume_attachments.iter().filter(|va| !va.meta.deleting && is_ours_to_delete(disk, va)) {
         let (meta, node) = (&attachment.meta, &attachment.node);
