@@ -166,7 +166,7 @@ impl Plan {
         ];
         costs.iter().for_each(|cost| page.marked(2, Mark::Neutral, cost));
         page.blank();
-        page.paragraph(0, "If this command is killed, remove the rest with:");
+        page.paragraph(0, "If this command is killed, its pods remove the rest after a minute. So does:");
         page.command(2, &self.removal_command(&self.run.name));
     }
 }
@@ -238,8 +238,8 @@ async fn check_rights(cluster: &Cluster, run: &Run) -> anyhow::Result<()> {
         Right::each(None, "storage.k8s.io", "storageclasses", "get list create delete"),
         Right::each(None, "", "persistentvolumes", "get list"),
         Right::each(pods, "", "pods persistentvolumeclaims serviceaccounts configmaps", "get create delete"),
-        Right::each(pods, "", "configmaps", "watch patch"),
-        Right::each(pods, "rbac.authorization.k8s.io", "roles rolebindings", "get create delete"),
+        Right::each(None, "", "configmaps", "get watch patch"),
+        Right::each(None, "rbac.authorization.k8s.io", "clusterroles clusterrolebindings", "create delete"),
         Right::each(records, GROUP, "azvolumeattachments", "get watch create delete"),
         Right::each(records, GROUP, "azvolumeattachments/status azdrivernodes", "patch"),
         Right::each(records, GROUP, "azvolumes", "get"),

@@ -11,7 +11,7 @@ use std::{
 use diskmoor_api::keys;
 use k8s_openapi::api::{
     core::v1::{ConfigMap, Node, PersistentVolume, ServiceAccount},
-    rbac::v1::{Role, RoleBinding},
+    rbac::v1::ClusterRoleBinding,
     storage::v1::StorageClass,
 };
 use kube::{Api, ResourceExt, api::ListParams};
@@ -90,11 +90,15 @@ pub async fn leftovers(rig: &Rig, nodes: &Nodes) -> Vec<String> {
         of_runs(rig.records.clone()).await,
         of_runs(rig.own::<ConfigMap>()).await,
         of_runs(rig.own::<ServiceAccount>()).await,
-        of_runs(rig.own::<Role>()).await,
-        of_runs(rig.own::<RoleBinding>()).await,
     ]
     .concat();
-    let classes = rig.all::<StorageClass>().list(&ListParams::default().labels("diskmoor.io/verify")).await.unwrap();
+    let labelled = ListParams::default().labels("diskmoor.io/verify");
+    let is_own = |binding: &&ClusterRoleBinding| {
+        binding.subjects.iter().flatten().any(|it| it.namespace.as_ref() == Some(&rig.id))
+    };
+    let bindings = rig.all::<ClusterRoleBinding>().list(&labelled).await.unwrap();
+    left.extend(bindings.iter().filter(is_own).map(ResourceExt::name_any));
+    let classes = rig.all::<StorageClass>().list(&labelled).await.unwrap();
     left.extend(classes.iter().filter(|class| class.provisioner == rig.driver).map(ResourceExt::name_any));
     let is_scratch = |volume: &&PersistentVolume| {
         let claim = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());

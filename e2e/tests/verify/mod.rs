@@ -11,7 +11,7 @@ use std::{
 use diskmoor_api::{Role, keys};
 use diskmoor_emulator::{ArmError, CallKind, Fault, Options, VmSpec};
 use diskmoor_sandbox::Signal;
-use k8s_openapi::api::{core::v1::ConfigMap, storage::v1::StorageClass};
+use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::ClusterRole, storage::v1::StorageClass};
 use kube::{ResourceExt, api::ListParams};
 use serde_json::json;
 
@@ -73,6 +73,11 @@ impl Drop for Stage {
             disks.for_each(|disk| self.rig.allow_primaries(&disk));
         }
     }
+}
+
+/// The run's name, from the command that it offers for its removal.
+fn run_named_in(said: &str) -> &str {
+    said.lines().find_map(|line| line.trim().strip_prefix("kubectl delete storageclass ")).unwrap()
 }
 
 fn forbidden() -> Fault {
@@ -235,7 +240,30 @@ async fn a_disk_that_the_cloud_refuses_to_delete_fails_the_cleanup() {
 }
 
 #[tokio::test]
-async fn what_a_killed_run_has_left_goes_with_the_next_run_or_with_its_class() {
+async fn a_run_that_is_killed_under_its_writer_is_removed_by_its_own_pods() {
+    let stage = Stage::start().await;
+    let rig = &stage.rig;
+    let held = rig.azure.inject(Fault::hold_operation().forced(true));
+    let verify = stage.verify("--yes");
+    held.reached().await;
+    verify.signal(Signal::KILL);
+    held.release();
+    let said = verify.end().await.err;
+    assert_eq!(rig.disks_made().len(), 1);
+
+    let (classes, run) = (rig.all::<StorageClass>(), run_named_in(&said));
+    rig.until("the run's class to go", async || classes.get_opt(run).await.unwrap().map_or(Ok(()), Err)).await;
+    let is_clean = async || {
+        let mut left = leftovers(rig, &stage.nodes).await;
+        left.extend(rig.disks_made());
+        left.extend(rig.all::<ClusterRole>().get_opt(run).await.unwrap().map(|role| role.name_any()));
+        if left.is_empty() { Ok(()) } else { Err(left) }
+    };
+    rig.until("the rest of the run to go", is_clean).await;
+}
+
+#[tokio::test]
+async fn what_a_killed_run_without_pods_has_left_goes_with_the_next_run_or_with_its_class() {
     let stage = Stage::start().await;
     let (rig, mailboxes) = (&stage.rig, stage.rig.own::<ConfigMap>());
     let kill_a_run = async || {
@@ -244,6 +272,8 @@ async fn what_a_killed_run_has_left_goes_with_the_next_run_or_with_its_class() {
         held.reached().await;
         verify.signal(Signal::KILL);
         held.release();
+        let agents = ListParams::default().labels("diskmoor.io/verify");
+        rig.pods().delete_collection(&Default::default(), &agents).await.unwrap();
         verify.end().await
     };
     kill_a_run().await;
@@ -252,9 +282,7 @@ async fn what_a_killed_run_has_left_goes_with_the_next_run_or_with_its_class() {
     // The second run cannot yet tell that the first has ended, and leaves it alone.
     let said = kill_a_run().await.err;
     assert_eq!(rig.disks_made().len(), 2);
-    let second = said.lines().find_map(|line| line.trim().strip_prefix("kubectl delete storageclass ")).unwrap();
-    let classes = rig.all::<StorageClass>();
-    classes.delete(second, &Default::default()).await.unwrap();
+    rig.all::<StorageClass>().delete(run_named_in(&said), &Default::default()).await.unwrap();
     rig.eventually("the second run's disk to go", || rig.disks_made().len() == 1).await;
 
     patch(&mailboxes, &first, json!({"data": {"renewed": "2020-01-01T00:00:00Z"}})).await;

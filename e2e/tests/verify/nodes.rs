@@ -173,7 +173,9 @@ impl Kubelet {
             Runtime::Memory(_) => {
                 let side = Side::BOTH.into_iter().find(|side| args.contains(&format!("--side={}", side.name())));
                 let mailbox = Api::namespaced(diskmoor_sandbox::connect(&kubeconfig).await.unwrap(), &self.namespace);
-                agent::serve(mailbox, run, side.unwrap(), self).await.unwrap();
+                if let Err(error) = agent::serve(mailbox, run, side.unwrap(), self).await {
+                    eprintln!("pod {name} has ended: {error:#}");
+                }
             }
             Runtime::Binary => {
                 assert!(args.iter().any(|arg| arg.starts_with("--metadata-endpoint=http://127.0.0.1:")), "{args:?}");

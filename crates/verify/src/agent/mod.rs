@@ -7,12 +7,12 @@ mod writer;
 
 use std::{io, sync::Arc, time::Duration};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use diskmoor_types::reservation::{self, Target};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::{core::v1::ConfigMap, storage::v1::StorageClass};
 use kube::{
     Api,
-    api::{Patch, PatchParams},
+    api::{DeleteParams, Patch, PatchParams},
 };
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
@@ -56,20 +56,20 @@ pub async fn serve(mailbox: Api<ConfigMap>, run: String, side: Side, host: Arc<d
     let mut steps = Steps::new(host, &run);
     let (mut renewal, mut renewed_at) = (None, Instant::now());
     let mut last: Option<Numbered<Reply>> = None;
-    let mut obstacle = String::new();
+    let mut read_failure = None;
     while renewed_at.elapsed() < ABANDONED_AFTER {
         let read = timeout(REQUEST_TIMEOUT, mailbox.get_opt(&run)).await.map_err(|late| late.to_string());
         let map = match read.and_then(|read| read.map_err(|error| error.to_string())) {
             Ok(Some(map)) => map,
             Ok(None) => return Ok(()),
             Err(cause) => {
-                obstacle = cause;
+                read_failure = Some(cause);
                 sleep(RETRY).await;
                 continue;
             }
         };
         let data = map.data.clone().unwrap_or_default();
-        obstacle = "the command has stopped renewing it".into();
+        read_failure = None;
         if data.get(RENEWED_KEY) != renewal.as_ref() {
             (renewal, renewed_at) = (data.get(RENEWED_KEY).cloned(), Instant::now());
         }
@@ -90,5 +90,26 @@ pub async fn serve(mailbox: Api<ConfigMap>, run: String, side: Side, host: Arc<d
         }
         await_change(&mailbox, &map, RETRY * 4).await;
     }
-    bail!("gave up on ConfigMap {run}: {obstacle}; run diskmoor verify again")
+    // An agent that cannot read the ConfigMap does not know that the command has ended.
+    if let Some(cause) = read_failure {
+        bail!("gave up on ConfigMap {run}: {cause}; run diskmoor verify again");
+    }
+    drop(steps);
+    delete_class(Api::all(mailbox.into_client()), &run).await?;
+    bail!("the command has stopped renewing ConfigMap {run}, so the run is being removed; run diskmoor verify again")
+}
+
+/// Deletes the StorageClass of a run whose command has been killed. Kubernetes then deletes what that owns, and with it the disk.
+async fn delete_class(classes: Api<StorageClass>, run: &str) -> anyhow::Result<()> {
+    let start = Instant::now();
+    loop {
+        let cause = match timeout(REQUEST_TIMEOUT, classes.delete(run, &DeleteParams::background())).await {
+            Ok(Ok(_)) => return Ok(()),
+            Ok(Err(kube::Error::Api(status))) if status.is_not_found() => return Ok(()),
+            Ok(Err(error)) => error.to_string(),
+            Err(late) => late.to_string(),
+        };
+        ensure!(start.elapsed() < ABANDONED_AFTER, "cannot delete StorageClass {run}: {cause}; delete it with kubectl");
+        sleep(RETRY).await;
+    }
 }

@@ -9,7 +9,7 @@ use k8s_openapi::{
     NamespaceResourceScope,
     api::{
         core::v1::{ConfigMap, Node, PersistentVolume, PersistentVolumeClaim, Pod, ServiceAccount},
-        rbac::v1::{Role, RoleBinding},
+        rbac::v1::{ClusterRole, ClusterRoleBinding},
         storage::v1::StorageClass,
     },
 };
@@ -74,8 +74,8 @@ pub(crate) async fn remove(cluster: &Cluster, run: &Run, timeout: Duration) -> R
         check_disk_gone(cluster, run, &volumes).await?;
         check_node_readmitted(cluster, run).await?;
         remove_all(cluster, namespace, own, |_: &ConfigMap| remains("ConfigMap", name)).await?;
-        remove_all(cluster, namespace, own, |_: &RoleBinding| remains("RoleBinding", name)).await?;
-        remove_all(cluster, namespace, own, |_: &Role| remains("Role", name)).await?;
+        delete(cluster, &Api::<ClusterRoleBinding>::all(cluster.client()), name).await?;
+        delete(cluster, &Api::<ClusterRole>::all(cluster.client()), name).await?;
         remove_all(cluster, namespace, own, |_: &ServiceAccount| remains("ServiceAccount", name)).await?;
         delete(cluster, &Api::<StorageClass>::all(cluster.client()), name).await
     })

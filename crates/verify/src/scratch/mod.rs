@@ -23,7 +23,7 @@ use k8s_openapi::{
     NamespaceResourceScope,
     api::{
         core::v1::{ConfigMap, Event, Node, PersistentVolume, PersistentVolumeClaim, Pod, ServiceAccount},
-        rbac::v1 as rbac,
+        rbac::v1::{ClusterRole, ClusterRoleBinding},
         storage::v1::StorageClass,
     },
 };
@@ -102,8 +102,11 @@ impl<'a> Scratch<'a> {
     where
         K: Kind<Scope = NamespaceResourceScope> + Clone + Debug + Serialize,
     {
+        self.create_in(Api::<K>::namespaced(self.cluster.client(), namespace), object).await
+    }
+
+    async fn create_in<K: Kind + Clone + Debug + Serialize>(&self, api: Api<K>, object: Value) -> Result<(), String> {
         let object: K = serde_json::from_value(object).map_err(|cause| cause.to_string())?;
-        let api = Api::<K>::namespaced(self.cluster.client(), namespace);
         // An admission policy refuses with 403 and gives its reason, which `Cluster::call` would leave out.
         let create = async || match api.create(&PostParams::default(), &object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
@@ -225,8 +228,8 @@ impl Environment for Scratch<'_> {
             let now = self.wait(async || Ok(self.cluster.now().await?)).await?;
             self.create::<ConfigMap>(namespace, objects.mailbox(now)).await?;
             self.create::<ServiceAccount>(namespace, objects.account()).await?;
-            self.create::<rbac::Role>(namespace, objects.role()).await?;
-            self.create::<rbac::RoleBinding>(namespace, objects.binding()).await?;
+            self.create_in(Api::<ClusterRole>::all(self.cluster.client()), objects.cluster_role()).await?;
+            self.create_in(Api::<ClusterRoleBinding>::all(self.cluster.client()), objects.binding()).await?;
             self.create::<Pod>(namespace, objects.pod(Side::Writer)).await?;
             self.create::<Pod>(namespace, objects.pod(Side::Successor)).await
         };

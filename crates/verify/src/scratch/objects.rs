@@ -58,17 +58,20 @@ impl Objects<'_> {
         json!({"metadata": self.metadata(&self.plan.run.name)})
     }
 
-    pub(super) fn role(&self) -> Value {
+    /// The agents may use the run's ConfigMap, and delete its StorageClass once the command has been killed.
+    pub(super) fn cluster_role(&self) -> Value {
         let name = &self.plan.run.name;
-        let rule = json!({"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [name], "verbs": ["get", "watch", "patch"]});
-        json!({"metadata": self.metadata(name), "rules": [rule]})
+        let rule = |group: &str, resource: &str, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "resourceNames": [name], "verbs": verbs});
+        let rules =
+            [rule("", "configmaps", &["get", "watch", "patch"]), rule("storage.k8s.io", "storageclasses", &["delete"])];
+        json!({"metadata": self.metadata(name), "rules": rules})
     }
 
     pub(super) fn binding(&self) -> Value {
         let run = &self.plan.run;
         json!({
             "metadata": self.metadata(&run.name),
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": run.name},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": run.name},
             "subjects": [{"kind": "ServiceAccount", "name": run.name, "namespace": run.namespace}],
         })
     }
