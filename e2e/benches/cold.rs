@@ -49,7 +49,7 @@ async fn recorded(program: &Program) -> Vec<Row> {
     let relocate = async |nth: usize| {
         let (volume, old, new) = (&volumes[nth], &hosts[nth], &others[nth]);
         let work = async {
-            stage.detach(volume, old).await;
+            stage.detach(volume, &old.name).await;
             stage.attach(from_ref(volume), from_ref(new)).await;
         };
         let start = Instant::now();

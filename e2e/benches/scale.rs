@@ -109,10 +109,12 @@ async fn fail_over(stage: &BenchCluster<'_>, number: usize) -> f64 {
     let mut pods = Feed::open(stage.pods(), named(&volume.name)).await;
     let leases = Api::<Lease>::namespaced(stage.client.clone(), "kube-node-lease");
     let (heard, ()) = Feed::open(leases, named(&host.name)).await.applied("a heartbeat", |_| Some(())).await;
-    let vm = host.vm.clone();
+    let (node, vm) = (host.name.clone(), host.vm.clone());
     drop(host);
     let released = pods.deleted(&volume.name).await;
     assert!(!stage.azure.is_attached(&vm, &volume.id), "the pod was released, and its disk is on the dead node");
+    // No controller manager runs here. Without it, diskmoor would delete the VolumeAttachment a minute later.
+    stage.detach(&volume, &node).await;
     (released - heard).saturating_sub(fence_after()).as_secs_f64()
 }
 

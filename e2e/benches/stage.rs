@@ -266,8 +266,8 @@ impl<'a> BenchCluster<'a> {
     }
 
     /// Deletes the volume's VolumeAttachment, and returns once it has gone.
-    pub async fn detach(&self, volume: &Volume, host: &Host) {
-        let name = names::volume_attachment(AZURE_DRIVER, &volume.id, &host.name);
+    pub async fn detach(&self, volume: &Volume, node: &str) {
+        let name = names::volume_attachment(AZURE_DRIVER, &volume.id, node);
         let only = Config::default().fields(&format!("metadata.name={name}"));
         let mut feed = Feed::<VolumeAttachment>::open(self.all(), only).await;
         self.all::<VolumeAttachment>().delete(&name, &Default::default()).await.unwrap();

@@ -100,6 +100,10 @@ async fn the_unpacked_archive_passes_its_demo_has_a_chart_that_stands_alone_and_
     });
     assert_eq!(manifest["spec"]["platforms"], json!([platform]));
     assert!(files.iter().all(|file| dir.join(&name).join(file).is_file()));
+    // krew refuses an archive that has a link, or two dots in a name.
+    let listing = run(Command::new("tar").args(["-tvf", made.trim_end()]), dir);
+    let refused = listing.lines().filter(|entry| !entry.starts_with(['-', 'd']) || entry.contains(".."));
+    assert_eq!(Vec::from_iter(refused), [""; 0]);
 
     assert_demo_passes_and_leaves_nothing(&dir.join(name).join("diskmoor"));
 }
