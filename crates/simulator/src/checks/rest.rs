@@ -16,6 +16,8 @@ use crate::{
 
 /// Lagging watches and calls in flight have had their time by then.
 const SILENCE: Duration = CLOUD_TIMEOUT.saturating_mul(3);
+/// An outage of the API server can outlast the other faults. A controller has this long after it to list, lead and write.
+const RECOVERY: Duration = Duration::from_secs(30);
 
 impl World {
     pub(crate) fn check_explanations(&mut self, faults_stopped_at: Duration) {
@@ -28,7 +30,7 @@ impl World {
             }
             let version = record.text("metadata.resourceVersion").to_owned();
             let since = self.history.silent_since.get(&version).copied().unwrap_or(now.max(faults_stopped_at));
-            if now > since + SILENCE {
+            if now > (since + SILENCE).max(self.api.down_until + RECOVERY) {
                 self.violate(
                     Promise::WaitsExplainThemselves,
                     format!("record {} waits and does not say why", record.name()),

@@ -65,6 +65,21 @@ fn a_controller_whose_first_lists_hang_in_an_outage_starts_work_after_it() {
 }
 
 #[test]
+fn an_attach_that_a_long_outage_interrupts_is_finished_after_it_by_a_new_controller() {
+    let script = async |shared: &Shared| {
+        let is_served = || Vec::from_iter(shared.lock().api.all(Kind::Record).iter().map(|record| record.is_ready()));
+        while !is_served().contains(&false) {
+            sleep(Duration::from_millis(100)).await;
+        }
+        let world = &mut *shared.lock();
+        world.stop_api_server(Duration::from_secs(150), true);
+        world.living().into_iter().for_each(|process| world.kill(process));
+    };
+    let outcome = run_script(0, true, |world| world.candidates = 0, script);
+    assert!(outcome.violation.is_none(), "{}", outcome.trace);
+}
+
+#[test]
 fn elected_controllers_keep_every_promise_through_crashes_and_outages() {
     let focus = [MOVE, OUTAGE, "the controller crashes at once", "an API write fails and lands later"];
     for seed in 0..4 {
