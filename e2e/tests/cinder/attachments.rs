@@ -1,10 +1,12 @@
 //! Where Nova and Cinder disagree, where the cloud has more than the cluster wants, and where the controller dies.
 
-use diskmoor_api::{State::*, keys};
+use diskmoor_api::{Role::Primary, State::*, keys};
 use diskmoor_emulator::openstack::{Fault, World};
-use k8s_openapi::api::core::v1::Event;
+use diskmoor_sandbox::objects;
+use k8s_openapi::api::{core::v1::Event, storage::v1::VolumeAttachment};
 
 use super::*;
+use crate::rig::create;
 
 fn record_of(disk: &Disk, node: &Node) -> String {
     format!("{}-{}-attachment", disk.handle, node.name)
@@ -103,7 +105,7 @@ async fn an_attach_and_a_detach_that_a_crash_interrupts_are_followed_and_not_sen
 }
 
 #[tokio::test]
-async fn an_in_tree_volume_is_served_and_is_freed_from_a_server_that_was_deleted() {
+async fn an_in_tree_volume_is_served_in_both_modes_and_is_freed_from_a_server_that_was_deleted() {
     let mut stack = Stack::idle(&[]).await;
     stack.rig.driver = keys::CINDER_DRIVER.into();
     stack.restart().await;
@@ -122,6 +124,17 @@ async fn an_in_tree_volume_is_served_and_is_freed_from_a_server_that_was_deleted
     let (pv, made) = stack.bound(&stack.claim("data", &stack.class("old", in_tree).await, json!({})).await).await;
     let fs_type = pv.spec.unwrap().csi.unwrap().fs_type.unwrap();
     assert_eq!([stack.cloud.volume(&made.handle).unwrap().zone, fs_type], ["east", "xfs"]);
+
+    stack.set_direct(true).await;
+    let (node, disk) = (stack.node("b").await, stack.disk("direct", false));
+    stack.pv(&disk, json!({"csi": null, "cinder": {"volumeID": disk.handle.to_uppercase()}})).await;
+    create(&stack.claims(), objects::claim(&stack.id, &disk.name, &disk.name)).await;
+    stack.plugin_starts(&node, json!([])).await;
+    create(&stack.pods(), objects::pod(&stack.id, "db", &[&disk.name], Some(&node.name))).await;
+    stack.usable(&record_of(&disk, &node), Primary).await;
+    let attachments = stack.all::<VolumeAttachment>().list(&Default::default()).await.unwrap();
+    assert!(attachments.iter().all(|attachment| attachment.spec.node_name != node.name));
+    assert_eq!(stack.cloud.holders(&disk.handle), [node.vm.id]);
 }
 
 #[tokio::test]
@@ -170,9 +183,8 @@ async fn with_direct_attach_a_volume_follows_its_pod_to_another_server() {
     stack.claim_for(&disk, json!({})).await;
     for (name, node) in [("first", &a), ("second", &b)] {
         stack.plugin_starts(node, json!([])).await;
-        let pod = diskmoor_sandbox::objects::pod(&stack.id, name, &[&disk.name], Some(&node.name));
-        crate::rig::create(&stack.pods(), pod).await;
-        let epoch = stack.usable(&record_of(&disk, node), diskmoor_api::Role::Primary).await.epoch;
+        create(&stack.pods(), objects::pod(&stack.id, name, &[&disk.name], Some(&node.name))).await;
+        let epoch = stack.usable(&record_of(&disk, node), Primary).await.epoch;
         stack.plugin_reports_disk(node, &disk, json!({"releasedEpoch": epoch})).await;
         stack.pods().delete(name, &kube::api::DeleteParams::default().grace_period(0)).await.unwrap();
     }
