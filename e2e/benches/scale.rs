@@ -113,7 +113,8 @@ async fn fail_over(stage: &BenchCluster<'_>, number: usize) -> f64 {
     drop(host);
     let released = pods.deleted(&volume.name).await;
     assert!(!stage.azure.is_attached(&vm, &volume.id), "the pod was released, and its disk is on the dead node");
-    // No controller manager runs here. Without it, diskmoor would delete the VolumeAttachment a minute later.
+    // This cluster has no controller manager to delete the VolumeAttachment. diskmoor would do that a minute later, which
+    // would count as idle writes.
     stage.detach(&volume, &node).await;
     (released - heard).saturating_sub(fence_after()).as_secs_f64()
 }

@@ -166,7 +166,7 @@ impl Plan {
         ];
         costs.iter().for_each(|cost| page.marked(2, Mark::Neutral, cost));
         page.blank();
-        page.paragraph(0, "If this command is killed, its pods remove the rest after a minute. So does:");
+        page.paragraph(0, "If this command is killed, its pods remove the rest after a minute. To do that at once:");
         page.command(2, &self.removal_command(&self.run.name));
     }
 }

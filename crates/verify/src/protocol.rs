@@ -63,7 +63,7 @@ pub struct Attachment {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Hello,
-    /// Waits until the instance metadata lists the disk, or no longer does. Gives a [`Listing`].
+    /// Waits until the instance metadata has the disk if `listed`, or lacks it otherwise. Gives a [`Listing`].
     AwaitListing {
         attachment: Attachment,
         listed: bool,

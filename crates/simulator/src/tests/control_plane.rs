@@ -67,8 +67,7 @@ fn a_controller_whose_first_lists_hang_in_an_outage_starts_work_after_it() {
 #[test]
 fn an_attach_that_a_long_outage_interrupts_is_finished_after_it_by_a_new_controller() {
     let script = async |shared: &Shared| {
-        let is_served = || Vec::from_iter(shared.lock().api.all(Kind::Record).iter().map(|record| record.is_ready()));
-        while !is_served().contains(&false) {
+        while shared.lock().api.all(Kind::Record).iter().all(|record| record.is_ready()) {
             sleep(Duration::from_millis(100)).await;
         }
         let world = &mut *shared.lock();
