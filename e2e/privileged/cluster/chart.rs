@@ -1,6 +1,6 @@
 //! Installs the chart as a user would. Its values differ from a real cluster's only in pointing at the emulator.
 
-use std::{fs, path::Path};
+use std::{env, fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use diskmoor_api::keys::AZURE_DRIVER;
@@ -44,11 +44,22 @@ pub fn upgrade(cluster: &Cluster, is_direct: bool, plugin_flag: Option<&str>) ->
     cluster.settle()
 }
 
+/// Goes back to the values that the chart was installed with.
+pub fn restore(cluster: &Cluster) -> Result<()> {
+    upgrade(cluster, is_installed_direct(), None)
+}
+
+/// `run --direct` installs the chart with direct attach.
+fn is_installed_direct() -> bool {
+    env::var_os("PRIVILEGED_DIRECT").is_some()
+}
+
 fn values(cluster: &Cluster) -> Result<Value> {
     // The kubelet puts each node's name in.
     let metadata = cluster.azure.metadata_url("$(NODE_NAME)").context("the emulator serves no metadata")?;
     Ok(json!({
         "image": image(),
+        "attachRequired": !is_installed_direct(),
         "controller": {
             "extraEnv": [
                 {"name": "SSL_CERT_FILE", "value": "/emulator/ca.crt"},

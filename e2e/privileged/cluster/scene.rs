@@ -15,7 +15,7 @@ use k8s_openapi::{
 use kube::{Api, Client, Resource};
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::{Cluster, Node, WAIT_TIMEOUT};
+use super::{Cluster, Node, WAIT_TIMEOUT, chart};
 
 static TURNS: RwLock<()> = RwLock::const_new(());
 
@@ -39,7 +39,7 @@ impl TestNamespace {
     }
 
     /// A namespace for a test that has the cluster to itself. Nodes that it drains, taints, cuts off or kills are put
-    /// right when it ends.
+    /// right when it ends, and so is the chart if it fails.
     pub async fn alone(namespace: &'static str) -> Self {
         Self::begin(namespace, ClusterAccess::Alone { _guard: TURNS.write().await }).await
     }
@@ -142,6 +142,17 @@ impl TestNamespace {
         }
         self.check_permissions()
     }
+
+    /// A test that fails halfway can leave a kubelet stopped or the chart changed, which would fail all the later ones.
+    fn end_after_failure(&self) -> Result<()> {
+        let ClusterAccess::Alone { .. } = self.turn else { return self.end() };
+        for node in &self.nodes {
+            // This fails for a node that was killed, whose boot starts the kubelet.
+            let _ = node.start_kubelet();
+        }
+        let ended = self.end();
+        chart::restore(self).and(ended)
+    }
 }
 
 impl Deref for TestNamespace {
@@ -156,7 +167,7 @@ impl Drop for TestNamespace {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.describe(self.namespace));
-            let _ = self.end().inspect_err(|why| eprintln!("{why:#}"));
+            let _ = self.end_after_failure().inspect_err(|why| eprintln!("{why:#}"));
         } else {
             self.end().unwrap();
         }

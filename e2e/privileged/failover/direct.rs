@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use diskmoor_api::Role;
+use diskmoor_api::{AzVolumeAttachment, Role, keys::DEFAULT_NAMESPACE};
+use kube::Api;
 use serde_json::json;
 
 use super::{
@@ -26,6 +27,7 @@ fn start_on(scene: &TestNamespace, name: &str, claim: &str, node: &Node) {
 #[tokio::test]
 async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_deletion_gives_no_second_writer() {
     let mut stage = WritingPod::set("direct").await;
+    await_other_disks_gone(&stage).await;
     change_mode(&stage, true, Some("--max-volumes=1")).await;
     let began = Instant::now();
     let first = stage.follow(stage.delete_pod("").await).await;
@@ -62,6 +64,16 @@ async fn a_writing_pod_keeps_its_disk_through_both_changes_of_mode_and_a_force_d
     ledger::audit(&records, &second, writer);
     let mut attempts = [&first, &second, writer].into_iter().flat_map(Writer::attempts);
     assert!(attempts.all(|attempt| attempt.acknowledged));
+}
+
+/// An earlier test's disks are detached after it has ended. On a node with one slot, one of them would evict the replica.
+async fn await_other_disks_gone(stage: &WritingPod) {
+    let records = Api::<AzVolumeAttachment>::namespaced(stage.scene.client.clone(), DEFAULT_NAMESPACE);
+    let probe = async || {
+        let mut disks = records.list(&Default::default()).await.unwrap().into_iter().map(|it| it.spec.volume_id);
+        disks.find(|disk| !disk.eq_ignore_ascii_case(&stage.disk)).map_or(Ok(()), Err)
+    };
+    stage.scene.until("the disks of earlier tests to be detached", probe).await;
 }
 
 fn third_node(stage: &WritingPod) -> &Node {
