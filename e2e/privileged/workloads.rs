@@ -10,7 +10,7 @@ use kube::Api;
 use serde_json::json;
 
 use crate::{
-    cluster::{TestNamespace, ZONE, manifests},
+    cluster::{TestNamespace, ZONE, chart, manifests},
     program::Program,
 };
 
@@ -86,6 +86,9 @@ async fn a_raw_block_claim_gives_its_pod_the_disk_itself_and_lets_go_of_it_again
     scene.logs("raw-block", &["written by raw-block"]).await;
     let disk = scene.disk_of("raw-block").await;
     assert_eq!(block(&scene, &disk, 0), "written by raw-block");
+    let volume = scene.run("get persistentvolumeclaim raw-block --output jsonpath={.spec.volumeName}");
+    let attached = scene.run("get volumeattachments --output jsonpath={..persistentVolumeName}");
+    assert_eq!(attached.contains(&volume), !chart::is_installed_direct(), "{attached}");
     assert_eq!(scene.shell("raw-block", "blockdev --getsize64 /dev/data").unwrap(), (1 << 30).to_string());
 
     scene.run("delete pod/raw-block persistentvolumeclaim/raw-block");

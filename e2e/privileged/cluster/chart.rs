@@ -50,7 +50,7 @@ pub fn restore(cluster: &Cluster) -> Result<()> {
 }
 
 /// `run --direct` installs the chart with direct attach.
-fn is_installed_direct() -> bool {
+pub fn is_installed_direct() -> bool {
     env::var_os("PRIVILEGED_DIRECT").is_some()
 }
 
@@ -99,6 +99,7 @@ pub fn node_values(metadata: &str, links: &Path, folder: &str) -> Value {
 /// A second release, in a new namespace.
 pub fn install_beside(cluster: &Cluster, namespace: &str, secret: &Value, mut values: Value) -> Result<()> {
     (values["image"], values["crds"]) = (image(), json!({"install": false}));
+    values["attachRequired"] = (!is_installed_direct()).into();
     let helm = cluster.client("helm", &format!("template --no-hooks --namespace {namespace} --values - {namespace}"));
     let objects = helm.arg(manifests::deploy_dir().join("chart")).input(values).run()?;
     cluster.kubectl(&format!("create namespace {namespace}")).run()?;
