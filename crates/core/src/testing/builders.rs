@@ -95,6 +95,7 @@ impl World {
             content: None,
             cache_lacks_pv: false,
             drops_resize_status: false,
+            awaited_on: BTreeSet::new(),
             controller: Controller::default(),
             holders: BTreeSet::new(),
             max_shares,

@@ -15,7 +15,7 @@ use crate::{
     plan::{Plan, Request},
     planner,
     state::{Input, KeyState},
-    view::{DiskObjects, DiskView, Key, Pending, Round, View},
+    view::{DiskObjects, DiskView, FreshRead, Key, Pending, Round, View},
 };
 
 /// All that one controller has in memory. A crash replaces it, and a test can swap it for another leader's.
@@ -105,7 +105,8 @@ impl World {
             }
             let Some(set) = plan.api_read().filter(|_| plan.writes.is_empty()) else { break plan.writes };
             self.cache_lacks_pv &= set.covers().pvs.is_empty();
-            self.send_to(key, Input::ApiRead(set.covers().into()));
+            let fresh = FreshRead { awaited_on: self.awaited_on.clone(), ..set.covers() };
+            self.send_to(key, Input::ApiRead(fresh.into()));
         };
         let end = self.state(key).end_round();
         for (_, write) in writes.into_iter().enumerate().filter(|(index, _)| landing >> (index % 8) & 1 == 1) {

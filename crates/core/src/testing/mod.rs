@@ -19,7 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use diskmoor_types::{CloudError, reservation::Table};
+use diskmoor_types::{CloudError, NodeName, reservation::Table};
 use jiff::Timestamp;
 
 use self::plugins::Plugin;
@@ -53,6 +53,8 @@ pub(crate) struct World {
     pub(crate) cache_lacks_pv: bool,
     /// The API server is from before Kubernetes 1.32, and drops a claim's resize status and allocated size.
     pub(crate) drops_resize_status: bool,
+    /// The nodes on which a fresh read finds a pod that has not started and that needs the disk.
+    pub(crate) awaited_on: BTreeSet<NodeName>,
     pub(crate) controller: Controller,
     /// The VMs that really have the disk. Each is named as its node is.
     pub(crate) holders: BTreeSet<String>,

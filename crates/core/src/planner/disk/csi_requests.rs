@@ -118,7 +118,7 @@ fn unpublish(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, call: &CsiCall, from:
     }
     // The last VolumeAttachment releases the record, and Kubernetes makes no new one while the old one stays.
     if disk.deleted_attachment_on(node).is_some()
-        && (disk.served_attachment_on(node).is_some() || volume_attachment::is_awaited_again(disk, out, record))
+        && (disk.served_attachment_on(node).is_some() || volume_attachment::is_awaited_again(disk, out, record)?)
     {
         return Ok(CsiReply::DONE);
     }

@@ -192,15 +192,18 @@ fn serve_deleted(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &Volu
         if (is_free && knows_of(record, attachment)) || out.require_fresh(Scope::Node(node)).is_ok() {
             attacher.release(out, attachment);
         }
-    } else if is_awaited_again(disk, out, record) {
-        if attacher.is_ours {
-            let patch = MetadataPatch::removing_finalizer(&attachment.meta, &attacher.finalizer);
-            let event = Event::normal(
-                "KeptAttached",
-                "A new pod on the same node needs the disk, so it stays attached for that pod.",
-            );
-            out.write(Write::edit(&attachment.meta, Edit::Metadata(Kind::VolumeAttachment, patch)).with_event(event));
-        }
+        return;
+    }
+    // A detachError ends Kubernetes' wait for the detach, and a waiting pod's attach then watches this VolumeAttachment.
+    // If that goes before its first poll, the attach takes its whole 2 minutes to fail. So the search for a pod comes first.
+    let Ok(is_awaited) = is_awaited_again(disk, out, record) else { return };
+    if is_awaited && attacher.is_ours {
+        let patch = MetadataPatch::removing_finalizer(&attachment.meta, &attacher.finalizer);
+        let event = Event::normal(
+            "KeptAttached",
+            "A new pod on the same node needs the disk, so it stays attached for that pod.",
+        );
+        out.write(Write::edit(&attachment.meta, Edit::Metadata(Kind::VolumeAttachment, patch)).with_event(event));
     } else if let Some(error) = error_of(record) {
         attacher.refuse(out, attachment, error);
     }
@@ -211,13 +214,14 @@ fn serve_deleted(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &Volu
 /// A kubelet lists a volume as in use before it is attached. So the detach waits for that pod, and the pod for a new
 /// VolumeAttachment, which Kubernetes makes only once the old one is gone. Letting the old one go is safe: the record stays,
 /// with its right to write.
-pub(super) fn is_awaited_again(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) -> bool {
+pub(super) fn is_awaited_again(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) -> Flow<bool> {
     let noted = record.status.annotation.contains_key(keys::VOLUME_ATTACHMENT);
     if !noted || !matches!(disk.desired_state(record), DesiredState::Blocked(..)) {
-        return false;
+        return Ok(false);
     }
     out.requeue_after(POD_CHECK);
-    out.require_fresh(Scope::Node(&record.node)).is_ok() && disk.round.fresh.awaited_on.contains(&record.node)
+    out.require_fresh(Scope::Node(&record.node))?;
+    Ok(disk.round.fresh.awaited_on.contains(&record.node))
 }
 
 /// Whether the record has been written since the VolumeAttachment appeared. That compare-and-swap is what shows

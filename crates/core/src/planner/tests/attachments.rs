@@ -75,6 +75,22 @@ fn time_alone_never_takes_a_mounted_disk_from_a_ready_node() {
 }
 
 #[test]
+fn a_deleted_volume_attachment_gets_a_detach_error_only_if_no_pod_waits_behind_it() {
+    for is_awaited in [true, false] {
+        let mut world = published(1);
+        world.awaited_on.extend(is_awaited.then(|| "a".into()));
+        world.set_in_use("a", true);
+        world.unpublish("a");
+        let mut has_had_error = false;
+        while world.round(ALL_LAND) {
+            has_had_error |= world.attachment("a").is_some_and(|it| it.detach_error.is_some());
+        }
+        assert_eq!((has_had_error, world.attachment("a").is_none()), (!is_awaited, is_awaited));
+        assert_eq!((world.role("a"), world.started.len()), (Some(Primary), 1));
+    }
+}
+
+#[test]
 fn only_failures_that_force_could_cure_lead_to_force() {
     let cases = [
         (ErrorKind::Uncertain, Code::Internal, Some(3)),
