@@ -204,9 +204,14 @@ fn serve_deleted(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, attachment: &Volu
             "A new pod on the same node needs the disk, so it stays attached for that pod.",
         );
         out.write(Write::edit(&attachment.meta, Edit::Metadata(Kind::VolumeAttachment, patch)).with_event(event));
-    } else if let Some(error) = error_of(record) {
+    } else if let Some(error) = error_of(record).filter(|_| !is_no_longer_claimed(disk, record)) {
         attacher.refuse(out, attachment, error);
     }
+}
+
+/// Whether the record's status still shows a wait for its node, although that has let go of the disk.
+fn is_no_longer_claimed(disk: &DiskFacts<'_>, record: &AzAttachment) -> bool {
+    record.blocked_reason() == Some(Reason::Claimed) && !disk.is_required_on(&record.node)
 }
 
 /// Whether a new pod on the record's node waits behind a deleted VolumeAttachment.

@@ -91,6 +91,21 @@ fn a_deleted_volume_attachment_gets_a_detach_error_only_if_no_pod_waits_behind_i
 }
 
 #[test]
+fn a_wait_that_has_ended_before_it_was_reported_gives_no_detach_error() {
+    let mut world = published(1);
+    world.set_in_use("a", true);
+    world.unpublish("a");
+    while world.blocked("a").is_none() {
+        assert!(world.round(ALL_LAND));
+    }
+    world.set_in_use("a", false);
+    while world.round(ALL_LAND) {
+        assert_eq!(world.attachment("a").unwrap().detach_error, None);
+    }
+    assert_eq!(world.record("a").unwrap().state(), Some(State::Detaching));
+}
+
+#[test]
 fn only_failures_that_force_could_cure_lead_to_force() {
     let cases = [
         (ErrorKind::Uncertain, Code::Internal, Some(3)),
