@@ -40,6 +40,12 @@ impl World {
         Arc::make_mut(self.node(node).driver_node.as_mut().unwrap())
     }
 
+    /// Deletes the Node. Its AzDriverNode stays, and its VM goes on running.
+    pub(crate) fn delete_node(&mut self, node: &str) {
+        let driver_node = self.disk.nodes.remove(node).unwrap().driver_node.unwrap();
+        self.disk.driver_nodes_without_node.insert(node.into(), driver_node);
+    }
+
     pub(crate) fn disk_report(&mut self, node: &str) -> &mut DiskReport {
         self.driver_node(node).disks.entry(DiskId::new(HANDLE)).or_default()
     }

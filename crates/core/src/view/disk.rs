@@ -37,7 +37,7 @@ pub struct DiskObjects {
     /// The Nodes that exist among those that the objects name, that use the disk, that were seen to hold it, or that
     /// name the VM of one of those.
     pub nodes: BTreeMap<NodeName, Node>,
-    /// The AzDriverNodes of the nodes that the objects name and whose Nodes do not exist.
+    /// The AzDriverNodes whose Nodes do not exist, and that the objects name or that report the disk staged.
     pub driver_nodes_without_node: BTreeMap<NodeName, Arc<DriverNode>>,
     /// The annotations of the disk's claim that set its options.
     pub pvc_options: Attributes,
@@ -165,6 +165,11 @@ impl DiskObjects {
     pub fn driver_node_of(&self, node: &str) -> Option<&DriverNode> {
         let of_node = self.nodes.get(node).and_then(|node| node.driver_node.as_ref());
         of_node.or_else(|| self.driver_nodes_without_node.get(node)).map(Arc::as_ref)
+    }
+
+    /// The nodes that have a Node or an AzDriverNode. Deleting a Node ends no mount.
+    pub fn reporting_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.nodes.keys().chain(self.driver_nodes_without_node.keys())
     }
 
     pub fn plugin_report(&self, node: &str) -> Option<&DiskReport> {

@@ -117,13 +117,10 @@ fn unrecorded_contender<'a>(
     out: &mut DiskPlan<'_>,
     primary: &AzAttachment,
 ) -> Flow<Option<&'a NodeName>> {
-    let suspects = disk.objects.nodes.keys().filter(|node| {
-        let unrecorded = disk.record_on(node).is_none_or(|record| record.status.vm.is_none());
-        **node != primary.node && unrecorded && has_one_writer(disk) && disk.shows_use(node)
-    });
-    for node in suspects {
+    for node in unconfirmed_users(disk, primary) {
         let noted = primary.status.contended_by.as_deref() == Some(node);
-        if noted || disk.suspects_drift_on(node) {
+        let is_unrecorded = disk.record_on(node).is_none_or(|record| record.status.vm.is_none());
+        if noted || (is_unrecorded && disk.suspects_drift_on(node)) {
             match observe::on_node(disk, out, node, Freshness::Recent, Priority::Primary) {
                 Ok(seen) if seen.is_held() && seen.vm_id != primary.vm().as_ref() => return Ok(Some(node)),
                 Err(Stop::Blocked(_)) if noted => return Ok(Some(node)),
@@ -141,8 +138,16 @@ pub(super) fn unconfirmed_users<'a>(disk: &DiskFacts<'a>, record: &AzAttachment)
     let is_unconfirmed = |node: &NodeName| {
         disk.record_on(node).is_none_or(|other| other.effective_role().is_none() && !other.is_cut_off())
     };
-    let others = disk.objects.nodes.keys().filter(|node| **node != record.node && has_one_writer(disk));
+    let others = disk.objects.reporting_nodes().filter(|node| **node != record.node && has_one_writer(disk));
     others.filter(|node| disk.shows_use(node) && is_unconfirmed(node)).collect()
+}
+
+/// Another node whose plugin reports a mount of `epoch` or a later one. A grant that a restore of etcd has brought back was
+/// checked before that mount, so its record has to begin as a contended Primary.
+pub(super) fn later_mount(disk: &DiskFacts<'_>, record: &AzAttachment, epoch: Option<i64>) -> Option<String> {
+    let staged = |node: &NodeName| disk.disk_report(node).and_then(|report| report.staged_epoch);
+    let mut others = disk.reporting_nodes().filter(|node| **node != record.node && has_one_writer(disk));
+    others.find(|node| epoch.is_some() && staged(node) >= epoch).map(ToString::to_string)
 }
 
 /// The wait of a record that `node` contends with.

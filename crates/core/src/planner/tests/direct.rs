@@ -295,6 +295,25 @@ fn a_pods_disk_does_not_dangle_under_a_stale_node_while_its_own_node_and_record_
 }
 
 #[test]
+fn a_mount_does_not_dangle_under_a_stale_node_while_its_own_node_is_gone_and_no_record_has_its_vm() {
+    for has_pod in [true, false] {
+        let mut world = writing(1);
+        world.disk.records.clear();
+        world.round(ALL_LAND);
+        *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+        world.plugins.remove("c");
+        world.delete_node("a");
+        if !has_pod {
+            world.remove_pod("a");
+            world.disk.records.clear();
+        }
+        world.send(Input::SuspectDrift("c".into()));
+        world.run_for(Duration::from_secs(60));
+        assert!(world.holders.contains("a") && world.record("c").is_none(), "{has_pod}");
+    }
+}
+
+#[test]
 fn an_unlisted_mount_outlasts_its_volume_attachment_when_its_record_was_removed_by_force() {
     let mut world = writing(1);
     world.disk.is_direct = false;

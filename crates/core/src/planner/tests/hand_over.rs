@@ -236,6 +236,63 @@ fn after_a_restore_a_node_that_shows_a_use_keeps_the_old_primary_out_whatever_it
     }
 }
 
+/// Node c has the disk mounted in epoch 5, and no record says so.
+fn mount_without_record(world: &mut World) {
+    world.holders.insert("c".into());
+    world.disk_report("c").staged_epoch = Some(5);
+    (world.plugin("c").can_write, world.plugin("c").user) = (true, Some(Published));
+}
+
+/// Runs for a minute, and fails if node a may mount after any round.
+fn assert_a_stays_out(world: &mut World) {
+    for _ in 0..20 {
+        while world.round(ALL_LAND) {
+            assert_ne!(world.role("a"), Some(Primary), "{:#?}", world.disk);
+        }
+        world.run_attachment_ops();
+    }
+    world.run_for(MINUTE);
+    assert_ne!(world.role("a"), Some(Primary), "{:#?}", world.disk);
+}
+
+#[test]
+fn after_a_restore_an_earlier_grant_makes_no_usable_primary_beside_a_later_mount() {
+    for (is_replica, has_node) in [(false, true), (true, true), (false, false), (true, false)] {
+        let mut world = World::new(3).with_plugins();
+        if is_replica {
+            world.request("a", Replica);
+            world.settle();
+        }
+        world.publish("a");
+        while world.disk.writers().next().is_none() || !world.record("a").unwrap().has_begun() {
+            assert!(world.round(ALL_LAND));
+        }
+        mount_without_record(&mut world);
+        if !has_node {
+            world.delete_node("c");
+        }
+        assert_a_stays_out(&mut world);
+        assert_eq!(world.blocked("a"), Some("Contended"));
+
+        world.holders.remove("c");
+        world.plugin("c").can_write = false;
+        world.run_for(HOUR);
+        assert!(world.mount("a"), "{:#?}", world.disk);
+    }
+}
+
+#[test]
+fn after_a_restore_no_replica_is_promoted_beside_a_mount_whose_node_has_been_deleted() {
+    let mut world = World::new(3).with_plugins();
+    world.request("a", Replica);
+    world.settle();
+    mount_without_record(&mut world);
+    world.delete_node("c");
+    world.publish("a");
+    assert_a_stays_out(&mut world);
+    assert!(world.disk.writers().next().is_none());
+}
+
 #[test]
 fn a_pod_restarts_on_its_node_while_the_cloud_cannot_be_read() {
     let mut world = writing();

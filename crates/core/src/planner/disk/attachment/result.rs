@@ -9,7 +9,7 @@ use crate::{
     plan::Event,
     planner::{
         builder::{Flow, blocked_or_done},
-        disk::{disk_plan::DiskPlan, grants, rules::DiskFacts},
+        disk::{contention, disk_plan::DiskPlan, grants, rules::DiskFacts},
     },
 };
 
@@ -33,6 +33,7 @@ pub(super) fn confirm_attach(
     draft.enter(State::Attached)?;
     if role == Role::Primary {
         draft.status.epoch = disk.grant_of(record).and_then(|grant| grant.epoch);
+        draft.status.contended_by = contention::later_mount(disk, record, draft.status.epoch);
     }
     draft.status.detail = Some(AttachmentDetail { role, previous_role: None, publish_context });
     draft.status.annotation.remove(names::UNUSED_NOTE);

@@ -69,6 +69,7 @@ fn promote(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentD
     }
     grants::take_right_to_write(disk, out, record)?;
     draft.promote(disk.grant_of(record));
+    draft.status.contended_by = contention::later_mount(disk, record, draft.status.epoch);
     Ok(())
 }
 

@@ -25,13 +25,17 @@ impl<'a> DiskFacts<'a> {
             && self.requesting_pod_on(node).is_none()
             && !self.is_in_use(node)
             && self.other_name_of(node).is_none()
-            && (self.can_ask(node) || !self.is_requested_on_unknown_vm())
+            && (self.can_ask(node) || !self.may_be_used_on_unknown_vm())
     }
 
-    /// Whether a pod or a VolumeAttachment asks for the disk on a node that has lost both its Node and its record. Any other
-    /// Node could then name that node's VM.
-    fn is_requested_on_unknown_vm(&self) -> bool {
-        self.requesting_nodes().any(|node| !self.nodes.contains_key(node) && self.record_on(node).is_none())
+    /// Whether the disk is asked for or staged on a node that has neither a Node nor a record with a VM. Any other Node could
+    /// then name that node's VM.
+    fn may_be_used_on_unknown_vm(&self) -> bool {
+        let has_no_vm = |node: &NodeName| {
+            !self.nodes.contains_key(node) && self.record_on(node).is_none_or(|record| record.status.vm.is_none())
+        };
+        let staging = self.driver_nodes_without_node.keys().filter(|node| self.is_staged(node));
+        self.requesting_nodes().chain(staging).any(has_no_vm)
     }
 
     pub fn may_clean_up_again(&self, node: &NodeName) -> bool {

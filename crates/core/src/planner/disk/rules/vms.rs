@@ -39,6 +39,7 @@ impl<'a> DiskFacts<'a> {
         }
         let noted = self.volume_attachments_on(name).find_map(|attachment| attachment.node_id.clone());
         let ours = node.is_some()
+            || self.is_staged(name)
             || self.deleted_attachment_on(name).is_some()
             || record
                 .is_some_and(|record| record.effective_role().is_some() || self.may_succeed_removed_record(record));
