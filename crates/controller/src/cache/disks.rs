@@ -80,8 +80,8 @@ impl Cache {
         names.extend(others.cloned().map(NodeName::from));
         names.extend(disk.requesting_nodes().cloned());
         // A dead node's last report would stand for as long as its Node does.
-        let may_run = |name: &&Arc<str>| self.nodes.get(name).is_none_or(|node| node.scheduling.ready);
-        names.extend(self.nodes_by_stage.get(&disk.id).iter().filter(may_run).cloned().map(NodeName::from));
+        let is_ready = |name: &&Arc<str>| self.nodes.get(name).is_some_and(|node| node.scheduling.ready);
+        names.extend(self.nodes_by_stage.get(&disk.id).iter().filter(is_ready).cloned().map(NodeName::from));
         names.extend(self.names_of_same_vms(&names, &disk.records));
         let without_node = names.iter().filter(|name| self.nodes.get(name).is_none());
         disk.driver_nodes_without_node =

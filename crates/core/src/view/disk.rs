@@ -37,7 +37,7 @@ pub struct DiskObjects {
     /// The Nodes that exist among those that the objects name, that use the disk, that were seen to hold it, or that
     /// name the VM of one of those.
     pub nodes: BTreeMap<NodeName, Node>,
-    /// The AzDriverNodes whose Nodes do not exist, and that the objects name or that report the disk staged.
+    /// The AzDriverNodes of the nodes that the objects name and whose Nodes do not exist.
     pub driver_nodes_without_node: BTreeMap<NodeName, Arc<DriverNode>>,
     /// The annotations of the disk's claim that set its options.
     pub pvc_options: Attributes,
