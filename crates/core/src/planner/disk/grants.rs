@@ -179,7 +179,11 @@ fn is_harmless_orphan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeN
     }
 }
 
-/// Whether every holder of the disk is known to be another node than `node`.
+/// Whether every holder of the disk is known to be another node than `node`. Another Node can name `node`'s own VM, so where
+/// that VM is unknown, only a record's holder counts.
 fn is_held_only_elsewhere(disk: &DiskFacts<'_>, seen: NodeObservation<'_>, node: &NodeName) -> bool {
-    seen.holders().iter().all(|holder| disk.node_of(holder).is_some_and(|other| other != node))
+    seen.holders().iter().all(|holder| {
+        let is_other_vm = seen.vm_id.map_or_else(|| disk.other_record_on(holder, node).is_some(), |own| own != holder);
+        is_other_vm && disk.node_of(holder).is_some_and(|other| other != node)
+    })
 }

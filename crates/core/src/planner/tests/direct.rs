@@ -314,6 +314,25 @@ fn a_mount_does_not_dangle_under_a_stale_node_while_its_own_node_is_gone_and_no_
 }
 
 #[test]
+fn a_grant_outlasts_its_record_and_its_node_while_a_stale_node_names_the_vm_that_has_the_disk() {
+    let mut world = writing(2);
+    world.request("b", Replica);
+    world.settle();
+    *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+    world.plugins.remove("c");
+    world.delete_node("a");
+    world.remove_pod("a");
+    world.disk.records.retain(|record| record.node != "a");
+    world.bind_pod("b");
+    world.run_for(HOUR);
+    assert!(world.disk.writers().map(|writer| &writer.node_name).eq(["a"]));
+
+    world.holders.remove("a");
+    world.run_for(HOUR);
+    assert_eq!(world.role("b"), Some(Primary));
+}
+
+#[test]
 fn an_unlisted_mount_outlasts_its_volume_attachment_when_its_record_was_removed_by_force() {
     let mut world = writing(1);
     world.disk.is_direct = false;

@@ -40,9 +40,9 @@ impl<'a> DiskFacts<'a> {
         let noted = self.volume_attachments_on(name).find_map(|attachment| attachment.node_id.clone());
         let ours = node.is_some()
             || self.is_staged(name)
+            || self.has_grant_on(name)
             || self.deleted_attachment_on(name).is_some()
-            || record
-                .is_some_and(|record| record.effective_role().is_some() || self.may_succeed_removed_record(record));
+            || record.is_some_and(|record| record.effective_role().is_some() || record.status.fence.is_some());
         match node.and_then(|node| node.csi_id.clone()).or(noted) {
             Some(node_id) => VmLookup::ByNodeId(node_id),
             None if ours => VmLookup::ByNodeId(name.to_string()),
