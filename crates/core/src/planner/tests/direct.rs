@@ -316,7 +316,7 @@ fn a_mount_does_not_dangle_under_a_stale_node_while_its_own_node_is_gone_and_no_
 #[test]
 fn a_grant_outlasts_its_record_and_its_node_while_a_stale_node_names_the_vm_that_has_the_disk() {
     let mut world = writing(2);
-    world.request("b", Replica);
+    world.request("b", Role::Replica);
     world.settle();
     *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
     world.plugins.remove("c");
@@ -329,7 +329,7 @@ fn a_grant_outlasts_its_record_and_its_node_while_a_stale_node_names_the_vm_that
 
     world.holders.remove("a");
     world.run_for(HOUR);
-    assert_eq!(world.role("b"), Some(Primary));
+    assert_eq!(world.role("b"), Some(Role::Primary));
 }
 
 #[test]
