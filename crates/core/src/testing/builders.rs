@@ -98,6 +98,7 @@ impl World {
             awaited_on: BTreeSet::new(),
             controller: Controller::default(),
             holders: BTreeSet::new(),
+            unknown_names: BTreeSet::new(),
             max_shares,
             busy: BTreeSet::new(),
             failure: None,

@@ -64,7 +64,7 @@ impl World {
         let vms = query.lookups.iter().map(|(node, lookup)| {
             let vm = match lookup {
                 VmLookup::Known(id) => Some(self.vm(id.name())),
-                VmLookup::ByNodeId(_) => Some(self.vm(node)),
+                VmLookup::ByNodeId(_) => (!self.unknown_names.contains(node)).then(|| self.vm(node)),
                 VmLookup::Nowhere => None,
             };
             let id = vm.as_ref().map(|vm| vm.id.clone());

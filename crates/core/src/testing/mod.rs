@@ -58,6 +58,8 @@ pub(crate) struct World {
     pub(crate) controller: Controller,
     /// The VMs that really have the disk. Each is named as its node is.
     pub(crate) holders: BTreeSet<String>,
+    /// The node names by which the cloud finds no VM.
+    pub(crate) unknown_names: BTreeSet<NodeName>,
     pub(crate) max_shares: u32,
     /// The nodes whose VM is in the middle of an update.
     pub(crate) busy: BTreeSet<String>,

@@ -143,8 +143,10 @@ pub(super) fn unconfirmed_users<'a>(disk: &DiskFacts<'a>, record: &AzAttachment)
 }
 
 /// Another node whose plugin reports a mount of `epoch` or a later one. A grant that a restore of etcd has brought back was
-/// checked before that mount, so its record has to begin as a contended Primary.
+/// checked before that mount, so its record has to begin as a contended Primary. A record that a VolumeAttachment already
+/// calls attached has its grant unchecked, so for it a mount of any epoch counts.
 pub(super) fn later_mount(disk: &DiskFacts<'_>, record: &AzAttachment, epoch: Option<i64>) -> Option<String> {
+    let epoch = if disk.is_writing(record) { Some(0) } else { epoch };
     let staged = |node: &NodeName| disk.disk_report(node).and_then(|report| report.staged_epoch);
     let mut others = disk.reporting_nodes().filter(|node| **node != record.node && has_one_writer(disk));
     others.find(|node| epoch.is_some() && staged(node) >= epoch).map(ToString::to_string)

@@ -180,10 +180,11 @@ fn is_harmless_orphan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeN
 }
 
 /// Whether every holder of the disk is known to be another node than `node`. Another Node can name `node`'s own VM, so where
-/// that VM is unknown, only a record's holder counts.
+/// that VM is unknown, a holder counts only if it has a record or a plugin that would report a mount.
 fn is_held_only_elsewhere(disk: &DiskFacts<'_>, seen: NodeObservation<'_>, node: &NodeName) -> bool {
     seen.holders().iter().all(|holder| {
-        let is_other_vm = seen.vm_id.map_or_else(|| disk.other_record_on(holder, node).is_some(), |own| own != holder);
-        is_other_vm && disk.node_of(holder).is_some_and(|other| other != node)
+        let Some(other) = disk.node_of(holder).filter(|other| *other != node) else { return false };
+        let is_accounted_for = || disk.other_record_on(holder, node).is_some() || disk.can_ask(other);
+        seen.vm_id.map_or_else(is_accounted_for, |own| own != holder)
     })
 }

@@ -282,6 +282,17 @@ fn after_a_restore_an_earlier_grant_makes_no_usable_primary_beside_a_later_mount
 }
 
 #[test]
+fn an_attachment_that_is_adopted_beside_another_nodes_mount_is_never_usable() {
+    let mut world = World::new(3).with_plugins();
+    world.publish("a");
+    world.settle();
+    world.disk.records.clear();
+    mount_without_record(&mut world);
+    assert_a_stays_out(&mut world);
+    assert_eq!(world.blocked("a"), Some("Contended"));
+}
+
+#[test]
 fn after_a_restore_no_replica_is_promoted_beside_a_mount_whose_node_has_been_deleted() {
     let mut world = World::new(3).with_plugins();
     world.request("a", Replica);
@@ -442,6 +453,19 @@ fn a_stale_node_does_not_keep_the_disk_on_its_vm() {
     world.unmount("a");
     world.unpublish("a");
     start_pod(&mut world, "b");
+}
+
+#[test]
+fn a_grant_in_a_vanished_nodes_name_does_not_keep_the_disk_from_the_ready_node_on_that_vm() {
+    let mut world = World::new(3).with_plugins();
+    world.request("c", Primary);
+    world.settle();
+    world.disk.records.clear();
+    world.disk.nodes.remove("c");
+    world.plugins.remove("c");
+    world.unknown_names.insert("c".into());
+    world.holders = ["a".into()].into();
+    start_pod(&mut world, "a");
 }
 
 #[test]
