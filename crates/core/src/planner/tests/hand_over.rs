@@ -2,21 +2,19 @@
 
 use std::{sync::Arc, time::Duration};
 
-use diskmoor_api::{AzVolumeAttachmentStatus, DiskReport, ReleaseOutcome::*, Role::*, State, keys};
+use diskmoor_api::{ReleaseOutcome::*, Role::*, keys};
 use diskmoor_types::{CloudError, Code, ErrorKind, VmId};
 
 use crate::{
-    objects::{RecordOrigin, VolumeSource},
-    state::Input,
-    testing::{ALL_LAND, HANDLE, World},
-    view::{DiskObjects, Node},
+    objects::RecordOrigin,
+    testing::{ALL_LAND, World},
 };
 
-const MINUTE: Duration = Duration::from_secs(60);
-const HOUR: Duration = Duration::from_secs(3600);
+pub(super) const MINUTE: Duration = Duration::from_secs(60);
+pub(super) const HOUR: Duration = Duration::from_secs(3600);
 
 /// A pod writes on node a, which was a replica before. Node b is a replica.
-fn writing() -> World {
+pub(super) fn writing() -> World {
     let mut world = World::new(3).with_plugins();
     world.request("a", Replica);
     world.request("b", Replica);
@@ -26,14 +24,14 @@ fn writing() -> World {
     world
 }
 
-fn start_pod(world: &mut World, node: &str) {
+pub(super) fn start_pod(world: &mut World, node: &str) {
     world.publish(node);
     world.mount(node);
     world.settle();
     assert!(world.mount(node), "{:#?}", world.disk);
 }
 
-fn epoch(world: &World, node: &str) -> i64 {
+pub(super) fn epoch(world: &World, node: &str) -> i64 {
     world.record(node).unwrap().epoch()
 }
 
@@ -151,159 +149,6 @@ fn epochs_rise_past_those_that_nodes_remember_but_not_past_an_absurd_one() {
     assert_eq!(epoch(&world, "a"), 41);
 }
 
-/// The pod has moved from a to b and writes there, and etcd says what it said before that.
-fn restored(to_a_replica: bool) -> World {
-    let mut world = writing();
-    if !to_a_replica {
-        world.delete("b");
-        world.settle();
-    }
-    let before = world.disk.clone();
-    world.unmount("a");
-    world.unpublish("a");
-    start_pod(&mut world, "b");
-    world.disk = DiskObjects { nodes: world.disk.nodes.clone(), ..before };
-    world.started.clear();
-    world
-}
-
-#[test]
-fn after_a_restore_nobody_mounts_until_the_node_that_has_the_mount_lets_go() {
-    for (to_a_replica, reports_disks) in [(true, true), (true, false), (false, true), (false, false)] {
-        let mut world = restored(to_a_replica);
-        if !reports_disks {
-            let report = world.driver_node("b");
-            (report.reports_disks, report.disks) = (false, Default::default());
-        }
-        world.audit();
-        world.run_for(HOUR);
-        assert_eq!((world.role("a"), world.blocked("a")), (None, Some("Contended")), "{:#?}", world.disk);
-        assert!(world.started.is_empty() && !world.mount("a"));
-
-        world.unmount("b");
-        world.audit();
-        world.run_for(MINUTE);
-        world.mount("a");
-        world.run_for(MINUTE);
-        assert!(world.mount("a"), "{:#?}", world.disk);
-    }
-}
-
-#[test]
-fn after_a_restore_the_old_primary_gets_no_epoch_even_before_the_other_node_has_reported() {
-    let mut world = restored(true);
-    world.set_in_use("b", false);
-    let staged = world.disk_report("b").staged_epoch.take();
-    world.plugin("b").hangs = true;
-    world.mount("a");
-    world.run_for(Duration::from_secs(2));
-    assert!(!world.mount("a"));
-    (world.disk_report("b").staged_epoch, world.plugin("b").hangs) = (staged, false);
-    world.run_for(HOUR);
-    assert!(!world.mount("a"));
-}
-
-#[test]
-fn after_a_restore_a_replica_whose_plugin_stays_silent_is_detached_before_the_old_primary_gets_an_epoch() {
-    let mut world = restored(true);
-    world.edit("b", |record| record.origin = RecordOrigin::Replica);
-    world.set_in_use("b", false);
-    *world.disk_report("b") = DiskReport { released_epoch: Some(epoch(&world, "a")), ..DiskReport::default() };
-    world.plugin("b").hangs = true;
-    assert!(!world.mount("a"));
-    world.run_for(MINUTE);
-    // The world fails the test if both can write.
-    assert!(world.mount("a"));
-}
-
-#[test]
-fn after_a_restore_a_node_that_shows_a_use_keeps_the_old_primary_out_whatever_its_record_and_the_cloud_say() {
-    for (is_attaching, is_readable) in [(false, false), (true, false), (true, true)] {
-        let mut world = restored(is_attaching);
-        if is_attaching {
-            let vm = world.record("b").unwrap().status.vm.clone();
-            world.edit("b", |record| {
-                record.status = AzVolumeAttachmentStatus::default();
-                record.status.transition(State::Attaching).unwrap();
-                record.status.vm = vm;
-            });
-            world.busy.insert("b".into());
-        }
-        world.read_failure = (!is_readable).then(|| CloudError::new(ErrorKind::Retryable, Code::Unavailable, "no"));
-        world.mount("a");
-        world.run_for(MINUTE);
-        assert!(!world.mount("a") && epoch(&world, "a") == 1, "{is_attaching} {is_readable}");
-    }
-}
-
-/// Node c has the disk mounted in epoch 5, and no record says so.
-fn mount_without_record(world: &mut World) {
-    world.holders.insert("c".into());
-    world.disk_report("c").staged_epoch = Some(5);
-    (world.plugin("c").can_write, world.plugin("c").user) = (true, Some(Published));
-}
-
-/// Runs for a minute, and fails if node a may mount after any round.
-fn assert_a_stays_out(world: &mut World) {
-    for _ in 0..20 {
-        while world.round(ALL_LAND) {
-            assert_ne!(world.role("a"), Some(Primary), "{:#?}", world.disk);
-        }
-        world.run_attachment_ops();
-    }
-    world.run_for(MINUTE);
-    assert_ne!(world.role("a"), Some(Primary), "{:#?}", world.disk);
-}
-
-#[test]
-fn after_a_restore_an_earlier_grant_makes_no_usable_primary_beside_a_later_mount() {
-    for (is_replica, has_node) in [(false, true), (true, true), (false, false), (true, false)] {
-        let mut world = World::new(3).with_plugins();
-        if is_replica {
-            world.request("a", Replica);
-            world.settle();
-        }
-        world.publish("a");
-        while world.disk.writers().next().is_none() || !world.record("a").unwrap().has_begun() {
-            assert!(world.round(ALL_LAND));
-        }
-        mount_without_record(&mut world);
-        if !has_node {
-            world.delete_node("c");
-        }
-        assert_a_stays_out(&mut world);
-        assert_eq!(world.blocked("a"), Some("Contended"));
-
-        world.holders.remove("c");
-        world.plugin("c").can_write = false;
-        world.run_for(HOUR);
-        assert!(world.mount("a"), "{:#?}", world.disk);
-    }
-}
-
-#[test]
-fn an_attachment_that_is_adopted_beside_another_nodes_mount_is_never_usable() {
-    let mut world = World::new(3).with_plugins();
-    world.publish("a");
-    world.settle();
-    world.disk.records.clear();
-    mount_without_record(&mut world);
-    assert_a_stays_out(&mut world);
-    assert_eq!(world.blocked("a"), Some("Contended"));
-}
-
-#[test]
-fn after_a_restore_no_replica_is_promoted_beside_a_mount_whose_node_has_been_deleted() {
-    let mut world = World::new(3).with_plugins();
-    world.request("a", Replica);
-    world.settle();
-    mount_without_record(&mut world);
-    world.delete_node("c");
-    world.publish("a");
-    assert_a_stays_out(&mut world);
-    assert!(world.disk.writers().next().is_none());
-}
-
 #[test]
 fn a_pod_restarts_on_its_node_while_the_cloud_cannot_be_read() {
     let mut world = writing();
@@ -312,14 +157,6 @@ fn a_pod_restarts_on_its_node_while_the_cloud_cannot_be_read() {
     world.mount("a");
     world.settle();
     assert!(world.mount("a"));
-}
-
-#[test]
-fn after_a_restore_a_primary_takes_on_the_later_epoch_of_its_own_mount() {
-    let mut world = writing();
-    world.disk_report("a").staged_epoch = Some(7);
-    world.settle();
-    assert!(epoch(&world, "a") == 7 && world.mount("a"));
 }
 
 #[test]
@@ -408,144 +245,6 @@ fn a_dangling_disk_stays_while_the_plugin_finds_it_open_or_does_not_answer() {
         world.run_for(MINUTE);
         assert_eq!(world.role("b"), Some(Primary));
     }
-}
-
-/// Node c is a stale Node for the VM of a, on which a pod writes.
-fn with_stale_node() -> World {
-    let mut world = World::new(3).with_plugins();
-    start_pod(&mut world, "a");
-    *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
-    world.plugins.remove("c");
-    world.started.clear();
-    world
-}
-
-#[test]
-fn nothing_done_in_a_stale_nodes_name_takes_a_disk_from_its_vm() {
-    let actions: [fn(&mut World); 5] = [
-        |_| {},
-        |world| world.request("c", Replica),
-        |world| world.request("c", Primary),
-        |world| world.publish("c"),
-        |world| {
-            world.request("c", Replica);
-            world.edit("c", |record| record.force_detach = true);
-        },
-    ];
-    for action in actions {
-        let mut world = with_stale_node();
-        world.set_in_use("c", false);
-        action(&mut world);
-        world.send(Input::SuspectDrift("c".into()));
-        world.run_for(HOUR);
-        assert_eq!(world.role("c"), None);
-        world.unpublish("c");
-        world.delete("c");
-        world.run_for(HOUR);
-        assert!(world.started.is_empty() && world.record("c").is_none() && world.attachment("c").is_none());
-        assert_eq!(world.role("a"), Some(Primary));
-    }
-}
-
-#[test]
-fn a_stale_node_does_not_keep_the_disk_on_its_vm() {
-    let mut world = with_stale_node();
-    world.unmount("a");
-    world.unpublish("a");
-    start_pod(&mut world, "b");
-}
-
-#[test]
-fn a_grant_in_a_vanished_nodes_name_does_not_keep_the_disk_from_the_ready_node_on_that_vm() {
-    let mut world = World::new(3).with_plugins();
-    world.request("c", Primary);
-    world.settle();
-    world.disk.records.clear();
-    world.disk.nodes.remove("c");
-    world.plugins.remove("c");
-    world.unknown_names.insert("c".into());
-    world.holders = ["a".into()].into();
-    start_pod(&mut world, "a");
-}
-
-#[test]
-fn a_stale_nodes_record_of_the_same_attachment_waits_while_the_other_node_writes() {
-    let mut world = with_stale_node();
-    world.request("c", Replica);
-    let mut status = world.record("a").unwrap().status.clone();
-    status.annotation.clear();
-    status.detail.as_mut().unwrap().role = Replica;
-    world.edit("c", |record| record.status = status);
-    world.set_in_use("c", false);
-    world.settle();
-    world.delete("c");
-    world.run_for(HOUR);
-    assert_eq!((world.blocked("c"), world.started.len()), (Some("DuplicateNode"), 0));
-    world.unmount("a");
-    world.unpublish("a");
-    world.run_for(HOUR);
-    assert!(world.disk.records.is_empty() && world.holders.is_empty(), "{:#?}", world.disk);
-}
-
-fn publish_inline(world: &mut World, node: &str) {
-    world.publish(node);
-    let attachment = Arc::make_mut(world.disk.volume_attachments.last_mut().unwrap());
-    (attachment.pv, attachment.inline) =
-        (None, Some(VolumeSource { handle: HANDLE.into(), ..VolumeSource::default() }));
-}
-
-#[test]
-fn a_new_inline_volume_is_refused_and_changes_nothing_for_the_disks_owner() {
-    let mut world = writing();
-    let before = world.writes;
-    publish_inline(&mut world, "b");
-    world.run_for(HOUR);
-    assert!(world.attachment("b").unwrap().attach_error.as_ref().unwrap().contains("--allow-inline-volumes"));
-    assert_eq!(world.writes, before + 1);
-    world.unmount("a");
-    world.unpublish("a");
-    world.settle();
-    assert_eq!(world.role("b"), Some(Replica));
-}
-
-#[test]
-fn an_inline_volume_never_makes_a_disk_ours_even_where_they_are_allowed() {
-    for node in ["a", "b"] {
-        let mut world = World::new(1);
-        world.disk.pvs.clear();
-        world.config.allow_inline_volumes = true;
-        world.holders.insert("a".into());
-        publish_inline(&mut world, node);
-        world.audit();
-        world.run_for(HOUR);
-        assert_eq!(world.blocked(node), Some("HeldByNode"));
-        world.unpublish(node);
-        for _ in 0..20 {
-            world.audit();
-            world.run_for(MINUTE);
-        }
-        assert!(
-            world.holders.contains("a") && world.disk.records.is_empty() && world.disk.volume_attachments.is_empty()
-        );
-    }
-}
-
-#[test]
-fn an_inline_volume_that_is_attached_keeps_working_when_they_are_no_longer_allowed() {
-    let mut world = World::new(1);
-    world.disk.pvs.clear();
-    world.config.allow_inline_volumes = true;
-    publish_inline(&mut world, "a");
-    world.settle();
-    world.config.allow_inline_volumes = false;
-    assert_eq!(world.next_plan().writes, []);
-    world.holders.clear();
-    world.audit();
-    world.settle();
-    assert!(world.attachment("a").unwrap().attached && world.holders.contains("a"));
-    world.unpublish("a");
-    world.settle();
-    assert!(world.holders.is_empty());
 }
 
 #[test]

@@ -1,0 +1,83 @@
+//! Two Nodes that name one VM.
+
+use diskmoor_api::Role::*;
+
+use super::hand_over::{HOUR, start_pod};
+use crate::{state::Input, testing::World, view::Node};
+
+/// Node c is a stale Node for the VM of a, on which a pod writes.
+fn with_stale_node() -> World {
+    let mut world = World::new(3).with_plugins();
+    start_pod(&mut world, "a");
+    *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+    world.plugins.remove("c");
+    world.started.clear();
+    world
+}
+
+#[test]
+fn nothing_done_in_a_stale_nodes_name_takes_a_disk_from_its_vm() {
+    let actions: [fn(&mut World); 5] = [
+        |_| {},
+        |world| world.request("c", Replica),
+        |world| world.request("c", Primary),
+        |world| world.publish("c"),
+        |world| {
+            world.request("c", Replica);
+            world.edit("c", |record| record.force_detach = true);
+        },
+    ];
+    for action in actions {
+        let mut world = with_stale_node();
+        world.set_in_use("c", false);
+        action(&mut world);
+        world.send(Input::SuspectDrift("c".into()));
+        world.run_for(HOUR);
+        assert_eq!(world.role("c"), None);
+        world.unpublish("c");
+        world.delete("c");
+        world.run_for(HOUR);
+        assert!(world.started.is_empty() && world.record("c").is_none() && world.attachment("c").is_none());
+        assert_eq!(world.role("a"), Some(Primary));
+    }
+}
+
+#[test]
+fn a_stale_node_does_not_keep_the_disk_on_its_vm() {
+    let mut world = with_stale_node();
+    world.unmount("a");
+    world.unpublish("a");
+    start_pod(&mut world, "b");
+}
+
+#[test]
+fn a_grant_in_a_vanished_nodes_name_does_not_keep_the_disk_from_the_ready_node_on_that_vm() {
+    let mut world = World::new(3).with_plugins();
+    world.request("c", Primary);
+    world.settle();
+    world.disk.records.clear();
+    world.disk.nodes.remove("c");
+    world.plugins.remove("c");
+    world.unknown_names.insert("c".into());
+    world.holders = ["a".into()].into();
+    start_pod(&mut world, "a");
+}
+
+#[test]
+fn a_stale_nodes_record_of_the_same_attachment_waits_while_the_other_node_writes() {
+    let mut world = with_stale_node();
+    world.request("c", Replica);
+    let mut status = world.record("a").unwrap().status.clone();
+    status.annotation.clear();
+    status.detail.as_mut().unwrap().role = Replica;
+    world.edit("c", |record| record.status = status);
+    world.set_in_use("c", false);
+    world.settle();
+    world.delete("c");
+    world.run_for(HOUR);
+    assert_eq!((world.blocked("c"), world.started.len()), (Some("DuplicateNode"), 0));
+    world.unmount("a");
+    world.unpublish("a");
+    world.run_for(HOUR);
+    assert!(world.disk.records.is_empty() && world.holders.is_empty(), "{:#?}", world.disk);
+}
