@@ -32,8 +32,13 @@ impl Cache {
         if volume.pvs.iter().all(|known| known.meta.name != *pv) {
             volume.pvs.extend(self.pvs.store.open(pv));
         }
-        let claim = self.claims.of(&Key::Provisioning(pv.clone())).pop().and_then(|claim| claim.waiting.clone());
-        ProvisioningObjects { pv: pv.clone(), volume, input: claim.map(|claim| self.provisioning_input(claim)) }
+        let input = self.waiting_claim(pv).map(|claim| self.provisioning_input(claim));
+        ProvisioningObjects { pv: pv.clone(), volume, input }
+    }
+
+    /// The claim that waits for this PersistentVolume to be made.
+    pub(crate) fn waiting_claim(&self, pv: &PvName) -> Option<Arc<PendingPvc>> {
+        self.claims.of(&Key::Provisioning(pv.clone())).pop()?.waiting.clone()
     }
 
     fn provisioning_input(&self, claim: Arc<PendingPvc>) -> ProvisioningInput {

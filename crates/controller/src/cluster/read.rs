@@ -9,7 +9,7 @@ use diskmoor_core::{
     ops::AttachmentOp,
     view::{FreshRead, ReadSet, VolumeReadSet},
 };
-use diskmoor_types::{CloudError, Code, ErrorKind, NodeName};
+use diskmoor_types::{CloudError, Code, ErrorKind, NodeName, PvName};
 use futures::future::try_join_all;
 use k8s_openapi::api::{
     coordination::v1::Lease,
@@ -28,7 +28,10 @@ impl Cluster {
     /// Reads all of `set` into the cache, and gives what is then known to be current.
     pub(crate) async fn read(&self, set: &ReadSet) -> Result<FreshRead, ApiError> {
         match set {
-            ReadSet::Volume(volume) => Ok(FreshRead { awaited_on: self.read_volume(volume).await?, ..set.covers() }),
+            ReadSet::Volume(volume) => {
+                let awaited_pvs = self.read_claims(volume).await?;
+                Ok(FreshRead { awaited_pvs, awaited_on: self.read_volume(volume).await?, ..set.covers() })
+            }
             ReadSet::Node(node) => {
                 let ((controllers, claims), ..) = tokio::try_join!(
                     pods::read_with_claims(self, node),
@@ -60,9 +63,15 @@ impl Cluster {
         }
     }
 
-    /// Reads a volume's objects. Gives the nodes on which a pod that has not started needs the disk.
-    async fn read_volume(&self, set: &VolumeReadSet) -> Result<BTreeSet<NodeName>, ApiError> {
+    /// Reads a volume's claims. Gives the PersistentVolumes for which one still waits.
+    async fn read_claims(&self, set: &VolumeReadSet) -> Result<BTreeSet<PvName>, ApiError> {
         self.refresh_all::<PersistentVolumeClaim>(&set.pvcs).await?;
+        let cache = self.cache.read();
+        Ok(set.pvs.iter().filter(|pv| cache.waiting_claim(pv).is_some()).cloned().collect())
+    }
+
+    /// Reads a volume's other objects. Gives the nodes on which a pod that has not started needs the disk.
+    async fn read_volume(&self, set: &VolumeReadSet) -> Result<BTreeSet<NodeName>, ApiError> {
         let (awaited_on, ..) = tokio::try_join!(
             pods::awaited_on(self, set.pending_pods.as_ref()),
             pods::read_on_nodes(self, set),

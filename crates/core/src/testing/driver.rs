@@ -50,7 +50,7 @@ impl World {
         self.controller.states.entry(key.clone()).or_default()
     }
 
-    fn send_to(&mut self, key: &Key, input: Input) {
+    pub(crate) fn send_to(&mut self, key: &Key, input: Input) {
         let now = self.instant();
         self.state(key).handle(input, now);
     }
@@ -105,7 +105,8 @@ impl World {
             }
             let Some(set) = plan.api_read().filter(|_| plan.writes.is_empty()) else { break plan.writes };
             self.cache_lacks_pv &= set.covers().pvs.is_empty();
-            let fresh = FreshRead { awaited_on: self.awaited_on.clone(), ..set.covers() };
+            let awaited_pvs = self.pending_claim.iter().flat_map(|_| set.covers().pvs).collect();
+            let fresh = FreshRead { awaited_pvs, awaited_on: self.awaited_on.clone(), ..set.covers() };
             self.send_to(key, Input::ApiRead(fresh.into()));
         };
         let end = self.state(key).end_round();

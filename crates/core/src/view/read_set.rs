@@ -40,7 +40,8 @@ pub enum ReadSet {
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeReadSet {
     /// The claims to read before anything else. A claim stops waiting once it is bound, and by then its PersistentVolume
-    /// exists, so a read in this order cannot miss both.
+    /// exists, so a read in this order cannot miss both. A watch can end the wait later, which is why the reader gives
+    /// [`FreshRead::awaited_pvs`].
     pub pvcs: BTreeSet<String>,
     pub volumes: BTreeSet<String>,
     pub records: BTreeSet<String>,

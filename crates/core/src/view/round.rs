@@ -28,6 +28,8 @@ pub struct FreshRead {
     pub writers: BTreeSet<Uid>,
     /// The PersistentVolumes that were looked up. For one that is being provisioned, so was its claim.
     pub pvs: BTreeSet<PvName>,
+    /// Those of `pvs` whose claim still waited when they were looked up. Such a one may have been made and bound since.
+    pub awaited_pvs: BTreeSet<PvName>,
     /// The VolumeSnapshots that were looked up, by `namespace/name`.
     pub snapshots: BTreeSet<String>,
     /// The disk's records were also listed, which finds those under any name.

@@ -24,7 +24,7 @@ use crate::{
     ops::{DiskOutput, DiskResult, OpState},
     plan::{Edit, Event, MetadataPatch, Plan},
     safeguard::Safeguard,
-    view::{ProvisioningInput, ProvisioningView, ReadSet, VolumeObjects},
+    view::{ProvisioningInput, ProvisioningView, ReadExtent, ReadSet, VolumeObjects},
 };
 
 /// What the rules for one new PersistentVolume read.
@@ -109,6 +109,10 @@ impl<'a> Provisioning<'a> {
     }
 
     fn follow_request(&self, out: &mut PlanBuilder<'_>, volume: &'a AzVolume, stored: &StoredRequest) -> Flow {
+        // The claim has stopped waiting since the read, perhaps because it is bound to what that read did not find.
+        if self.input.is_none() && self.view.round.fresh.awaited_pvs.contains(&self.view.objects.pv) {
+            return Err(out.read_again(ReadExtent::Listed));
+        }
         let mut draft = VolumeDraft::new(volume, &self.view.disk_ops, self.config, self.now);
         let flow = match self.input.filter(|_| !self.has_pv && !draft.state().deletion_has_begun()) {
             Some(input) => self.create(out, &mut draft, stored, input),

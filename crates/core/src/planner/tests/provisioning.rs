@@ -11,7 +11,7 @@ use crate::{
     ops::{DiskAction, DiskOutput, OpState, Operation},
     state::Input,
     testing::{ALL_LAND, HANDLE, TIMEOUT, World},
-    view::{Key, ProvisioningInput},
+    view::{FreshRead, Key, ProvisioningInput},
 };
 
 const PV: &str = "pvc-1";
@@ -190,6 +190,23 @@ fn an_azvolume_with_an_unanswered_create_outlasts_the_clearing_of_a_dangling_att
     claim.world.run_for(Duration::from_secs(60));
     assert!(claim.world.holders.is_empty() && claim.world.disk.records.is_empty());
     assert_eq!(claim.volume().map(AzVolume::state), Some(VolumeState::Deleted));
+}
+
+#[test]
+fn a_claim_that_is_bound_while_its_persistent_volume_is_looked_up_keeps_its_disk() {
+    let mut claim = Provisioning::new();
+    while claim.pv().is_none() {
+        claim.round(false, true, false);
+        claim.answer(Reply::Done);
+    }
+    claim.happen(Event::Bind);
+    // The read is from before another leader made the PersistentVolume, and only the watch of claims has moved on.
+    let pvs = BTreeSet::from([PV.into()]);
+    let read = FreshRead { awaited_pvs: pvs.clone(), pvs, listed: true, ..FreshRead::default() };
+    claim.world.send_to(&Key::Provisioning(PV.into()), Input::ApiRead(read.into()));
+    claim.round(false, true, true);
+    claim.settle();
+    assert!(claim.disk_exists && claim.volume().is_some_and(|volume| volume.provisioning.is_none()));
 }
 
 fn event() -> impl Strategy<Value = Event> {
