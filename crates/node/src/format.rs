@@ -36,6 +36,17 @@ pub enum Refusal {
     DirectMount,
 }
 
+/// A disk's history, from what its record says and whether this node has listed that record as opened.
+pub fn history(recorded: Option<Content>, is_opened: bool, is_partition: bool) -> Option<Content> {
+    match recorded {
+        // The controller has yet to say so, or a restore of etcd has taken its word back.
+        _ if is_opened => Some(Content::Used),
+        // Somebody has partitioned it.
+        Some(Content::Blank) if is_partition => None,
+        recorded => recorded,
+    }
+}
+
 pub fn decide(
     found: Found,
     content: Option<Content>,
@@ -83,6 +94,14 @@ mod tests {
             formatted,
             [blank(Found::UnfinishedFormat), blank(Found::Data), (Found::Zeros, None), blank(Found::Zeros)]
         );
+    }
+
+    #[test]
+    fn a_disk_that_this_node_has_opened_is_used_whatever_its_record_says() {
+        for recorded in [None, Some(Blank), Some(Used)] {
+            assert_eq!([true, false].map(|is_opened| history(recorded, is_opened, false)), [Some(Used), recorded]);
+        }
+        assert_eq!([true, false].map(|is_opened| history(Some(Blank), is_opened, true)), [Some(Used), None]);
     }
 
     #[test]

@@ -134,18 +134,12 @@ impl Volumes {
         let found = probe(&device.path).await?;
 
         // Read in this order, a uid that has just been dropped from the list shows as Used.
-        let opened = grant.content.is_none() && self.report.opened().await?.contains(&grant.uid);
+        let opened = grant.content != Some(Content::Used) && self.report.opened().await?.contains(&grant.uid);
         let grant = self.records.renew(grant).await?;
         if grant.read_only && !read_only {
             return Err(Error::RecordChanged { record: grant.record });
         }
-        let content = match grant.content {
-            // We have used it, and the controller has yet to say so.
-            None if opened => Some(Content::Used),
-            // Somebody has partitioned it.
-            Some(Content::Blank) if files.partition.is_some() => None,
-            content => content,
-        };
+        let content = format::history(grant.content, opened, files.partition.is_some());
         let plan = format::decide(found, content, files.filesystem, read_only);
         let plan = plan.map_err(|refusal| Error::Refused { device: device.path.clone(), refusal })?;
         match plan {

@@ -21,6 +21,7 @@ pub(crate) struct Mount {
     /// One of the exceptions under which a disk that is in use may be detached has applied to the mount.
     pub(crate) may_be_detached: bool,
     pub(crate) epoch: i64,
+    pub(crate) made_at: Duration,
     /// Until when writes that were queued land, although a reservation refuses new ones.
     pub(crate) queued_until: Duration,
     /// The kubelet does not know of it.
@@ -74,6 +75,7 @@ impl World {
                     let mount = Mount {
                         record,
                         epoch,
+                        made_at: self.now(),
                         pod: pod.uid().into(),
                         is_live: true,
                         listed_by,
@@ -110,8 +112,7 @@ impl World {
     fn read_grant(&mut self, name: &str, disk: &str) -> Option<Staging> {
         let record = self.record_on(name, disk).filter(|record| record.allows_staging())?;
         if record.text("status.content") == "Blank" {
-            self.check_format(name, disk);
-            self.patch(Kubernetes, Kind::Report, name, &json!({"status": {"opened": [record.uid()]}}));
+            self.format_and_open(name, &record);
             return None;
         }
         let is_multi_node = self.is_multi_node(disk);
@@ -128,6 +129,20 @@ impl World {
             plugin.reservations.series.insert(disk.into(), series);
         }
         Some(Staging::Granted(record.uid().into(), epoch, lun, false))
+    }
+
+    /// The plugin takes a disk that it has listed as opened for Used, and so formats it only before that.
+    fn format_and_open(&mut self, name: &str, record: &Object) {
+        let report = self.api.get(Kind::Report, name);
+        let mut opened = report.map(|report| report.list("status.opened").to_vec()).unwrap_or_default();
+        if opened.iter().all(|uid| uid != record.uid()) {
+            self.check_format(name, record.disk());
+            opened.retain(|uid| {
+                self.api.iter(Kind::Record).any(|it| uid == it.uid() && it.text("status.content") != "Used")
+            });
+            opened.push(record.uid().into());
+            self.patch(Kubernetes, Kind::Report, name, &json!({"status": {"opened": opened}}));
+        }
     }
 
     /// A mount that the kubelet forgot is used again only in its own epoch, and otherwise has to go first.
