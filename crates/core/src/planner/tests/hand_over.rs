@@ -77,6 +77,20 @@ fn without_the_confirmation_in_five_seconds_the_disk_is_really_detached_and_its_
 }
 
 #[test]
+fn a_mount_that_is_reported_only_after_its_detach_has_begun_has_its_lun_reserved() {
+    let mut world = writing();
+    world.unmount("a");
+    world.driver_node("a").disks.clear();
+    world.node("a").ready = false;
+    world.unpublish("a");
+    world.reconcile();
+    assert!(world.record("a").unwrap().detach_has_begun() && reserved_luns(&world, "a").is_empty());
+    world.disk_report("a").staged_epoch = Some(1);
+    world.settle();
+    assert_eq!((world.holders.contains("a"), reserved_luns(&world, "a")), (false, vec![Some(0)]));
+}
+
+#[test]
 fn a_plugin_that_confirms_nothing_gets_a_real_detach_at_once() {
     let mut world = writing();
     world.unmount("a");

@@ -1,9 +1,9 @@
 //! Starts, retries and escalates a detach, and stores its result.
 
-use diskmoor_api::{DetachProgress, FenceStep, FencedDisk, State, VmRef, keys};
+use diskmoor_api::{DetachProgress, FenceStep, State, VmRef};
 use diskmoor_types::{Code, Priority, VmId};
 
-use super::{draft::AttachmentDraft, publish, recovery, result};
+use super::{draft::AttachmentDraft, lun, publish, recovery, result};
 use crate::{
     objects::{AzAttachment, Kind, RecordOrigin},
     ops::{AttachmentAction, AttachmentOp, AttachmentResult, Freshness},
@@ -11,7 +11,6 @@ use crate::{
     planner::{
         builder::{Flow, Scope, Stop},
         disk::{disk_plan::DiskPlan, observe, release, reservation, rules::DiskFacts},
-        new_objects,
     },
     reason::Blocked,
     safeguard::Safeguard,
@@ -55,7 +54,7 @@ pub(super) fn detach(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut A
     let scope = if record.origin == RecordOrigin::Cleanup { Scope::NodeAndAllRecords(node) } else { Scope::Node(node) };
     let fresh = (!begun || force_is_due).then(|| out.require_fresh(scope)).transpose()?;
     if !begun {
-        reserve_lun(disk, out, record, vm.as_ref())?;
+        lun::reserve(disk, out, record, vm.as_ref())?;
     }
     let force = fresh.filter(|_| force_is_due && (!disk.is_required_on(node) || disk.overrides_requirement(record)));
     match (force, record.state()) {
@@ -145,52 +144,6 @@ fn warning_for(disk: &DiskFacts<'_>, record: &AzAttachment) -> Option<Event> {
             format!("The disk is being detached from node {node}, which may still be using it: {cause}."),
         )
     })
-}
-
-/// Passes once the node's AzDriverNode lists the disk, if its detach overrides a use.
-///
-/// That protects the node as a fence does. The entry keeps the LUN from other disks, which a stale mount could write to,
-/// and has the node's planner taint the node until its plugin reports it clean.
-fn reserve_lun(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment, vm: Option<&VmRef>) -> Flow {
-    let name = &record.node;
-    let (node, driver_node) = (disk.nodes.get(name), disk.driver_node_of(name));
-    let mut list = driver_node.map(|driver_node| driver_node.fenced.clone()).unwrap_or_default();
-    let has_device = record.effective_role().is_some() || disk.is_writing(record) || disk.is_staged(name);
-    let overrides_use =
-        has_device && (disk.is_required_on(name) || disk.is_staged(name)) && !disk.has_released_record(record);
-    // A fence has made its own entry. With another driver's plugin, nobody would ever report the node clean.
-    let needed = disk.has_roles()
-        && Safeguard::ReservedLun.stands()
-        && record.status.fence.is_none()
-        && overrides_use
-        && disk.former_vm(record).is_none()
-        && (node.is_some() || disk.is_staged(name));
-    if !needed || list.iter().any(|entry| entry.uid == record.meta.uid) {
-        return Ok(());
-    }
-    list.push(FencedDisk {
-        uid: record.meta.uid.to_string(),
-        volume_id: record.handle.clone(),
-        lun: lun_of(disk, record),
-        boot_id: node.map(|node| node.boot_id.clone()).unwrap_or_default(),
-        vm: vm.cloned(),
-    });
-    match driver_node {
-        Some(driver_node) => out.edit(&driver_node.meta, Edit::FencedDisks(list)),
-        // A namespace that is being deleted takes no new object, and goes only once this record has.
-        None if disk.round.create_refusal.is_some() && record.meta.deleting => return Ok(()),
-        None => out.create(new_objects::driver_node(name, list)),
-    }
-    out.check_no_create_refused().and(Err(Stop::AfterWrite))
-}
-
-/// The slot that the record gives, or for one whose attach we never confirmed, the slot that the cloud showed.
-fn lun_of(disk: &DiskFacts<'_>, record: &AzAttachment) -> Option<u8> {
-    if let Some(detail) = &record.status.detail {
-        return detail.publish_context.get(keys::LUN)?.parse().ok();
-    }
-    let observed = disk.pending.observation.as_ref()?.vms.get(&record.node)?.as_ref().ok()?;
-    Some(observed.vm.as_ref()?.data_disk(&disk.id)?.lun?.number())
 }
 
 pub(super) fn store_result(

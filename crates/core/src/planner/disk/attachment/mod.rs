@@ -3,6 +3,7 @@
 mod attach;
 mod detach;
 mod draft;
+mod lun;
 mod metadata;
 mod publish;
 mod recovery;
@@ -71,6 +72,7 @@ fn decide(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDr
             return Err(Stop::AfterOtherRule);
         }
     }
+    lun::reserve_for_late_report(disk, out, record);
     metadata::sync(disk, out, draft)?;
     match (record.state(), disk.pending.attachment_ops.get(&record.meta.uid)) {
         (_, Some(OpState::Running(blocked))) => blocked.clone().map_or(Ok(()), |blocked| Err(blocked.into())),
