@@ -86,11 +86,13 @@ impl VolumeObjects {
         self.volumes.iter().filter_map(|volume| volume.status.as_ref()).flat_map(|status| &status.writers)
     }
 
-    /// The nodes that a record, a VolumeAttachment or a grant names.
+    /// The nodes that a record, a VolumeAttachment or a grant names, with those that a Primary notes as contending.
     pub fn named_nodes(&self) -> impl Iterator<Item = NodeName> {
         let records = self.records.iter().map(|record| &record.node);
         let attachments = self.volume_attachments.iter().map(|attachment| &attachment.node);
-        records.chain(attachments).cloned().chain(self.writers().map(|writer| NodeName::from(&writer.node_name)))
+        let contenders = self.records.iter().filter_map(|record| record.status.contended_by.as_ref());
+        let others = self.writers().map(|writer| &writer.node_name).chain(contenders);
+        records.chain(attachments).cloned().chain(others.map(NodeName::from))
     }
 
     /// The disk's handle as its objects spell it.

@@ -4,7 +4,7 @@
 //! etcd such a node can have the disk mounted. Only its plugin can tell which, and until it has, nobody else may mount.
 
 use diskmoor_api::{ReleaseOutcome, ReservationState, Role};
-use diskmoor_types::{NodeName, Priority};
+use diskmoor_types::{NodeName, Priority, VmId};
 
 use super::{
     disk_plan::DiskPlan,
@@ -117,12 +117,17 @@ fn unrecorded_contender<'a>(
     out: &mut DiskPlan<'_>,
     primary: &AzAttachment,
 ) -> Flow<Option<&'a NodeName>> {
+    // A holder that no record names may be the VM of a node for which the cloud finds none.
+    let is_unrecorded_vm = |vm: &VmId| disk.records.iter().all(|record| record.vm().as_ref() != Some(vm));
     for node in unconfirmed_users(disk, primary) {
         let noted = primary.status.contended_by.as_deref() == Some(node);
         let is_unrecorded = disk.record_on(node).is_none_or(|record| record.status.vm.is_none());
         if noted || (is_unrecorded && disk.suspects_drift_on(node)) {
             match observe::on_node(disk, out, node, Freshness::Recent, Priority::Primary) {
                 Ok(seen) if seen.is_held() && seen.vm_id != primary.vm().as_ref() => return Ok(Some(node)),
+                Ok(seen) if noted && seen.vm_id.is_none() && seen.holders().iter().any(is_unrecorded_vm) => {
+                    return Ok(Some(node));
+                }
                 Err(Stop::Blocked(_)) if noted => return Ok(Some(node)),
                 Err(deferred) if noted => return Err(deferred),
                 _ => {}

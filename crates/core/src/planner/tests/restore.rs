@@ -154,6 +154,25 @@ fn an_attachment_that_is_adopted_beside_another_nodes_mount_is_never_usable() {
 }
 
 #[test]
+fn a_new_leader_keeps_a_primary_contended_beside_a_mount_on_a_node_that_has_gone_silent() {
+    for is_vm_found in [true, false] {
+        let mut world = writing();
+        mount_without_record(&mut world);
+        world.audit();
+        world.run_for(MINUTE);
+        assert_eq!(world.blocked("a"), Some("Contended"));
+        // The cache leaves out a node that is not Ready, unless something names it.
+        assert!(world.disk.named_nodes().any(|node| node == "c"));
+
+        world.crash(false);
+        (world.node("c").ready, world.node("c").vm) = (false, None);
+        world.unknown_names.extend((!is_vm_found).then(|| "c".into()));
+        world.reconcile();
+        assert_eq!(world.blocked("a"), Some("Contended"), "{is_vm_found}");
+    }
+}
+
+#[test]
 fn after_a_restore_no_replica_is_promoted_beside_a_mount_whose_node_has_been_deleted() {
     let mut world = World::new(3).with_plugins();
     world.request("a", Replica);
