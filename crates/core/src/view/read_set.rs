@@ -60,6 +60,7 @@ pub struct VolumeReadSet {
     /// The disk whose records are to be listed after everything else has been read.
     pub list_records_of: Option<DiskId>,
     extent: ReadExtent,
+    requested_on: BTreeSet<NodeName>,
     /// The grants that were stored before their records are read. Only for these does a missing record prove anything.
     writers: BTreeSet<Uid>,
 }
@@ -102,6 +103,7 @@ impl ReadSet {
         set.csi_driver = config.capabilities.roles.then(|| config.driver.clone());
         set.pod_namespaces = disk.depends_on_pods().then(|| disk.claims().map(|it| it.namespace.clone()).collect());
         set.snapshots = owners_of_deleted(&disk.snapshots);
+        set.requested_on = disk.requesting_nodes().cloned().collect();
         set.list_records_of = (extent == ReadExtent::Listed).then(|| disk.id.clone());
         Self::Volume(set.into())
     }
@@ -152,6 +154,7 @@ impl ReadSet {
         match self {
             Self::Volume(set) => FreshRead {
                 nodes: set.nodes.clone(),
+                requested_on: set.requested_on.clone(),
                 writers: set.writers.clone(),
                 pvs: set.pvs.clone(),
                 snapshots: set.snapshots.clone(),
@@ -197,6 +200,7 @@ impl VolumeReadSet {
             pod_namespaces: None,
             list_records_of: None,
             extent,
+            requested_on: BTreeSet::new(),
             writers: volume.writers().map(|writer| Uid::from(&writer.uid)).collect(),
         }
     }

@@ -24,6 +24,8 @@ pub struct Round {
 pub struct FreshRead {
     /// The nodes that were read, each with the key's objects that concern it.
     pub nodes: BTreeSet<NodeName>,
+    /// The nodes on which something still asked for the disk when the read began.
+    pub requested_on: BTreeSet<NodeName>,
     /// The grants, by their records' uids, whose records were looked up.
     pub writers: BTreeSet<Uid>,
     /// The PersistentVolumes that were looked up. For one that is being provisioned, so was its claim.

@@ -8,6 +8,7 @@ use diskmoor_types::{CloudError, Code, ErrorKind, VmId};
 use crate::{
     objects::RecordOrigin,
     testing::{ALL_LAND, World},
+    view::{ReadExtent, ReadSet},
 };
 
 pub(super) const MINUTE: Duration = Duration::from_secs(60);
@@ -85,9 +86,25 @@ fn a_mount_that_is_reported_only_after_its_detach_has_begun_has_its_lun_reserved
     world.unpublish("a");
     world.reconcile();
     assert!(world.record("a").unwrap().detach_has_begun() && reserved_luns(&world, "a").is_empty());
+    world.run_attachment_ops();
     world.disk_report("a").staged_epoch = Some(1);
+    // The first write, that of the AzDriverNode, is lost.
+    world.round(ALL_LAND - 1);
     world.settle();
     assert_eq!((world.holders.contains("a"), reserved_luns(&world, "a")), (false, vec![Some(0)]));
+}
+
+#[test]
+fn a_node_is_read_again_if_its_volume_attachment_is_deleted_after_it_was_found_not_ready() {
+    let mut world = writing();
+    world.node("a").ready = false;
+    let fresh = ReadSet::of_disk(&world.view(), &world.config, ReadExtent::Known).covers();
+    world.unpublish("a");
+    world.driver_node("a").disks.clear();
+    let mut view = world.view();
+    view.round.fresh = fresh;
+    let plan = world.plan(&view);
+    assert!(plan.api_read().is_some() && plan.writes.is_empty(), "{plan:#?}");
 }
 
 #[test]

@@ -14,6 +14,7 @@ use crate::{
     },
     reason::Blocked,
     safeguard::Safeguard,
+    view::ReadExtent,
 };
 
 /// Takes a record that is to be detached, and has no cloud work in flight, one step on.
@@ -54,6 +55,10 @@ pub(super) fn detach(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut A
     let scope = if record.origin == RecordOrigin::Cleanup { Scope::NodeAndAllRecords(node) } else { Scope::Node(node) };
     let fresh = (!begun || force_is_due).then(|| out.require_fresh(scope)).transpose()?;
     if !begun {
+        // The node may have become Ready before its request ended, unless it was read after that.
+        if disk.is_down(node) && disk.round.fresh.requested_on.contains(node) && !disk.is_requested_on(node) {
+            return Err(out.read_again(ReadExtent::Known));
+        }
         lun::reserve(disk, out, record, vm.as_ref())?;
     }
     let force = fresh.filter(|_| force_is_due && (!disk.is_required_on(node) || disk.overrides_requirement(record)));

@@ -16,13 +16,11 @@ use crate::{
     safeguard::Safeguard,
 };
 
-/// Reserves the LUN for a mount that the plugin has reported only since the detach began. A node that could not be asked
-/// to release the disk can mount it until the moment at which the detach is stored.
-pub(super) fn reserve_for_late_report(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) {
-    if record.detach_has_begun() && !record.is_cut_off() && disk.is_staged(&record.node) {
-        // The detach goes on meanwhile, since the cloud may already have it.
-        reserve(disk, out, record, record.status.vm.as_ref()).ok();
-    }
+/// Passes once the LUN is reserved for any mount that the plugin has reported only since the detach began. A node
+/// that could not be asked to release the disk can mount it until the moment at which the detach is stored.
+pub(super) fn reserve_for_late_report(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment) -> Flow {
+    let is_due = record.detach_has_begun() && !record.is_cut_off() && disk.is_staged(&record.node);
+    if is_due { reserve(disk, out, record, record.status.vm.as_ref()) } else { Ok(()) }
 }
 
 /// Passes once the node's AzDriverNode lists the disk, if its detach overrides a use.

@@ -72,8 +72,8 @@ fn decide(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentDr
             return Err(Stop::AfterOtherRule);
         }
     }
-    lun::reserve_for_late_report(disk, out, record);
     metadata::sync(disk, out, draft)?;
+    lun::reserve_for_late_report(disk, out, record)?;
     match (record.state(), disk.pending.attachment_ops.get(&record.meta.uid)) {
         (_, Some(OpState::Running(blocked))) => blocked.clone().map_or(Ok(()), |blocked| Err(blocked.into())),
         (Some(State::Attaching), Some(OpState::Done(result))) => attach::store_result(disk, out, draft, result),
