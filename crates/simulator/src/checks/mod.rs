@@ -1,6 +1,7 @@
 //! The promises, judged by what is true in the models.
 
 mod calls;
+mod exceptions;
 mod rest;
 mod rewordings;
 mod silence;
@@ -55,6 +56,8 @@ pub(crate) struct History {
     may_attach: BTreeSet<(String, String)>,
     may_detach: BTreeSet<(String, String)>,
     may_power_off: BTreeSet<String>,
+    /// By record uid, until when its node was down with nothing there that asked for the disk.
+    given_up_until: BTreeMap<String, Duration>,
     /// The uids of the records that an AzDriverNode has listed in `spec.fenced`.
     listed: BTreeSet<String>,
     /// The disks and snapshots that an object has stood for, and those whose deletion has since been asked for.

@@ -8,14 +8,11 @@ use super::Promise;
 use crate::{
     actions::vm_of,
     api::{Kind, Namespace, Object},
-    cluster::staging::Staging,
     world::{Actor, World},
 };
 
 /// An attachment that is adopted was read a moment before its record entered Attaching.
 const ADOPTION: Duration = Duration::from_secs(25);
-/// The longest that the reply to a fresh read and the request that follows from it take together, if that lands late.
-const READ_AND_WRITE: Duration = Duration::from_secs(26);
 
 impl World {
     pub(crate) fn check_write(&mut self, actor: Actor, kind: Kind, old: Option<&Object>, new: Option<&Object>) {
@@ -68,6 +65,9 @@ impl World {
         }
         if matches!(kind, Kind::Record | Kind::Attachment | Kind::Pod | Kind::Node | Kind::CsiNode | Kind::Report) {
             self.note_forfeits();
+        }
+        if matches!(kind, Kind::Attachment | Kind::Pod | Kind::Node | Kind::CsiDriver) {
+            self.note_given_up_records();
         }
     }
 
@@ -150,22 +150,6 @@ impl World {
             let detail =
                 format!("{} is taken from under a mount on {} with its LUN free", record.disk(), record.node());
             self.violate(Promise::NothingDestructiveOnACache, detail);
-        }
-    }
-
-    /// Notes a mount that may be younger than the read behind its detach, on a node that is down. No plugin can be asked
-    /// there, so only the stored detach keeps it from mounting.
-    fn note_overtaken_mount(&mut self, record: &Object) {
-        let (now, node, disk) = (self.now(), record.node(), record.disk());
-        let is_down = self.api.get(Kind::Node, node).is_none_or(|it| !it.is_ready());
-        let Some(kubelet) = self.kubelets.get_mut(node).filter(|_| is_down && !record.has("status.detach")) else {
-            return;
-        };
-        if let Some(mount) = kubelet.mounts.get_mut(disk) {
-            mount.may_be_detached |= now - mount.made_at < READ_AND_WRITE;
-        }
-        if let Some(Staging::Granted(.., may_be_detached)) = kubelet.staging.get_mut(disk) {
-            *may_be_detached = true;
         }
     }
 

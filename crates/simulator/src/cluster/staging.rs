@@ -21,7 +21,6 @@ pub(crate) struct Mount {
     /// One of the exceptions under which a disk that is in use may be detached has applied to the mount.
     pub(crate) may_be_detached: bool,
     pub(crate) epoch: i64,
-    pub(crate) made_at: Duration,
     /// Until when writes that were queued land, although a reservation refuses new ones.
     pub(crate) queued_until: Duration,
     /// The kubelet does not know of it.
@@ -75,7 +74,6 @@ impl World {
                     let mount = Mount {
                         record,
                         epoch,
-                        made_at: self.now(),
                         pod: pod.uid().into(),
                         is_live: true,
                         listed_by,
