@@ -118,7 +118,11 @@ impl World {
         let vm = self.cloud.vms.get(&name).filter(|vm| !vm.is_busy() && !vm.model.contains_key(pv.disk()))?;
         let lun = (0..self.cloud.slots).rfind(|lun| vm.model.values().all(|(taken, _)| taken != lun))?;
         suits(self, &name, pv.disk()).then(|| self.set_attached(&name, pv.disk(), Some(lun)))?;
-        Some((name, pv.disk().into()))
+        let place = (name, pv.disk().to_owned());
+        if self.on_the_way > 0 && self.history.may_detach.contains(&place) {
+            self.history.abandoned.insert(place.clone());
+        }
+        Some(place)
     }
 
     /// Mostly one that has a pod.

@@ -47,8 +47,8 @@ impl World {
         }
     }
 
-    /// Finishes the detaches whose record was removed. With it went the proof that the detach was the controller's own,
-    /// so it asks a person.
+    /// Finishes the detaches that an operator has interfered with. The controller has no proof that such a detach and its
+    /// attachment are its own, so it asks a person.
     fn finish_abandoned_detaches(&mut self) {
         let records = self.api.iter(Kind::Record);
         let asking = records.filter(|it| it.text("status.error.message").ends_with("finish it in the cloud"));

@@ -54,7 +54,7 @@ pub(crate) struct History {
     detach_began: BTreeMap<String, Duration>,
     /// The nodes and disks for which a record has stored that intent.
     may_attach: BTreeSet<(String, String)>,
-    may_detach: BTreeSet<(String, String)>,
+    pub(crate) may_detach: BTreeSet<(String, String)>,
     may_power_off: BTreeSet<String>,
     /// By record uid, until when its node was down with nothing there that asked for the disk.
     given_up_until: BTreeMap<String, Duration>,
@@ -75,7 +75,8 @@ pub(crate) struct History {
     pub(crate) cut_off_together: BTreeSet<String>,
     /// The uids of the records whose role an operator has edited.
     pub(crate) edited: BTreeSet<String>,
-    /// The nodes and disks whose record an operator has removed in the middle of a detach.
+    /// The nodes and disks at which an operator has interfered with a detach: by removing its record, or by attaching the
+    /// disk there while its request was on its way.
     pub(crate) abandoned: BTreeSet<(String, String)>,
     /// The uids of the records that have been usable as Primary.
     pub(crate) primaries: BTreeSet<String>,
