@@ -103,6 +103,9 @@ impl ReadSet {
         set.csi_driver = config.capabilities.roles.then(|| config.driver.clone());
         set.pod_namespaces = disk.depends_on_pods().then(|| disk.claims().map(|it| it.namespace.clone()).collect());
         set.snapshots = owners_of_deleted(&disk.snapshots);
+        // A plugin is asked only if it is registered, so the cache is not believed that one is not.
+        let is_unregistered = |node: &&NodeName| disk.nodes.get(*node).is_none_or(|node| node.csi_id.is_none());
+        set.csi_nodes.extend(set.driver_nodes.iter().filter(is_unregistered).cloned());
         set.requested_on = disk.requesting_nodes().cloned().collect();
         set.list_records_of = (extent == ReadExtent::Listed).then(|| disk.id.clone());
         Self::Volume(set.into())

@@ -255,6 +255,21 @@ fn every_detach_that_overrides_a_use_is_listed_first() {
 }
 
 #[test]
+fn a_dangling_disk_is_not_detached_unasked_because_the_cache_lacks_the_nodes_csi_node() {
+    let mut world = writing();
+    world.holders.insert("c".into());
+    world.node("c").csi_id = None;
+    world.audit();
+    let read = (0..10).find_map(|_| {
+        let read = world.next_plan().api_read().cloned();
+        world.round(0);
+        read
+    });
+    let Some(ReadSet::Volume(set)) = read else { panic!("no fresh read: {:#?}", world.disk) };
+    assert_eq!(Vec::from_iter(set.csi_nodes), ["c"]);
+}
+
+#[test]
 fn a_dangling_disk_stays_while_the_plugin_finds_it_open_or_does_not_answer() {
     for (hangs, user) in [(false, Some(Held)), (true, None)] {
         let mut world = World::new(1).with_plugins();
