@@ -5,15 +5,13 @@ use std::time::Duration;
 use diskmoor_api::keys;
 use diskmoor_core::names;
 
+use super::READ_AND_WRITE;
 use crate::{
     actions::vm_of,
     api::{Kind, Object},
     cluster::staging::Staging,
     world::{DRIVER, World},
 };
-
-/// The longest that the reply to a fresh read and the request that follows from it take together, if that lands late.
-const READ_AND_WRITE: Duration = Duration::from_secs(26);
 
 impl World {
     /// Notes the mounts that an exception applies to: a fence, an operator's force, a deleted VolumeAttachment or pod on a

@@ -28,6 +28,9 @@ pub enum Promise {
     StateTable,
 }
 
+/// The longest that the reply to a read and the request that follows from it take together, if that lands late.
+const READ_AND_WRITE: Duration = Duration::from_secs(26);
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Violation {
     pub promise: Promise,
@@ -80,6 +83,8 @@ pub(crate) struct History {
     pub(crate) abandoned: BTreeSet<(String, String)>,
     /// The uids of the records that have been usable as Primary.
     pub(crate) primaries: BTreeSet<String>,
+    /// By node and disk, when a controller last removed such a record.
+    primary_removed_at: BTreeMap<(String, String), Duration>,
     /// The nodes and disks at which an operator has removed such a record.
     pub(crate) erased_primaries: BTreeSet<(String, String)>,
     /// Alive while a controller waits for an update that names this disk, forced detaches aside.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use diskmoor_api::{State, keys};
 
-use super::Promise;
+use super::{Promise, READ_AND_WRITE};
 use crate::{
     actions::vm_of,
     api::{Kind, Namespace, Object},
@@ -163,6 +163,10 @@ impl World {
     }
 
     fn check_removal(&mut self, record: &Object) {
+        if self.history.primaries.contains(record.uid()) {
+            let now = self.now();
+            self.history.primary_removed_at.insert((record.node().into(), record.disk().into()), now);
+        }
         // A restore of etcd can bring back a record for the same attachment, which then stands for it.
         let has_twin = self.api.iter(Kind::Record).any(|other| {
             let is_same_attachment = (other.disk(), other.node()) == (record.disk(), record.node());
@@ -174,12 +178,15 @@ impl World {
         }
     }
 
-    /// A write that is slow or late may be overtaken, so it is enough that the record has been Primary.
+    /// A write that is slow or late may be overtaken, so it is enough that the record has been Primary, or one that
+    /// it has just replaced.
     fn check_attachment(&mut self, attachment: &Object) {
         let disk = attachment.note(keys::VOLUME_ID).unwrap_or_default();
+        let place = (attachment.node().to_owned(), disk.to_owned());
         let confirmed =
             self.record_on(attachment.node(), disk).is_none_or(|it| self.history.primaries.contains(it.uid()))
-                || self.history.erased_primaries.contains(&(attachment.node().into(), disk.into()));
+                || self.history.erased_primaries.contains(&place)
+                || self.history.primary_removed_at.get(&place).is_some_and(|time| self.now() < *time + READ_AND_WRITE);
         if *attachment.at("status.attached") == true && !confirmed {
             let detail =
                 format!("the VolumeAttachment of {disk} on {} says attached, with no Primary", attachment.node());
