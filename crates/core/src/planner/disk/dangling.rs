@@ -51,7 +51,7 @@ pub(super) fn clear(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>) {
 
 /// Whether the node's plugin has found nothing that has the disk open, or there is no plugin to ask.
 fn is_known_closed(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeName) -> bool {
-    if !disk.can_ask(node) || !Safeguard::OpenDevice.stands() {
+    if !disk.has_plugin(node) || !Safeguard::OpenDevice.stands() {
         return true;
     }
     // A recent read of the VM can be older than the attach.

@@ -92,7 +92,7 @@ pub(super) fn await_release(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record
     let may_be_mounted =
         disk.is_staged(node) || (record.effective_role() == Some(Role::Primary) && disk.is_released(record));
     let overridden = record.force_detach || record.status.fence.is_some() || disk.former_vm(record).is_some();
-    if !may_be_mounted || overridden || !disk.can_ask(node) || disk.has_released_record(record) {
+    if !may_be_mounted || overridden || !disk.has_plugin(node) || disk.has_released_record(record) {
         return Ok(());
     }
     match ask_about(disk, out, record, record.epoch()) {

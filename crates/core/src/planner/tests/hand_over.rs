@@ -255,18 +255,43 @@ fn every_detach_that_overrides_a_use_is_listed_first() {
 }
 
 #[test]
-fn a_dangling_disk_is_not_detached_unasked_because_the_cache_lacks_the_nodes_csi_node() {
-    let mut world = writing();
-    world.holders.insert("c".into());
-    world.node("c").csi_id = None;
+fn a_dangling_disk_stays_while_its_plugin_restarts() {
+    let mut world = World::new(1).with_plugins();
+    let registration = world.node("a").csi_id.take();
+    (world.plugin("a").hangs, world.plugin("a").user) = (true, Some(Held));
+    world.holders.insert("a".into());
     world.audit();
-    let read = (0..10).find_map(|_| {
-        let read = world.next_plan().api_read().cloned();
-        world.round(0);
-        read
-    });
-    let Some(ReadSet::Volume(set)) = read else { panic!("no fresh read: {:#?}", world.disk) };
-    assert_eq!(Vec::from_iter(set.csi_nodes), ["c"]);
+    world.publish("b");
+    world.run_for(HOUR);
+    assert_eq!((world.blocked("b"), world.started.len()), (Some("HeldOpen"), 0));
+
+    world.node("a").csi_id = registration;
+    (world.plugin("a").hangs, world.plugin("a").user) = (false, None);
+    world.run_for(MINUTE);
+    assert_eq!(world.role("b"), Some(Primary));
+}
+
+#[test]
+fn a_plugin_that_is_not_registered_is_asked_before_its_mount_is_detached() {
+    let mut world = writing();
+    world.node("a").csi_id = None;
+    world.forget_mount("a", Some(Published));
+    world.unpublish("a");
+    world.run_for(MINUTE);
+    assert_eq!((world.blocked("a"), world.started.len()), (Some("HeldOpen"), 0));
+}
+
+#[test]
+fn a_plugin_is_not_taken_for_silent_on_the_cache() {
+    let mut world = writing();
+    world.plugin("a").hangs = true;
+    world.forget_mount("a", None);
+    world.unpublish("a");
+    world.settle();
+    assert_eq!(world.blocked("a"), Some("AwaitingPlugin"));
+    world.now += Duration::from_secs(6);
+    let Some(ReadSet::Volume(set)) = world.next_plan().api_read().cloned() else { panic!("{:#?}", world.disk) };
+    assert_eq!(Vec::from_iter(set.driver_nodes), ["a"]);
 }
 
 #[test]

@@ -13,7 +13,6 @@ use super::DiskFacts;
 use crate::{
     objects::{AzAttachment, DriverNode},
     reason::{Blocked, Reason},
-    view::Node,
 };
 
 impl<'a> DiskFacts<'a> {
@@ -22,11 +21,16 @@ impl<'a> DiskFacts<'a> {
         self.objects.nodes.get(node)?.driver_node.as_deref().filter(|it| it.reports_disks && self.has_roles())
     }
 
-    /// Whether the node is up and has a plugin that answers requests. A plugin is unregistered while it restarts, and
-    /// its refusal holds meanwhile.
+    /// Whether the node is up and has a plugin that answers requests, or will once it has restarted.
+    pub fn has_plugin(&self, node: &NodeName) -> bool {
+        self.reporting_plugin(node).is_some() && self.nodes.get(node).is_some_and(|it| it.ready)
+    }
+
+    /// Whether the node's plugin can be expected to answer now. A plugin is unregistered while it restarts, and its
+    /// refusal holds meanwhile.
     pub fn can_ask(&self, node: &NodeName) -> bool {
-        let is_present = |it: &Node| it.ready && (it.csi_id.is_some() || self.refusal_of(node).is_some());
-        self.reporting_plugin(node).is_some() && self.nodes.get(node).is_some_and(is_present)
+        let is_registered = self.nodes.get(node).is_some_and(|it| it.csi_id.is_some());
+        self.has_plugin(node) && (is_registered || self.refusal_of(node).is_some())
     }
 
     /// The plugin's last answer, if that names a user of the disk.
@@ -71,7 +75,7 @@ impl<'a> DiskFacts<'a> {
 
     /// Why a dangling disk stays on a node, if its plugin has refused to release it or has not answered in time.
     pub fn blocked_by_open_device(&self, node: &NodeName) -> Option<Blocked> {
-        let request = self.release_request(node).filter(|_| self.can_ask(node))?;
+        let request = self.release_request(node).filter(|_| self.has_plugin(node))?;
         match self.last_reply(node) {
             Some(reply) if reply.outcome != ReleaseOutcome::Released => Some(Blocked::held_open(node, &reply.message)),
             Some(reply) if reply.request_time == request.time => None,
