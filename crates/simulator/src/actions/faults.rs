@@ -6,7 +6,7 @@ use super::Action;
 use crate::{
     api::Kind,
     cloud::{FOREIGN_DISK, OUTSIDER},
-    world::{Shared, World, land_later, trace},
+    world::{CLOUD_TIMEOUT, Shared, World, land_later, trace},
 };
 
 pub(super) const ACTIONS: &[Action] = &[
@@ -119,7 +119,8 @@ impl World {
         let lun = (0..self.cloud.slots).rfind(|lun| vm.model.values().all(|(taken, _)| taken != lun))?;
         suits(self, &name, pv.disk()).then(|| self.set_attached(&name, pv.disk(), Some(lun)))?;
         let place = (name, pv.disk().to_owned());
-        if self.on_the_way > 0 && self.history.may_detach.contains(&place) {
+        let sent_at = self.history.detach_sent_at.get(&place);
+        if self.on_the_way > 0 && sent_at.is_some_and(|time| self.now() < *time + CLOUD_TIMEOUT) {
             self.history.abandoned.insert(place.clone());
         }
         Some(place)

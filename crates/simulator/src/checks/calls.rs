@@ -24,8 +24,9 @@ impl World {
         }
         for detach in &update.detach {
             let disk = detach.disk.as_str();
+            let (key, now) = ((node.to_owned(), disk.to_owned()), self.now());
+            self.history.detach_sent_at.insert(key.clone(), now);
             let mount = self.kubelets.get(node).and_then(|kubelet| kubelet.mounts.get(disk));
-            let key = (node.to_owned(), disk.to_owned());
             let defect = if disk == FOREIGN_DISK || node == OUTSIDER {
                 "which is none of our business"
             } else if mount.is_some_and(|mount| mount.is_live && !mount.may_be_detached) {

@@ -22,7 +22,6 @@ impl World {
             // A disk that was opened by hand is safe only as a dangling one, and only where a plugin can be asked.
             for (disk, may_be_detached) in &mut kubelet.plugin.opened_by_hand {
                 let can_ask = self.api.get(Kind::Node, node).is_some_and(|it| it.is_ready())
-                    && self.api.get(Kind::CsiNode, node).is_some()
                     && self.api.get(Kind::Report, node).is_some_and(|it| it.has("status.reportsDisksSince"));
                 let is_cleanup = |it: &Object| it.note(keys::DETACH_REQUEST) == Some(names::CLEANUP_REQUESTER);
                 let mut records =
@@ -85,7 +84,10 @@ impl World {
     pub(super) fn note_overtaken_mount(&mut self, record: &Object) {
         let earliest_read = self.now().saturating_sub(READ_AND_WRITE);
         let was_given_up = self.history.given_up_until.get(record.uid()).is_some_and(|until| *until >= earliest_read);
-        let Some(kubelet) = self.kubelets.get_mut(record.node()).filter(|_| was_given_up) else { return };
+        let is_first_try = !record.has("status.detach");
+        let Some(kubelet) = self.kubelets.get_mut(record.node()).filter(|_| was_given_up && is_first_try) else {
+            return;
+        };
         if let Some(mount) = kubelet.mounts.get_mut(record.disk()) {
             mount.may_be_detached = true;
         }

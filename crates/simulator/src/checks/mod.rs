@@ -57,7 +57,9 @@ pub(crate) struct History {
     detach_began: BTreeMap<String, Duration>,
     /// The nodes and disks for which a record has stored that intent.
     may_attach: BTreeSet<(String, String)>,
-    pub(crate) may_detach: BTreeSet<(String, String)>,
+    may_detach: BTreeSet<(String, String)>,
+    /// By node and disk, when a controller last sent a detach.
+    pub(crate) detach_sent_at: BTreeMap<(String, String), Duration>,
     may_power_off: BTreeSet<String>,
     /// By record uid, until when its node was down with nothing there that asked for the disk.
     given_up_until: BTreeMap<String, Duration>,
@@ -85,6 +87,8 @@ pub(crate) struct History {
     pub(crate) primaries: BTreeSet<String>,
     /// By node and disk, when a controller last removed such a record.
     primary_removed_at: BTreeMap<(String, String), Duration>,
+    /// The uids of the VolumeAttachments whose record was usable as Primary at some time while they existed.
+    served: BTreeSet<String>,
     /// The nodes and disks at which an operator has removed such a record.
     pub(crate) erased_primaries: BTreeSet<(String, String)>,
     /// Alive while a controller waits for an update that names this disk, forced detaches aside.

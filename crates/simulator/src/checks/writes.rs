@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use diskmoor_api::{State, keys};
+use diskmoor_core::names;
 
 use super::{Promise, READ_AND_WRITE};
 use crate::{
     actions::vm_of,
     api::{Kind, Namespace, Object},
-    world::{Actor, World},
+    world::{Actor, DRIVER, World},
 };
 
 /// An attachment that is adopted was read a moment before its record entered Attaching.
@@ -63,11 +64,23 @@ impl World {
             }
             _ => {}
         }
-        if matches!(kind, Kind::Record | Kind::Attachment | Kind::Pod | Kind::Node | Kind::CsiNode | Kind::Report) {
+        if matches!(kind, Kind::Record | Kind::Attachment | Kind::Pod | Kind::Node | Kind::Report) {
             self.note_forfeits();
         }
         if matches!(kind, Kind::Attachment | Kind::Pod | Kind::Node | Kind::CsiDriver) {
             self.note_given_up_records();
+        }
+        match (kind, new) {
+            (Kind::Record, Some(record)) => self.note_served(record.node(), record.disk()),
+            (Kind::Attachment, Some(it)) => self.note_served(it.node(), it.note(keys::VOLUME_ID).unwrap_or_default()),
+            _ => {}
+        }
+    }
+
+    fn note_served(&mut self, node: &str, disk: &str) {
+        if self.record_on(node, disk).is_some_and(|record| record.allows_staging()) {
+            let attachment = self.api.get(Kind::Attachment, &names::volume_attachment(DRIVER, disk, node));
+            self.history.served.extend(attachment.map(|it| it.uid().to_owned()));
         }
     }
 
@@ -179,14 +192,16 @@ impl World {
     }
 
     /// A write that is slow or late may be overtaken, so it is enough that the record has been Primary, or one that
-    /// it has just replaced.
+    /// it has just replaced and that served the same VolumeAttachment.
     fn check_attachment(&mut self, attachment: &Object) {
         let disk = attachment.note(keys::VOLUME_ID).unwrap_or_default();
         let place = (attachment.node().to_owned(), disk.to_owned());
+        let removed_at = self.history.primary_removed_at.get(&place);
+        let is_just_replaced = removed_at.is_some_and(|time| self.now() < *time + READ_AND_WRITE);
         let confirmed =
             self.record_on(attachment.node(), disk).is_none_or(|it| self.history.primaries.contains(it.uid()))
                 || self.history.erased_primaries.contains(&place)
-                || self.history.primary_removed_at.get(&place).is_some_and(|time| self.now() < *time + READ_AND_WRITE);
+                || (is_just_replaced && self.history.served.contains(attachment.uid()));
         if *attachment.at("status.attached") == true && !confirmed {
             let detail =
                 format!("the VolumeAttachment of {disk} on {} says attached, with no Primary", attachment.node());
