@@ -54,8 +54,9 @@ impl Guest {
         for (flag, file) in [("-kernel", "vmlinuz"), ("-initrd", "initrd")] {
             qemu.arg(flag).arg(tools.join("kernels").join(name).join(file));
         }
-        qemu.arg("-append")
-            .arg(format!("console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests name={name} {variables}"));
+        // On a busy host, a guest can miss the ticks that its kernel counts to check the timer, and would then panic.
+        let kernel_options = "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests no_timer_check";
+        qemu.arg("-append").arg(format!("{kernel_options} name={name} {variables}"));
         let root = from_run("GUESTS_DIR").join("root.img");
         qemu.arg("-drive").arg(format!("if=none,id=root,format=raw,snapshot=on,file={}", root.display()));
         qemu.arg("-netdev").arg(format!("user,id=eth0,restrict=on,ipv6=off{}{forwards}", inward(shell_port, 23)));
