@@ -2,7 +2,7 @@
 //! nothing in `status.volumesInUse`. A pod that is bound to a node takes the place of the first, and a Primary that its plugin
 //! has not released takes that of the second.
 
-use diskmoor_api::Role;
+use diskmoor_api::{Role, Writer};
 
 use super::DiskObjects;
 use crate::{
@@ -37,6 +37,19 @@ impl DiskObjects {
         self.is_direct
             || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
             || self.volume_attachments.iter().any(|attachment| self.may_be_orphaned(attachment))
+            || self.writers().any(|writer| self.may_have_unreported_mount(&writer.node_name))
+    }
+
+    /// Whether a Ready node may have a mount from direct mode that neither its Node nor an AzDriverNode shows. A record that
+    /// was removed by force has taken its notes with it, so its grant is reason enough.
+    pub fn may_have_unreported_mount(&self, name: &str) -> bool {
+        let is_unreported = self.nodes.get(name).is_some_and(|node| {
+            node.ready && !node.in_use && node.driver_node.as_ref().is_none_or(|driver_node| !driver_node.by_plugin)
+        });
+        let has_lost_record = |writer: &Writer| !self.records.iter().any(|record| record.meta.uid == writer.uid);
+        is_unreported
+            && (self.record_on(name).is_some_and(|record| record.is_used_directly() && self.stands_for_primary(record))
+                || self.writers().any(|writer| writer.node_name == name && has_lost_record(writer)))
     }
 
     fn is_staged_on(&self, node: &str) -> bool {

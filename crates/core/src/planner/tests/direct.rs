@@ -410,3 +410,50 @@ fn a_record_goes_with_its_pod_although_the_mode_changed_before_it_could_note_tha
     world.run_for(HOUR);
     assert!(world.record("a").is_none());
 }
+
+/// A pod writes on node a. Then the node's AzDriverNode goes, and direct mode ends before Kubernetes makes a VolumeAttachment.
+fn writing_unreported() -> World {
+    let mut world = writing(1);
+    world.node("a").driver_node = None;
+    world.plugins.remove("a");
+    world.disk.is_direct = false;
+    world
+}
+
+#[test]
+fn a_pod_keeps_its_disk_after_direct_mode_although_its_record_and_its_plugins_report_have_gone() {
+    for has_successor in [true, false] {
+        let mut world = writing_unreported();
+        world.disk.records.clear();
+        if has_successor {
+            world.disk.is_direct = true;
+            world.round(ALL_LAND);
+            world.disk.is_direct = false;
+            world.delete("a");
+        }
+        world.send(Input::SuspectDrift("a".into()));
+        world.run_for(HOUR);
+        assert!(world.holders.contains("a"), "{has_successor}");
+        assert!(world.disk.depends_on_pods(), "{has_successor}");
+        assert_eq!(world.record("a").and_then(|_| world.blocked("a")), has_successor.then_some("Claimed"));
+
+        world.remove_pod("a");
+        world.send(Input::SuspectDrift("a".into()));
+        world.run_for(HOUR);
+        assert!(world.holders.is_empty(), "{has_successor}");
+    }
+}
+
+#[test]
+fn the_wait_for_a_plugin_that_cannot_report_begins_only_once_the_pod_has_gone_also_after_direct_mode() {
+    let mut world = writing_unreported();
+    world.delete("a");
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a"));
+    assert_eq!(world.blocked("a"), Some("Claimed"));
+    world.remove_pod("a");
+    world.run_for(Duration::from_secs(359));
+    assert!(world.holders.contains("a"));
+    world.run_for(Duration::from_secs(1));
+    assert!(world.holders.is_empty());
+}

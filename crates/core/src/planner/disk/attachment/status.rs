@@ -133,7 +133,7 @@ fn note_pods(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
         if let Some(pv) = disk.pv_used_by(pod).filter(|_| record.effective_role() != Some(Role::Primary)) {
             draft.status.read_only = pv.source.capability.read_only;
         }
-    } else if disk.is_requested_on(node) {
+    } else if disk.is_requested_on(node) || disk.pod_with_unreported_mount(node).is_some() {
         notes.remove(names::PODS_GONE_NOTE);
     } else if record.is_used_directly() || (disk.awaits_release_on(node) && disk.is_abandoned(record)) {
         // The record may never have seen the pod that left this mount, and has to go on waiting if the mode is turned off.

@@ -23,6 +23,7 @@ impl<'a> DiskFacts<'a> {
             && self.record_on(node).is_none_or(|record| self.desired_state(record) == DesiredState::Idle)
             && self.volume_attachments_on(node).next().is_none()
             && self.requesting_pod_on(node).is_none()
+            && self.pod_with_unreported_mount(node).is_none()
             && !self.is_in_use(node)
             && self.other_name_of(node).is_none()
             && (self.can_ask(node) || !self.may_be_used_on_unknown_vm())

@@ -103,7 +103,8 @@ impl<'a> DiskFacts<'a> {
             return Some(DesiredState::Detached);
         }
         let attachment = self.live_attachment_on(&record.node).map(|attachment| attachment.meta.name.as_str());
-        let blocked = match (attachment, self.requesting_pod_on(&record.node)) {
+        let pod = self.requesting_pod_on(&record.node).or_else(|| self.pod_with_unreported_mount(&record.node));
+        let blocked = match (attachment, pod) {
             (None, _) if record.is_published() => Blocked::published(request, &record.node),
             (None, Some(pod)) => Blocked::required_by_pod(request, &record.node, &pod.meta.name),
             _ if self.awaits_only_release(record) => self.blocked_until_release(record),
@@ -124,7 +125,7 @@ impl<'a> DiskFacts<'a> {
     /// Whether `node` requires the disk. No node requires a disk that the cloud has shown not to exist.
     pub fn is_required_on(&self, node: &str) -> bool {
         let disk_is_gone = self.pending.observation.as_ref().is_some_and(|observation| observation.disk == Ok(None));
-        !disk_is_gone && self.objects.is_required_on(node)
+        !disk_is_gone && (self.objects.is_required_on(node) || self.pod_with_unreported_mount(node).is_some())
     }
 
     /// Whether the record is detached even if its node requires the disk.

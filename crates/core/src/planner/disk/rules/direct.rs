@@ -27,6 +27,14 @@ impl DiskFacts<'_> {
         })
     }
 
+    /// A pod that may have the disk mounted with no object to show it. It keeps the disk on its node, but asks for nothing.
+    pub fn pod_with_unreported_mount(&self, node: &str) -> Option<&Pod> {
+        if !self.has_roles() || !self.may_have_unreported_mount(node) {
+            return None;
+        }
+        self.pods.iter().map(AsRef::as_ref).find(|pod| pod.node == node && self.pv_used_by(pod).is_some())
+    }
+
     /// Whether nothing keeps the disk on the record's node but that its plugin has not released it.
     pub fn awaits_only_release(&self, record: &AzAttachment) -> bool {
         let node = &record.node;
