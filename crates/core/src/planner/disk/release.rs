@@ -3,7 +3,7 @@
 use std::{fmt::Debug, time::Duration};
 
 use diskmoor_api::{ReleaseOutcome, ReleaseReply, ReleaseRequest, Role};
-use diskmoor_types::{Attributes, NodeName};
+use diskmoor_types::{Attributes, NodeName, VmId};
 
 use super::{
     disk_plan::DiskPlan,
@@ -81,8 +81,23 @@ pub(super) fn ask_about<'a>(
     record: &AzAttachment,
     epoch: i64,
 ) -> PluginReply<'a> {
-    let context = record.status.detail.as_ref().map(|detail| detail.publish_context.clone());
-    ask(disk, out, &record.node, epoch, context.unwrap_or_default())
+    ask(disk, out, &record.node, epoch, publish_context_of(record))
+}
+
+fn publish_context_of(record: &AzAttachment) -> Attributes {
+    record.status.detail.as_ref().map(|detail| detail.publish_context.clone()).unwrap_or_default()
+}
+
+/// Passes if no other node on the record's VM may have the disk mounted. A mount that is left over there has no Primary whose
+/// detach would have it released, so its plugin is asked here.
+pub(super) fn await_other_user(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment, vm: &VmId) -> Flow {
+    let Some(other) = disk.other_user_on(vm, &record.node) else { return Ok(()) };
+    let may_write = disk.record_on(other).is_some_and(|own| disk.is_writing(own))
+        || disk.volume_attachments_on(other).any(|attachment| attachment.attached);
+    if !may_write && disk.is_staged(other) && disk.has_plugin(other) {
+        ask(disk, out, other, 0, publish_context_of(record));
+    }
+    Err(Blocked::same_vm(&record.node, other, vm).into())
 }
 
 /// Gives the plugin its chance to unmount in order before the record's detach begins. Its word may also turn that

@@ -1,9 +1,9 @@
 //! Two Nodes that name one VM.
 
-use diskmoor_api::Role::*;
+use diskmoor_api::{ReleaseOutcome, Role::*};
 
 use super::hand_over::{HOUR, start_pod};
-use crate::{state::Input, testing::World, view::Node};
+use crate::{ops::AttachmentAction, state::Input, testing::World, view::Node};
 
 /// Node c is a stale Node for the VM of a, on which a pod writes.
 fn with_stale_node() -> World {
@@ -80,4 +80,30 @@ fn a_stale_nodes_record_of_the_same_attachment_waits_while_the_other_node_writes
     world.unpublish("a");
     world.run_for(HOUR);
     assert!(world.disk.records.is_empty() && world.holders.is_empty(), "{:#?}", world.disk);
+}
+
+#[test]
+fn a_stale_nodes_record_has_a_leftover_mount_of_the_other_node_released() {
+    for has_pod in [false, true] {
+        let mut world = World::new(2).with_plugins();
+        *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+        world.plugins.remove("c");
+        world.request("c", Replica);
+        world.settle();
+        world.disk_report("a").staged_epoch = Some(0);
+        world.plugin("a").user = Some(ReleaseOutcome::Held);
+        if has_pod {
+            world.publish("a");
+            world.set_in_use("a", true);
+        }
+        world.delete("c");
+        world.run_for(HOUR);
+        assert_eq!(world.blocked("c"), Some("DuplicateNode"), "{has_pod}");
+        assert!(world.started.iter().all(|(_, op)| !matches!(op.action, AttachmentAction::Detach { .. })));
+
+        world.plugin("a").user = None;
+        world.run_for(HOUR);
+        assert!(world.record("c").is_none(), "{has_pod}: {:#?}", world.disk);
+        assert_eq!(world.role("a"), has_pod.then_some(Primary));
+    }
 }

@@ -43,7 +43,7 @@ pub(super) fn detach(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut A
     let priority = draft.priority();
     let vm = find_vm(disk, out, record, priority)?;
     if let Some(vm) = &vm {
-        disk.check_no_other_user(record, &VmId::exact(&vm.id))?;
+        release::await_other_user(disk, out, record, &VmId::exact(&vm.id))?;
     }
     out.take_slot(node);
 

@@ -7,7 +7,7 @@ use diskmoor_api::State;
 use diskmoor_types::{NodeName, VmId};
 
 use super::{DiskFacts, desired_state::DesiredState};
-use crate::{objects::AzAttachment, ops::VmLookup, planner::builder::Flow, reason::Blocked, safeguard::Safeguard};
+use crate::{objects::AzAttachment, ops::VmLookup, safeguard::Safeguard};
 
 impl<'a> DiskFacts<'a> {
     /// The node, present or past, whose VM this is.
@@ -74,8 +74,8 @@ impl<'a> DiskFacts<'a> {
         records.find(|record| record.vm().as_ref() == Some(vm))
     }
 
-    /// Passes if no other node on `vm` may have the disk mounted.
-    pub fn check_no_other_user(&self, record: &AzAttachment, vm: &VmId) -> Flow {
+    /// Another node on `vm` that may have the disk mounted.
+    pub fn other_user_on(&self, vm: &VmId, node: &NodeName) -> Option<&'a NodeName> {
         let may_have_mount = |other: &&NodeName| {
             let is_up = self.nodes.get(*other).is_some_and(|node| node.ready);
             let is_attached = self.volume_attachments_on(other).any(|va| va.attached && !va.meta.deleting);
@@ -87,10 +87,7 @@ impl<'a> DiskFacts<'a> {
                 None => is_attached || (is_up && self.is_in_use(other)),
             }
         };
-        match self.others_on(vm, &record.node).into_iter().find(may_have_mount) {
-            Some(other) => Err(Blocked::same_vm(&record.node, other, vm).into()),
-            None => Ok(()),
-        }
+        self.others_on(vm, node).into_iter().find(may_have_mount)
     }
 
     /// Whether another record's detach is taking, or has taken, the disk from this record's VM.
