@@ -124,6 +124,10 @@ pub(super) fn await_release(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record
             }
         }
         PluginReply::Given(reply) => Err(Blocked::held_open(node, &reply.message).into()),
+        // A kubelet that first saw its pod in direct mode does not list the mount, so only the plugin could tell of it.
+        PluginReply::Awaited | PluginReply::Overdue if disk.pod_on(node).is_some() && !disk.is_in_use(node) => {
+            Err(Blocked::plugin_silent(node).into())
+        }
         PluginReply::Awaited | PluginReply::Overdue => Ok(()),
     }
 }

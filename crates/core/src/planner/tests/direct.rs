@@ -457,3 +457,21 @@ fn the_wait_for_a_plugin_that_cannot_report_begins_only_once_the_pod_has_gone_al
     world.run_for(Duration::from_secs(1));
     assert!(world.holders.is_empty());
 }
+
+#[test]
+fn a_silent_plugin_does_not_lose_its_pod_a_mount_that_nothing_lists() {
+    let mut world = World::new(1).with_plugins().direct();
+    world.disk.is_direct = false;
+    world.bind_pod("a");
+    world.publish("a");
+    world.settle();
+    world.set_in_use("a", false);
+    world.plugin("a").hangs = true;
+    world.unpublish("a");
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a"));
+    assert_eq!(world.blocked("a"), Some("HeldOpen"));
+    world.remove_pod("a");
+    world.run_for(HOUR);
+    assert!(world.holders.is_empty());
+}

@@ -29,9 +29,11 @@ impl DiskFacts<'_> {
 
     /// A pod that may have the disk mounted with no object to show it. It keeps the disk on its node, but asks for nothing.
     pub fn pod_with_unreported_mount(&self, node: &str) -> Option<&Pod> {
-        if !self.has_roles() || !self.may_have_unreported_mount(node) {
-            return None;
-        }
+        self.pod_on(node).filter(|_| self.has_roles() && self.may_have_unreported_mount(node))
+    }
+
+    /// A pod on the node that has the disk's claim, in either mode.
+    pub fn pod_on(&self, node: &str) -> Option<&Pod> {
         self.pods.iter().map(AsRef::as_ref).find(|pod| pod.node == node && self.pv_used_by(pod).is_some())
     }
 
