@@ -285,14 +285,20 @@ impl Election {
     /// Frees the Leases that are ours. The caller has stopped acting.
     pub(crate) async fn resign(&mut self) {
         let config = &self.config;
-        let release = async {
-            for lock in self.locks.iter_mut().rev() {
-                if let Err(error) = lock.release(config).await {
-                    warn!(lease = lock.name, %error, "cannot release the Lease, so it has to run out");
-                }
+        let release = async |lock: &mut LeaseLock| {
+            if let Err(error) = lock.release(config).await {
+                warn!(lease = lock.name, %error, "cannot release the Lease, so it has to run out");
             }
         };
-        let _ = timeout(RESIGN_TIMEOUT, release).await;
+        // Our own goes last, so that the candidate that takes it finds the others free.
+        let Some((own, others)) = self.locks.split_first_mut() else { return };
+        let release_all = async {
+            join_all(others.iter_mut().map(release)).await;
+            release(own).await;
+        };
+        if timeout(RESIGN_TIMEOUT, release_all).await.is_err() {
+            warn!("the API server is too slow to release the Leases in {RESIGN_TIMEOUT:?}, so they have to run out");
+        }
     }
 
     fn term_end(&self) -> Option<Instant> {

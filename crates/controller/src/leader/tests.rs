@@ -65,17 +65,21 @@ impl ApiServer {
         Ok(Response::builder().status(code).body(body.to_string().into_bytes().into()).unwrap())
     }
 
-    /// Starts a candidate whose own Lease has this term.
-    fn start(&self, identity: &str, duration: Duration) -> Candidate {
+    /// A candidate whose own Lease has this term.
+    fn election(&self, identity: &str, duration: Duration) -> Election {
         let server = self.clone();
         let client = Client::new(tower::service_fn(move |request| server.clone().answer(request)), "default");
         let (clock, relist, identity) = (Clock::default(), Arc::default(), identity.into());
-        let mut election = Election {
+        Election {
             config: ElectionConfig { clock, relist, identity, duration, predecessor: None, idle: false },
             locks: locks(&client, "leases", "a.b", "records", ALL_JOBS),
             sidecars: SidecarLeases::new(Vec::new(), "a.b"),
             last_outage: None,
-        };
+        }
+    }
+
+    fn start(&self, identity: &str, duration: Duration) -> Candidate {
+        let mut election = self.election(identity, duration);
         let authority = Authority::default();
         let held = authority.clone();
         let task = tokio::spawn(async move {
@@ -195,6 +199,17 @@ async fn a_standby_takes_over_and_keeps_its_authority_where_each_call_takes_most
         sleep(STEP).await;
         assert!(standby.authority.is_held());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stopping_leader_frees_every_lease_where_each_call_takes_half_a_second() {
+    let server = ApiServer::default();
+    let mut election = server.election("leader", TERM);
+    election.win(&Authority::default(), |_| {}).await;
+    server.0.lock().latency = Duration::from_millis(500);
+    election.resign().await;
+    let holders = Vec::from_iter(server.0.lock().stored.values().map(|it| it.spec.clone().unwrap().holder_identity));
+    assert_eq!(holders, vec![None; election.locks.len()]);
 }
 
 #[test]
