@@ -275,7 +275,18 @@ impl<'a> Provisioning<'a> {
             draft.settle(VolumeState::Deleted);
             return Ok(());
         }
-        if draft.outlives_its_disk(out, self.objects, &self.view.round, self.is_asked_for_again(stored))? {
+        let is_asked_for =
+            self.input.is_some() || self.objects.pvs.iter().any(|pv| !pv.meta.deleting && !self.is_our_own(pv));
+        if draft.outlives_its_disk(out, self.objects, &self.view.round, is_asked_for)? {
+            // Where the request names the disk, a late PersistentVolume needs this AzVolume's name for its own deletion.
+            if self.has_pv && !stored.handle.is_empty() {
+                if draft.volume.handle.is_some() {
+                    close_request(out, draft.volume);
+                    return Err(Stop::AfterWrite);
+                }
+                draft.status.detail = Some(VolumeDetail { volume_id: stored.handle.clone(), ..Default::default() });
+                return Ok(());
+            }
             // Without a handle the AzVolume holds up no volume that someone may make of the same disk.
             draft.status.detail = None;
             return Ok(());
@@ -293,14 +304,11 @@ impl<'a> Provisioning<'a> {
         Err(Stop::AfterWrite)
     }
 
-    /// Whether the claim or a PersistentVolume asks for a disk, after the request's own was deleted. Our own write of the
-    /// PersistentVolume can land that late. Where the cloud names disks, that one names the deleted disk and no other.
-    fn is_asked_for_again(&self, stored: &StoredRequest) -> bool {
+    /// Whether we have written the PersistentVolume for this request. That write can land after the request's disk was deleted,
+    /// and then asks for no other.
+    fn is_our_own(&self, pv: &Pv) -> bool {
         let identity = names::provisioner_identity(&self.config.driver);
-        let is_late = |pv: &Pv| {
-            stored.handle.is_empty() && pv.source.attributes.get(names::PROVISIONER_IDENTITY) == Some(&identity)
-        };
-        self.input.is_some() || self.objects.pvs.iter().any(|pv| !pv.meta.deleting && !is_late(pv))
+        pv.meta.name == self.view.objects.pv && pv.source.attributes.get(names::PROVISIONER_IDENTITY) == Some(&identity)
     }
 
     /// Has the scheduler choose a node for the claim's pod again.

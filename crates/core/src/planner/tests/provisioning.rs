@@ -158,6 +158,30 @@ fn an_azvolume_with_an_unanswered_create_outlasts_a_persistent_volume_that_linge
 }
 
 #[test]
+fn an_azvolume_with_an_unanswered_create_has_a_late_copy_of_its_persistent_volume_deleted_and_stays() {
+    for was_served in [true, false] {
+        let mut served = Provisioning::new();
+        served.settle();
+        let (mut claim, round) = (Provisioning::new(), |disk| Event::Round { disk, lands: true, lagging: false });
+        [round(false), round(false), Event::Cloud(Reply::Late)].into_iter().for_each(|event| claim.happen(event));
+        if was_served {
+            claim.settle();
+        }
+        claim.happen(Event::DeleteClaim);
+        claim.settle();
+        let uid = claim.volume().unwrap().meta.uid.clone();
+
+        claim.world.disk.pvs.push(served.pv().unwrap().clone().into());
+        // Kubernetes has yet to find the claim gone.
+        claim.round(true, true, false);
+        claim.round(false, true, false);
+        claim.settle();
+        assert_eq!(claim.pv(), None, "{was_served}");
+        assert!(claim.volume().is_some_and(|it| it.meta.uid == uid && !it.meta.deleting), "{was_served}");
+    }
+}
+
+#[test]
 fn an_azvolume_with_an_unanswered_create_outlasts_our_own_late_persistent_volume_and_no_other() {
     let outlasts = |is_ours: bool| {
         let (mut claim, round) = (Provisioning::new(), Event::Round { disk: false, lands: true, lagging: false });
