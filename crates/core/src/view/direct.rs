@@ -4,9 +4,9 @@
 
 use diskmoor_api::{Role, Writer};
 
-use super::DiskObjects;
+use super::{DiskObjects, Node};
 use crate::{
-    objects::{AzAttachment, Pod, Pv},
+    objects::{AzAttachment, Pod, Pv, RecordOrigin},
     safeguard::Safeguard,
 };
 
@@ -38,18 +38,24 @@ impl DiskObjects {
             || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
             || self.volume_attachments.iter().any(|attachment| self.may_be_orphaned(attachment))
             || self.writers().any(|writer| self.may_have_unreported_mount(&writer.node_name))
+            || self.nodes_with_unmet_release().next().is_some()
     }
 
-    /// Whether a Ready node may have a mount from direct mode that neither its Node nor an AzDriverNode shows. A record that
-    /// was removed by force has taken its notes with it, so its grant is reason enough.
+    /// Whether the node may have a mount from direct mode that its Node does not list, and that its plugin cannot report. A
+    /// record that was removed by force has taken its notes with it, so its grant is reason enough.
     pub fn may_have_unreported_mount(&self, name: &str) -> bool {
-        let is_unreported = self.nodes.get(name).is_some_and(|node| {
-            node.ready && !node.in_use && node.driver_node.as_ref().is_none_or(|driver_node| !driver_node.by_plugin)
-        });
+        let is_unreported = |node: &Node| !(node.in_use || (node.ready && self.has_plugin_status(name)));
+        let may_have_mount =
+            |it: &AzAttachment| it.is_used_directly() && !it.is_cut_off() && it.effective_role() != Some(Role::Replica);
         let has_lost_record = |writer: &Writer| !self.records.iter().any(|record| record.meta.uid == writer.uid);
-        is_unreported
-            && (self.record_on(name).is_some_and(|record| record.is_used_directly() && self.stands_for_primary(record))
+        self.nodes.get(name).is_some_and(is_unreported)
+            && (self.record_on(name).is_some_and(may_have_mount)
                 || self.writers().any(|writer| writer.node_name == name && has_lost_record(writer)))
+    }
+
+    /// Whether the node has an AzDriverNode that its plugin has filled in.
+    pub fn has_plugin_status(&self, node: &str) -> bool {
+        self.driver_node_of(node).is_some_and(|driver_node| driver_node.by_plugin)
     }
 
     fn is_staged_on(&self, node: &str) -> bool {
@@ -64,20 +70,21 @@ impl DiskObjects {
             && self.is_staged_on(&record.node)
     }
 
-    /// Whether the record is a Primary, or takes the place of one that was removed. Such a record has no role yet, and only
-    /// the plugin's report shows its mount.
+    /// Whether the record is a Primary, or may take the place of one that was removed. Such a record has no role yet, and only
+    /// the plugin's report tells whether it has a mount.
     fn stands_for_primary(&self, record: &AzAttachment) -> bool {
-        let has_mount = || !record.is_cut_off() && self.is_staged_on(&record.node);
-        record.effective_role().map_or_else(has_mount, |role| role == Role::Primary)
+        let node = &record.node;
+        let may_have_mount = || !record.is_cut_off() && (self.is_staged_on(node) || !self.has_plugin_status(node));
+        record.effective_role().map_or_else(may_have_mount, |role| role == Role::Primary)
     }
 
     /// Whether the node may have a mount that no kubelet lists, and its plugin has not said otherwise. In direct mode that is
     /// true of every Primary, since a pod can come, mount the disk and be force-deleted before a controller has seen it.
     pub fn awaits_release_on(&self, name: &str) -> bool {
         let Some((record, node)) = self.record_on(name).zip(self.nodes.get(name)) else { return false };
-        let has_plugin = node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
+        let may_serve_pods = self.has_plugin_status(name) || record.origin == RecordOrigin::VolumeAttachment;
         let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
-        (record.is_used_directly() || (self.is_direct && has_plugin))
+        (record.is_used_directly() || (self.is_direct && may_serve_pods))
             && self.stands_for_primary(record)
             && !is_on_another_vm
             && !self.has_released(name, record.epoch())

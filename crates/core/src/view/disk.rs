@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use diskmoor_api::DiskReport;
+use diskmoor_api::{DiskReport, ReleaseOutcome, keys};
 use diskmoor_types::{Attributes, DiskId, NodeName, Uid, VmId};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
@@ -16,6 +16,7 @@ use super::{NodeInfos, Round, SnapshotCalls, SnapshotView, VolumeObjects};
 use crate::{
     objects::{AzAttachment, BoundPvc, ClaimRef, DriverNode, Pod, PublishMode, Pv, StorageClass, VolumeAttachment},
     ops::{AttachmentResult, CloudObservation, CsiCall, DiskResult, OpState},
+    reason::Reason,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -203,6 +204,21 @@ impl DiskObjects {
     /// Whether the node's `status.volumesInUse` names the disk.
     pub fn is_in_use(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|node| node.in_use)
+    }
+
+    /// The nodes whose plugin has been asked to release the disk, and has not done so as far as the cache knows. A detach can
+    /// begin without that release, so a slow watch must not hide the plugin's answer, a mount or a pod.
+    pub fn nodes_with_unmet_release(&self) -> impl Iterator<Item = &NodeName> {
+        let is_unmet = |record: &&Arc<AzAttachment>| {
+            let mut requests = self.driver_node_of(&record.node).into_iter().flat_map(|it| &it.requests);
+            let request = requests.find(|request| request.volume_id == self.id.as_str());
+            let reply = self.plugin_report(&record.node).and_then(|report| report.reply.as_ref());
+            let released = reply.filter(|reply| reply.outcome == ReleaseOutcome::Released);
+            let blocked = record.status.condition(keys::BLOCKED_CONDITION);
+            request.is_some_and(|request| released.is_none_or(|reply| reply.request_time != request.time))
+                || blocked.is_some_and(|blocked| blocked.reason == Reason::AwaitingPlugin.name())
+        };
+        self.records.iter().filter(is_unmet).map(|record| &record.node)
     }
 
     /// Whether Kubernetes may have lost track of the VolumeAttachment, and no pod would remind it. While its record has a fence

@@ -5,19 +5,17 @@
 
 use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
-use diskmoor_api::keys;
 use diskmoor_types::{DiskId, NodeName, PvName, Uid};
 
 use super::{
-    DiskObjects, DiskView, FreshRead, NodeObjects, ProvisioningObjects, SnapshotView, UnresolvedObjects, VolumeObjects,
+    DiskView, FreshRead, NodeObjects, ProvisioningObjects, SnapshotView, UnresolvedObjects, VolumeObjects,
     node::MAX_OTHER_CLAIMS,
     options::{self, FailoverMode},
 };
 use crate::{
     config::Config,
-    objects::{AzAttachment, ClaimRef, Pv, ReclaimAction, VolumeAttachment},
+    objects::{ClaimRef, Pv, ReclaimAction, VolumeAttachment},
     ops::CsiRequest,
-    reason::Reason,
 };
 
 /// How far a fresh read of a volume's objects goes.
@@ -105,7 +103,7 @@ impl ReadSet {
         set.csi_driver = config.capabilities.roles.then(|| config.driver.clone());
         set.pod_namespaces = disk.depends_on_pods().then(|| disk.claims().map(|it| it.namespace.clone()).collect());
         set.snapshots = owners_of_deleted(&disk.snapshots);
-        set.driver_nodes.extend(nodes_with_silent_plugin(disk).cloned());
+        set.driver_nodes.extend(disk.nodes_with_unmet_release().cloned());
         set.requested_on = disk.requesting_nodes().cloned().collect();
         set.list_records_of = (extent == ReadExtent::Listed).then(|| disk.id.clone());
         Self::Volume(set.into())
@@ -212,20 +210,6 @@ impl VolumeReadSet {
 /// The volume's VolumeAttachments, with those that are refused.
 fn all_volume_attachments(volume: &VolumeObjects) -> impl Iterator<Item = &Arc<VolumeAttachment>> {
     volume.volume_attachments.iter().chain(&volume.refused_inline)
-}
-
-/// The nodes whose plugin has been asked to release the disk, and has not answered as far as the cache knows. Silence
-/// lets a detach begin, so a slow watch must not pass for it.
-fn nodes_with_silent_plugin(disk: &DiskObjects) -> impl Iterator<Item = &NodeName> {
-    let is_silent = |record: &&Arc<AzAttachment>| {
-        let mut requests = disk.driver_node_of(&record.node).into_iter().flat_map(|it| &it.requests);
-        let request = requests.find(|request| request.volume_id == disk.id.as_str());
-        let reply = disk.plugin_report(&record.node).and_then(|report| report.reply.as_ref());
-        let blocked = record.status.condition(keys::BLOCKED_CONDITION);
-        request.is_some_and(|request| reply.is_none_or(|reply| reply.request_time != request.time))
-            || blocked.is_some_and(|blocked| blocked.reason == Reason::AwaitingPlugin.name())
-    };
-    disk.records.iter().filter(is_silent).map(|record| &record.node)
 }
 
 /// The VolumeSnapshots of the contents that are to be deleted.

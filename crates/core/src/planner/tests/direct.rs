@@ -126,18 +126,19 @@ fn a_node_that_is_down_loses_a_deleted_pods_disk_after_six_minutes_or_once_it_is
 }
 
 #[test]
-fn the_deletion_of_the_records_namespace_ends_although_no_plugin_can_report() {
-    let mut world = writing(1);
-    world.node("a").driver_node = None;
-    world.plugins.remove("a");
-    world.delete("a");
-    world.run_for(HOUR);
-    assert_eq!(world.blocked("a"), Some("Claimed"));
-    world.remove_pod("a");
-    world.run_for(Duration::from_secs(359));
-    assert!(world.holders.contains("a"));
-    world.run_for(Duration::from_secs(1));
-    assert!(world.holders.is_empty());
+fn the_deletion_of_the_records_namespace_ends_six_minutes_after_the_pod_although_no_plugin_can_report() {
+    for is_direct in [true, false] {
+        let mut world = writing_unreported();
+        world.disk.is_direct = is_direct;
+        world.delete("a");
+        world.run_for(HOUR);
+        assert_eq!(world.blocked("a"), Some("Claimed"), "{is_direct}");
+        world.remove_pod("a");
+        world.run_for(Duration::from_secs(359));
+        assert!(world.holders.contains("a"), "{is_direct}");
+        world.run_for(Duration::from_secs(1));
+        assert!(world.holders.is_empty(), "{is_direct}");
+    }
 }
 
 #[test]
@@ -445,20 +446,6 @@ fn a_pod_keeps_its_disk_after_direct_mode_although_its_record_and_its_plugins_re
 }
 
 #[test]
-fn the_wait_for_a_plugin_that_cannot_report_begins_only_once_the_pod_has_gone_also_after_direct_mode() {
-    let mut world = writing_unreported();
-    world.delete("a");
-    world.run_for(HOUR);
-    assert!(world.holders.contains("a"));
-    assert_eq!(world.blocked("a"), Some("Claimed"));
-    world.remove_pod("a");
-    world.run_for(Duration::from_secs(359));
-    assert!(world.holders.contains("a"));
-    world.run_for(Duration::from_secs(1));
-    assert!(world.holders.is_empty());
-}
-
-#[test]
 fn a_silent_plugin_does_not_lose_its_pod_a_mount_that_nothing_lists() {
     let mut world = World::new(1).with_plugins().direct();
     world.disk.is_direct = false;
@@ -474,4 +461,43 @@ fn a_silent_plugin_does_not_lose_its_pod_a_mount_that_nothing_lists() {
     world.remove_pod("a");
     world.run_for(HOUR);
     assert!(world.holders.is_empty());
+}
+
+#[test]
+fn the_successor_of_a_removed_record_waits_for_the_first_report_of_its_plugin() {
+    let mut world = writing(1);
+    let driver_node = world.node("a").driver_node.take();
+    let plugin = world.plugins.remove("a").unwrap();
+    world.disk.records.clear();
+    world.disk.volumes.clear();
+    world.round(ALL_LAND);
+    world.remove_pod("a");
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a"));
+    assert_eq!(world.blocked("a"), Some("HeldOpen"));
+
+    world.node("a").driver_node = driver_node;
+    world.plugins.insert("a".into(), plugin);
+    world.unmount("a");
+    world.run_for(HOUR);
+    assert!(world.holders.is_empty());
+}
+
+#[test]
+fn a_pod_keeps_its_disk_after_direct_mode_on_a_node_that_went_down_before_it_reported_the_mount() {
+    for has_role in [true, false] {
+        let mut world = writing(1);
+        world.disk_report("a").staged_epoch = None;
+        world.node("a").ready = false;
+        if !has_role {
+            Arc::make_mut(&mut world.disk.records[0]).status.detail = None;
+        }
+        world.disk.is_direct = false;
+        world.delete("a");
+        world.run_for(HOUR);
+        assert!(world.holders.contains("a"), "{has_role}");
+        world.remove_pod("a");
+        world.run_for(HOUR);
+        assert!(world.holders.is_empty(), "{has_role}");
+    }
 }

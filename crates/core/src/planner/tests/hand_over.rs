@@ -282,16 +282,21 @@ fn a_plugin_that_is_not_registered_is_asked_before_its_mount_is_detached() {
 }
 
 #[test]
-fn a_plugin_is_not_taken_for_silent_on_the_cache() {
-    let mut world = writing();
-    world.plugin("a").hangs = true;
-    world.forget_mount("a", None);
-    world.unpublish("a");
-    world.settle();
-    assert_eq!(world.blocked("a"), Some("AwaitingPlugin"));
-    world.now += Duration::from_secs(6);
-    let Some(ReadSet::Volume(set)) = world.next_plan().api_read().cloned() else { panic!("{:#?}", world.disk) };
-    assert_eq!(Vec::from_iter(set.driver_nodes), ["a"]);
+fn a_detach_without_the_plugins_release_rests_on_a_fresh_read_of_its_report_and_of_the_pods() {
+    for (hangs, user) in [(true, None), (false, Some(Unconfirmed))] {
+        let mut world = writing();
+        world.plugin("a").hangs = hangs;
+        world.forget_mount("a", user);
+        world.disk_report("a").staged_epoch = None;
+        world.unpublish("a");
+        while world.driver_node("a").requests.is_empty() {
+            world.round(ALL_LAND);
+        }
+        world.now += Duration::from_secs(6);
+        let Some(ReadSet::Volume(set)) = world.next_plan().api_read().cloned() else { panic!("{:#?}", world.disk) };
+        assert_eq!(Vec::from_iter(set.driver_nodes), ["a"], "{user:?}");
+        assert!(set.pod_namespaces.is_some(), "{user:?}");
+    }
 }
 
 #[test]

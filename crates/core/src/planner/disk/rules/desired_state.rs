@@ -133,7 +133,11 @@ impl<'a> DiskFacts<'a> {
         // Kubernetes waits for a node that is down before it deletes a VolumeAttachment. In direct mode we do that waiting.
         let is_given_up = match self.awaits_release_on(&record.node) {
             true => self.is_abandoned(record) && self.is_release_overdue(record),
-            false => self.is_down(&record.node) && self.is_released(record),
+            false => {
+                self.is_down(&record.node)
+                    && self.is_released(record)
+                    && self.pod_with_unreported_mount(&record.node).is_none()
+            }
         };
         record.force_detach || record.status.fence.is_some() || is_given_up || self.is_unanswerable_replica(record)
     }

@@ -55,8 +55,7 @@ impl DiskFacts<'_> {
     /// AzDriverNode.
     pub fn is_release_overdue(&self, record: &AzAttachment) -> bool {
         let (node, is_down) = (&record.node, self.is_down(&record.node));
-        let cannot_answer =
-            is_down || (record.meta.deleting && self.driver_node_of(node).is_none_or(|it| !it.by_plugin));
+        let cannot_answer = is_down || (record.meta.deleting && !self.has_plugin_status(node));
         (is_down && self.node_infos.get(node).is_some_and(|info| info.scheduling.is_out_of_service()))
             || (cannot_answer && record.pods_gone_at().is_some_and(|time| self.now.since(time) >= MAX_WAIT_FOR_UNMOUNT))
     }
