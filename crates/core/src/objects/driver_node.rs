@@ -18,6 +18,8 @@ pub struct DriverNode {
     pub meta: Meta,
     /// A plugin has written the object. Otherwise we made it, to list fenced disks.
     pub by_plugin: bool,
+    /// The plugin has described itself, in any release. It can write other parts of the status before that.
+    pub has_heartbeat: bool,
     pub fenced: Vec<FencedDisk>,
     pub cleaned: BTreeSet<String>,
     /// The plugin's reports that it cannot read a disk, by record.
@@ -50,6 +52,7 @@ impl DriverNode {
         Self {
             meta: Meta::of(&object.metadata),
             by_plugin,
+            has_heartbeat: status.last_heartbeat_time.is_some(),
             fenced: object.spec.fenced,
             cleaned: status.cleaned.into_iter().collect(),
             faults: status.faults.into_iter().map(|fault| (fault.uid.into(), fault.message)).collect(),
@@ -90,7 +93,9 @@ impl DriverNode {
 
     /// Whether two versions of the object differ in something that concerns every disk of the node.
     pub fn differs_for_all_disks(&self, other: &Self) -> bool {
-        let flags = |it: &Self| (it.meta.deleting, it.by_plugin, it.reports_disks, it.reserves_disks, it.protected);
+        let flags = |it: &Self| {
+            [it.meta.deleting, it.by_plugin, it.has_heartbeat, it.reports_disks, it.reserves_disks, it.protected]
+        };
         (&self.meta.uid, flags(self)) != (&other.meta.uid, flags(other))
             || (&self.fenced, &self.cleaned, &self.faults, &self.opened)
                 != (&other.fenced, &other.cleaned, &other.faults, &other.opened)

@@ -53,9 +53,9 @@ impl DiskObjects {
                 || self.writers().any(|writer| writer.node_name == name && has_lost_record(writer)))
     }
 
-    /// Whether the node has an AzDriverNode that its plugin has filled in.
+    /// Whether the node has an AzDriverNode in which its plugin has described itself.
     pub fn has_plugin_status(&self, node: &str) -> bool {
-        self.driver_node_of(node).is_some_and(|driver_node| driver_node.by_plugin)
+        self.driver_node_of(node).is_some_and(|driver_node| driver_node.reports_disks || driver_node.has_heartbeat)
     }
 
     fn is_staged_on(&self, node: &str) -> bool {
@@ -82,7 +82,8 @@ impl DiskObjects {
     /// true of every Primary, since a pod can come, mount the disk and be force-deleted before a controller has seen it.
     pub fn awaits_release_on(&self, name: &str) -> bool {
         let Some((record, node)) = self.record_on(name).zip(self.nodes.get(name)) else { return false };
-        let may_serve_pods = self.has_plugin_status(name) || record.origin == RecordOrigin::VolumeAttachment;
+        let may_serve_pods = record.origin == RecordOrigin::VolumeAttachment
+            || node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
         let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
         (record.is_used_directly() || (self.is_direct && may_serve_pods))
             && self.stands_for_primary(record)

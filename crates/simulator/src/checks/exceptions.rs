@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use diskmoor_api::keys;
 use diskmoor_core::names;
+use serde_json::Value;
 
 use super::READ_AND_WRITE;
 use crate::{
@@ -36,22 +37,24 @@ impl World {
             });
             let mounts = live.map(|(disk, mount)| (disk, &mut mount.may_be_detached)).chain(under_way);
             for (disk, may_be_detached) in mounts.filter(|(_, may_be_detached)| !**may_be_detached) {
-                let forced = self
-                    .record_on(node, disk)
-                    .is_some_and(|it| it.has("status.fence") || it.note(keys::FORCE_DETACH).is_some());
+                let record = self.record_on(node, disk);
+                let forced =
+                    record.as_ref().is_some_and(|it| it.has("status.fence") || it.note(keys::FORCE_DETACH).is_some());
                 let released = || self.lacks_live_attachment(node, disk);
+                let is_unnoted = !self.is_direct()
+                    && self.history.lost_notes.contains(disk)
+                    && record.as_ref().is_none_or(|it| it.at("status.annotation")[names::DIRECT_NOTE].is_null());
                 // A VolumeAttachment says nothing of a mount that was made without one, for as long as its pod is there.
-                // Outside direct mode a deleted Node gives up every mount, since nothing then tells the two kinds apart.
-                let can_tell = self.is_direct() || self.api.get(Kind::Node, node).is_some();
-                let is_kept = || can_tell && is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk);
+                // Outside direct mode nothing tells the two kinds apart without the Node, or without both note and report.
+                let can_tell = || {
+                    let has_trace = !is_unnoted || self.is_reported_staged(node, disk);
+                    self.is_direct() || (self.api.get(Kind::Node, node).is_some() && has_trace)
+                };
+                let is_kept = || can_tell() && is_direct.get(disk) == Some(&true) && self.has_pod_with(node, disk);
                 let is_given_up = || released() && !is_kept();
                 // Nothing in the cluster shows a leftover mount once its pod, its record and its node's AzDriverNode have gone.
                 // If direct mode ends before a removed record's successor has noted it, it passes for one that a kubelet forgot.
                 let is_untraceable = || {
-                    let record = self.record_on(node, disk);
-                    let is_unnoted = !self.is_direct()
-                        && self.history.lost_notes.contains(disk)
-                        && record.as_ref().is_none_or(|it| it.at("status.annotation")[names::DIRECT_NOTE].is_null());
                     (is_unnoted || (self.api.get(Kind::Report, node).is_none() && record.is_none()))
                         && !self.has_pod_with(node, disk)
                         && is_direct.get(disk) == Some(&true)
@@ -94,6 +97,11 @@ impl World {
         if let Some(Staging::Granted(.., may_be_detached)) = kubelet.staging.get_mut(record.disk()) {
             *may_be_detached = true;
         }
+    }
+
+    fn is_reported_staged(&self, node: &str, disk: &str) -> bool {
+        let is_staged = |entry: &Value| entry["volumeId"] == disk && !entry["stagedEpoch"].is_null();
+        self.api.get(Kind::Report, node).is_some_and(|report| report.list("status.disks").iter().any(is_staged))
     }
 
     fn is_down(&self, node: &str) -> bool {

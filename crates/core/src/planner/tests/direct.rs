@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use diskmoor_api::{ReleaseOutcome, Role, keys};
 use diskmoor_types::{CloudError, Code, ErrorKind};
 use k8s_openapi::api::core::v1::Taint;
+use serde_json::{from_value, json};
 
 use crate::{
-    objects::{Kind, NodeScheduling},
+    objects::{DriverNode, Kind, NodeScheduling},
     ops::AttachmentAction,
     state::Input,
     testing::{ALL_LAND, World, cluster},
@@ -466,7 +467,8 @@ fn a_silent_plugin_does_not_lose_its_pod_a_mount_that_nothing_lists() {
 #[test]
 fn the_successor_of_a_removed_record_waits_for_the_first_report_of_its_plugin() {
     let mut world = writing(1);
-    let driver_node = world.node("a").driver_node.take();
+    let partly_written = json!({"metadata": {}, "spec": {"nodeName": "a"}, "status": {"vmSize": "Standard_D2s_v5"}});
+    let driver_node = world.node("a").driver_node.replace(DriverNode::trim(from_value(partly_written).unwrap()).into());
     let plugin = world.plugins.remove("a").unwrap();
     world.disk.records.clear();
     world.disk.volumes.clear();
