@@ -82,7 +82,8 @@ impl DiskObjects {
     /// true of every Primary, since a pod can come, mount the disk and be force-deleted before a controller has seen it.
     pub fn awaits_release_on(&self, name: &str) -> bool {
         let Some((record, node)) = self.record_on(name).zip(self.nodes.get(name)) else { return false };
-        let may_serve_pods = record.origin == RecordOrigin::VolumeAttachment
+        let is_leftover = node.csi_id.is_none() && self.volume_attachments.iter().any(|it| it.node == name);
+        let may_serve_pods = (record.origin == RecordOrigin::VolumeAttachment && !is_leftover)
             || node.driver_node.as_ref().is_some_and(|driver_node| driver_node.by_plugin);
         let is_on_another_vm = record.vm().zip(node.vm.as_ref()).is_some_and(|(stored, current)| stored != *current);
         (record.is_used_directly() || (self.is_direct && may_serve_pods))

@@ -211,7 +211,7 @@ impl DiskObjects {
     pub fn nodes_with_unmet_release(&self) -> impl Iterator<Item = &NodeName> {
         let is_unmet = |record: &&Arc<AzAttachment>| {
             let mut requests = self.driver_node_of(&record.node).into_iter().flat_map(|it| &it.requests);
-            let request = requests.find(|request| request.volume_id == self.id.as_str());
+            let request = requests.find(|it| it.volume_id == self.id.as_str() && it.epoch >= record.epoch());
             let reply = self.plugin_report(&record.node).and_then(|report| report.reply.as_ref());
             let released = reply.filter(|reply| reply.outcome == ReleaseOutcome::Released);
             let blocked = record.status.condition(keys::BLOCKED_CONDITION);

@@ -503,3 +503,15 @@ fn a_pod_keeps_its_disk_after_direct_mode_on_a_node_that_went_down_before_it_rep
         assert!(world.holders.is_empty(), "{has_role}");
     }
 }
+
+#[test]
+fn a_leftover_volume_attachment_on_a_node_that_has_no_plugin_waits_for_no_release() {
+    let mut world = World::new(1);
+    world.publish("a");
+    world.settle();
+    world.set_in_use("a", false);
+    world.node("a").csi_id = None;
+    let mut world = world.direct();
+    world.run_for(HOUR);
+    assert!(world.holders.is_empty());
+}
