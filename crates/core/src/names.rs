@@ -24,6 +24,8 @@ pub const DIRECT_NOTE: &str = "diskmoor.io/direct-since";
 /// In a record's `status.annotation`: when the last pod that used the record with no VolumeAttachment was seen to have gone.
 /// On a VolumeAttachment that has [`REPORTED_DETACHED`]: since when its node has been down with no pod for the disk.
 pub const PODS_GONE_NOTE: &str = "diskmoor.io/pods-gone-at";
+/// In a Primary's `status.annotation`: the node that contends with it, if that node's plugin has reported a mount.
+pub const STAGED_ON_NOTE: &str = "diskmoor.io/also-staged-on";
 /// In the `status.annotation` of a record that waits for an attach or a detach: when that operation was decided on.
 pub const ATTEMPT_NOTE: &str = "diskmoor.io/attempt";
 /// In a record's `status.annotation`, from an attach that finds the disk off the VM until the record is Attached.

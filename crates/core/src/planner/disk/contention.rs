@@ -101,6 +101,9 @@ pub(super) fn contender<'a>(
     let cannot_mount = disk.has_released_record(primary) && noted.is_none();
     for replica in other_replicas(disk, primary) {
         let node = &replica.node;
+        if disk.has_lost_report(primary, node) {
+            return Ok(Some(node));
+        }
         if cannot_mount && !disk.is_staged(node) && disk.reporting_plugin(node).is_some() {
             continue;
         }
@@ -144,7 +147,7 @@ pub(super) fn unconfirmed_users<'a>(disk: &DiskFacts<'a>, record: &AzAttachment)
         disk.record_on(node).is_none_or(|other| other.effective_role().is_none() && !other.is_cut_off())
     };
     let others = disk.objects.reporting_nodes().filter(|node| **node != record.node && has_one_writer(disk));
-    others.filter(|node| disk.shows_use(node) && is_unconfirmed(node)).collect()
+    others.filter(|node| (disk.shows_use(node) || disk.has_lost_report(record, node)) && is_unconfirmed(node)).collect()
 }
 
 /// Another node whose plugin reports a mount of `epoch` or a later one. A grant that a restore of etcd has brought back was
@@ -162,6 +165,7 @@ pub(super) fn blocked_by(disk: &DiskFacts<'_>, node: &NodeName) -> Blocked {
     let sign = match disk.last_reply(node).filter(|reply| reply.outcome == ReleaseOutcome::Held) {
         Some(_) => "its plugin finds the device open",
         None if disk.is_staged(node) => "its plugin reports it staged",
+        None if !disk.is_in_use(node) => "its plugin reported it staged, and has not said that it is unmounted",
         None => "it lists it in status.volumesInUse, and its plugin has not said that it is unmounted",
     };
     Blocked::contended(node, sign)

@@ -51,6 +51,29 @@ fn after_a_restore_nobody_mounts_until_the_node_that_has_the_mount_lets_go() {
 }
 
 #[test]
+fn after_a_restore_the_loss_of_the_other_nodes_report_is_not_taken_for_its_release() {
+    for to_a_replica in [true, false] {
+        let mut world = restored(to_a_replica);
+        world.set_in_use("b", false);
+        world.audit();
+        world.run_for(MINUTE);
+        assert_eq!(world.blocked("a"), Some("Contended"));
+
+        let (report, plugin) = (world.node("b").driver_node.take(), world.plugins.remove("b").unwrap());
+        world.reconcile();
+        assert_eq!((world.role("a"), world.blocked("a")), (None, Some("Contended")), "{to_a_replica}");
+
+        world.node("b").driver_node = report;
+        world.plugins.insert("b".into(), plugin);
+        world.unmount("b");
+        world.run_for(MINUTE);
+        world.mount("a");
+        world.run_for(MINUTE);
+        assert!(world.mount("a"), "{:#?}", world.disk);
+    }
+}
+
+#[test]
 fn after_a_restore_the_old_primary_gets_no_epoch_even_before_the_other_node_has_reported() {
     let mut world = restored(true);
     world.set_in_use("b", false);

@@ -1,6 +1,7 @@
 //! Completes a record's next status with what every status has, and writes it.
 
 use diskmoor_api::{Role, State, keys};
+use diskmoor_types::NodeName;
 
 use super::draft::AttachmentDraft;
 use crate::{
@@ -33,6 +34,7 @@ pub(super) fn store(
     note_attempt(disk, &mut draft);
     note_volume_attachment(disk, &mut draft);
     note_pods(disk, &mut draft);
+    note_contenders_mount(disk, &mut draft);
     draft.status.content = disk.content_for(record);
     draft.status.reservation = reservation::request_for(disk, record, &draft.status, &draft.desired);
     note_io_fault(disk, out, &mut draft);
@@ -70,6 +72,15 @@ fn note_attempt(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
     } else if status.state() != record.state() && !goes_on {
         status.annotation.remove(names::ATTEMPT_NOTE);
     }
+}
+
+/// Keeps the note that the contender's plugin has reported a mount, which outlasts that node's AzDriverNode.
+fn note_contenders_mount(disk: &DiskFacts<'_>, draft: &mut AttachmentDraft<'_>) {
+    let contender = draft.status.contended_by.as_deref().map(NodeName::from);
+    match contender.filter(|node| disk.is_staged(node) || disk.has_lost_report(draft.record, node)) {
+        Some(node) => draft.status.annotation.insert(names::STAGED_ON_NOTE.into(), node.to_string()),
+        None => draft.status.annotation.remove(names::STAGED_ON_NOTE),
+    };
 }
 
 /// Passes on the node's report that it cannot read the disk. That is no evidence that the node has stopped writing.

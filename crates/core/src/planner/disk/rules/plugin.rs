@@ -11,6 +11,7 @@ use diskmoor_types::NodeName;
 
 use super::DiskFacts;
 use crate::{
+    names,
     objects::{AzAttachment, DriverNode},
     reason::{Blocked, Reason},
 };
@@ -59,6 +60,12 @@ impl<'a> DiskFacts<'a> {
     /// Whether the node's kubelet or its plugin shows any sign of using the disk.
     pub fn shows_use(&self, node: &NodeName) -> bool {
         self.is_in_use(node) || self.is_staged(node)
+    }
+
+    /// Whether `primary` has noted a mount on the node, whose report has since been deleted. That has not ended the mount.
+    pub fn has_lost_report(&self, primary: &AzAttachment, node: &NodeName) -> bool {
+        primary.status.annotation.get(names::STAGED_ON_NOTE).is_some_and(|noted| node == noted)
+            && !self.has_plugin_status(node)
     }
 
     /// Whether the plugin has released the record's epoch. A plugin speaks only for the VM that it runs on.
