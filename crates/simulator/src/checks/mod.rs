@@ -74,6 +74,8 @@ pub(crate) struct History {
     /// With each went the note that a request to create its disk may land very late.
     dropped_volumes: BTreeSet<String>,
     pub(crate) unwatched: BTreeSet<String>,
+    /// The disks that such a request has made, and that no PersistentVolume has named since.
+    pub(crate) made_very_late: BTreeSet<String>,
     /// The nodes that have ever been cut off, stopped or deleted.
     troubled: BTreeSet<String>,
     /// The nodes that fell silent when every node was cut off, for as long as nothing happens to any node.

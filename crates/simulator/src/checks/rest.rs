@@ -168,8 +168,14 @@ impl World {
         let mut listed = self.cloud.vms.iter().flat_map(|(name, vm)| vm.model.keys().map(move |disk| (name, disk)));
         let stray = listed.find(|(node, disk)| *disk != FOREIGN_DISK && self.record_on(node, disk).is_none());
         let named = |kind, path: &str, handle: &str| self.api.iter(kind).any(|object| object.text(path) == handle);
-        let disk =
-            self.cloud.disks.keys().find(|it| *it != FOREIGN_DISK && !named(Kind::Pv, "spec.csi.volumeHandle", it));
+        // The search for a late disk ends when someone deletes its AzVolume, whether or not it has found the disk by then.
+        let is_given_up = |handle: &str| {
+            let made_for = self.cloud.disks[handle].made_for.as_ref();
+            self.history.made_very_late.contains(handle)
+                && made_for.is_some_and(|pv| self.history.unwatched.contains(pv))
+        };
+        let mut disks = self.cloud.disks.keys().filter(|it| *it != FOREIGN_DISK && !is_given_up(it));
+        let disk = disks.find(|it| !named(Kind::Pv, "spec.csi.volumeHandle", it));
         let mut snapshots = self.cloud.snapshots.keys().filter(|handle| !self.history.retained.contains(*handle));
         let leaked = disk.or_else(|| snapshots.find(|handle| !named(Kind::Content, "status.snapshotHandle", handle)));
         (stray.map(|(node, disk)| format!("{disk} is on {node} with no record")))

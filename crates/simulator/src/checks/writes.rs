@@ -54,6 +54,7 @@ impl World {
                 let asked =
                     pv.text("status.phase") == "Released" && pv.text("spec.persistentVolumeReclaimPolicy") == "Delete";
                 self.note_owner(pv.disk(), asked);
+                self.history.made_very_late.remove(pv.disk());
             }
             (Kind::Content, _, Some(content)) => {
                 let asked = content.is_deleting() && content.text("spec.deletionPolicy") == "Delete";

@@ -267,9 +267,16 @@ impl Cloud for Client {
     ) -> Result<VolumeSpec, CloudError> {
         let (wanted, handle) = (wanted.clone(), handle.to_owned());
         let in_time_until = self.shared.lock().now() + IN_TIME;
-        let create = move |world: &mut World| match world.history.unwatched.contains(&wanted.pv) {
-            true if world.now() > in_time_until => Err(unanswered()),
-            _ => world.create_disk(&wanted, &handle),
+        let create = move |world: &mut World| {
+            let (is_very_late, disks_before) = (world.now() > in_time_until, world.cloud.disks.len());
+            if is_very_late && world.history.unwatched.contains(&wanted.pv) {
+                return Err(unanswered());
+            }
+            let made = world.create_disk(&wanted, &handle)?;
+            if is_very_late && world.cloud.disks.len() > disks_before {
+                world.history.made_very_late.insert(made.handle.clone());
+            }
+            Ok(made)
         };
         self.write(CLOUD_TIMEOUT * 4, |_| {}, create).await
     }
