@@ -95,26 +95,36 @@ fn releasable_epoch(disk: &DiskFacts<'_>, record: &AzAttachment) -> i64 {
     granted.min().map_or_else(|| epochs::latest(disk, &[]), |epoch| epoch - 1)
 }
 
-fn is_asked_to_hold(disk: &DiskFacts<'_>) -> bool {
+/// The requests that the plugins of the usable records have.
+fn requests<'a>(disk: &'a DiskFacts<'_>) -> impl Iterator<Item = &'a ReservationRequest> {
     let usable = disk.records.iter().filter(|record| record.status.usable_as().is_some());
-    let mut requests = usable.filter_map(|record| record.status.reservation.as_ref());
-    requests.any(|request| matches!(request.action, Action::Hold | Action::Require | Action::Preempt))
+    usable.filter_map(|record| record.status.reservation.as_ref())
 }
 
-/// Whether a key of ours may hold the reservation.
+fn is_asked_to_hold(disk: &DiskFacts<'_>) -> bool {
+    requests(disk).any(|request| matches!(request.action, Action::Hold | Action::Require | Action::Preempt))
+}
+
+/// Whether a release up to `epoch` leaves no key that a node could hold.
+fn covers_all(disk: &DiskFacts<'_>, epoch: i64) -> bool {
+    epoch >= epochs::latest(disk, &[]) || disk.primary_with_old_plugin().is_some()
+}
+
+/// Whether a key of ours may hold the reservation. A release that is under way shows that too, if the AzVolume has been removed.
 fn may_be_held(disk: &DiskFacts<'_>) -> bool {
     let mut stored = disk.volumes.iter().filter_map(|volume| volume.status.as_ref()?.reservation.as_ref());
-    is_asked_to_hold(disk) || stored.any(|reservation| reservation.may_be_held)
+    let is_releasing = requests(disk).any(|it| it.action == Action::Release && covers_all(disk, it.epoch));
+    is_asked_to_hold(disk) || stored.any(|reservation| reservation.may_be_held) || (is_releasing && !is_released(disk))
 }
 
 /// Whether a plugin has found the disk without a key of ours, at a time when no node could still be given one.
 fn is_released(disk: &DiskFacts<'_>) -> bool {
-    let covers_all = |epoch| epoch >= epochs::latest(disk, &[]) || disk.primary_with_old_plugin().is_some();
     let shows_none = |reply: &ReservationReport| {
         reply.state != ReservationState::Failed && holder(reply).is_none_or(|key| key.epoch().is_none())
     };
     let mut replies = disk.records.iter().filter_map(|record| disk.reservation_reply(record));
-    !is_asked_to_hold(disk) && replies.any(|it| it.action == Action::Release && covers_all(it.epoch) && shows_none(it))
+    !is_asked_to_hold(disk)
+        && replies.any(|it| it.action == Action::Release && covers_all(disk, it.epoch) && shows_none(it))
 }
 
 /// Passes once the record's detach can do the reservation no harm, and leaves none behind that could have been released.

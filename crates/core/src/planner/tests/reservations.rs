@@ -267,3 +267,17 @@ fn only_fast_has_the_replica_probe_the_primarys_node() {
     let probe = |failover| armed(failover).record("b").unwrap().status.reservation.clone().unwrap().probe;
     assert_eq!([probe("fast"), probe("true")], [Some("10.0.0.1:9".into()), None]);
 }
+
+#[test]
+fn a_release_goes_on_although_the_azvolume_is_removed_before_the_plugin_has_answered() {
+    let mut world = armed("true");
+    world.plugin("a").hangs = true;
+    world.disk.pvc_options.insert(keys::FAILOVER.into(), "false".into());
+    world.settle();
+    world.disk.volumes.clear();
+    world.settle();
+    world.plugin("a").hangs = false;
+    world.settle();
+    assert_eq!((shown(&world), world.reservation.status().holder), (None, None));
+    assert!(world.disk.records.iter().all(|record| record.status.reservation.is_none()));
+}
