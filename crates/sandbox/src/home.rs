@@ -262,7 +262,11 @@ impl Home {
 }
 
 fn is_held(log: &Path) -> bool {
-    File::open(log).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+    let Ok(file) = File::open(log) else { return false };
+    let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    // Closing the file would leave our lock with any child that another thread has just forked.
+    let _ = file.unlock();
+    is_held
 }
 
 async fn released(log: &Path, deadline: Instant) -> bool {
