@@ -4,6 +4,7 @@ mod attachments;
 mod csi_calls;
 mod detection;
 mod direct;
+mod direct_mounts;
 mod drills;
 mod failover;
 mod hand_over;
