@@ -57,7 +57,8 @@ pub enum AttachmentAction {
         disk: Disk,
         /// The volume's attributes.
         context: Attributes,
-        /// The record has found the disk off this VM and has not been Attached since, so nothing has the disk mounted.
+        /// The record has found the disk off this VM, or released by its plugin, and has not been Attached since. So nothing
+        /// has the disk mounted.
         unused: bool,
     },
     Detach {

@@ -101,6 +101,7 @@ impl World {
             unknown_names: BTreeSet::new(),
             max_shares,
             busy: BTreeSet::new(),
+            half_detached: BTreeSet::new(),
             failure: None,
             read_failure: None,
             plugins: BTreeMap::new(),

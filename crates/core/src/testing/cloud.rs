@@ -1,7 +1,7 @@
 //! The cloud: its reads, its attaches and detaches, and the audit of it.
 
 use diskmoor_api::keys;
-use diskmoor_types::{AttachModel, DataDisk, Disk, DiskId, Lun, ProvisioningState, Vm};
+use diskmoor_types::{AttachModel, CloudError, Code, DataDisk, Disk, DiskId, ErrorKind, Lun, ProvisioningState, Vm};
 
 use super::{HANDLE, NODES, World, builders::vm_id};
 use crate::{
@@ -18,7 +18,15 @@ impl World {
                 (Some(error), action) if *action != (AttachmentAction::Detach { force: true }) => {
                     AttachmentResult::Failed(error.clone())
                 }
+                (_, AttachmentAction::Attach { unused: false, .. }) if world.half_detached.contains(op.vm.name()) => {
+                    AttachmentResult::Failed(CloudError::new(
+                        ErrorKind::Retryable,
+                        Code::Aborted,
+                        "it is half detached",
+                    ))
+                }
                 (_, AttachmentAction::Attach { .. }) => {
+                    world.half_detached.remove(op.vm.name());
                     world.holders.insert(op.vm.name().into());
                     AttachmentResult::Attached([(keys::LUN.into(), "0".into())].into())
                 }
@@ -74,7 +82,8 @@ impl World {
     }
 
     fn vm(&self, node: &str) -> Vm {
-        let entry = DataDisk { disk: Some(DiskId::new(HANDLE)), lun: Some(Lun::new(0)), leaving: false };
+        let leaving = self.half_detached.contains(node);
+        let entry = DataDisk { disk: Some(DiskId::new(HANDLE)), lun: Some(Lun::new(0)), leaving };
         Vm {
             id: vm_id(node),
             unique_id: node.into(),

@@ -63,6 +63,8 @@ pub(crate) struct World {
     pub(crate) max_shares: u32,
     /// The nodes whose VM is in the middle of an update.
     pub(crate) busy: BTreeSet<String>,
+    /// The VMs that still have the disk after a detach that failed halfway.
+    pub(crate) half_detached: BTreeSet<String>,
     /// The error with which attaches and detaches fail, changing nothing, while it is set.
     pub(crate) failure: Option<CloudError>,
     /// The error with which every read of the cloud fails, while it is set.

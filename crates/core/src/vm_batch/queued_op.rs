@@ -206,14 +206,15 @@ impl QueuedOp {
             Progress::Withdrawn(_) | Progress::Applied => fail(self.last_error()),
             Progress::Unsent if !reapply => Need::Send(Purpose::Change),
             _ if !reapply => self.retry_now(Purpose::Change),
-            // An earlier attempt gave up, and taking the disk back out failed halfway.
+            // Taking the disk out has failed halfway, and nothing uses it.
             _ if entry.leaving && held && matches!(self.op.action, AttachmentAction::Attach { unused: true, .. }) => {
                 Need::Send(Purpose::Withdraw)
             }
-            // Someone else's detach. The disk may be in use, so it is not for us to finish.
+            // The disk may be in use, so this detach is not for us to finish.
             _ if entry.leaving && held => {
                 let message = format!(
-                    "a detach of the disk from VM {} was begun and has not ended; finish it in the cloud",
+                    "a detach of the disk from VM {} was begun and has not ended, and the node may still use the disk; \
+                     stop that use, or finish the detach in the cloud",
                     vm.id
                 );
                 fail(CloudError::new(ErrorKind::Retryable, Code::Aborted, message))

@@ -85,7 +85,8 @@ impl World {
     fn erase_any(&mut self, kind: Kind) -> Option<()> {
         let object = self.any(kind)?;
         let place = || (object.node().to_owned(), object.disk().to_owned());
-        self.history.abandoned.extend(object.has("status.detach").then(place));
+        let is_unanswered = !object.at("status.annotation")[names::LATE_DETACH_NOTE].is_null();
+        self.history.abandoned.extend((object.has("status.detach") || is_unanswered).then(place));
         self.history.erased_primaries.extend(self.history.primaries.contains(object.uid()).then(place));
         self.delete(Operator, kind, object.name());
         self.patch(Operator, kind, object.name(), &json!({"metadata": {"finalizers": null}}));

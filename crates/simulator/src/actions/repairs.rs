@@ -47,13 +47,17 @@ impl World {
         }
     }
 
-    /// Finishes the detaches that an operator has interfered with. The controller has no proof that such a detach and its
-    /// attachment are its own, so it asks a person.
+    /// Finishes the detaches that an operator has interfered with, where the plugin cannot release the disk. The controller
+    /// then asks a person.
     fn finish_abandoned_detaches(&mut self) {
         let records = self.api.iter(Kind::Record);
-        let asking = records.filter(|it| it.text("status.error.message").ends_with("finish it in the cloud"));
+        let asking = records.filter(|it| it.text("status.error.message").ends_with("finish the detach in the cloud"));
         for place in Vec::from_iter(asking.map(|it| (it.node().to_owned(), it.disk().to_owned()))) {
-            if self.history.abandoned.remove(&place) {
+            let is_unreleased = self.kubelets.get(&place.0).is_none_or(|kubelet| {
+                let is_published = kubelet.mounts.get(&place.1).is_some_and(|mount| !mount.is_forgotten);
+                is_published || kubelet.plugin.is_old || kubelet.plugin.opened_by_hand.contains_key(&place.1)
+            });
+            if is_unreleased && self.history.abandoned.remove(&place) {
                 self.set_attached(&place.0, &place.1, None);
             }
         }

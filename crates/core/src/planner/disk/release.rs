@@ -7,10 +7,13 @@ use diskmoor_types::{Attributes, NodeName, VmId};
 
 use super::{
     disk_plan::DiskPlan,
+    epochs,
+    observe::NodeObservation,
     rules::{DiskFacts, REPLY_TIMEOUT},
 };
 use crate::{
     objects::AzAttachment,
+    ops,
     plan::Edit,
     planner::builder::{Flow, Scope},
     reason::Blocked,
@@ -98,6 +101,29 @@ pub(super) fn await_other_user(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, rec
         ask(disk, out, other, 0, publish_context_of(record));
     }
     Err(Blocked::same_vm(&record.node, other, vm).into())
+}
+
+/// Whether a detach from the record's VM has failed halfway, and the plugin has released the disk. Such a detach has to be
+/// finished before an attach can work. It may be anyone's, so only the plugin can say that nothing uses the disk.
+pub(super) fn is_half_detached_and_released(
+    disk: &DiskFacts<'_>,
+    out: &mut DiskPlan<'_>,
+    record: &AzAttachment,
+    seen: NodeObservation<'_>,
+) -> Flow<bool> {
+    let data_disk = seen.vm.and_then(|vm| vm.data_disk(&disk.id)).filter(|data_disk| data_disk.leaving);
+    let can_be_finished = disk.config.capabilities.reapply && disk.has_plugin(&record.node);
+    let Some((data_disk, found)) = data_disk.zip(seen.disk).filter(|_| can_be_finished) else { return Ok(false) };
+    // The record's own epoch is for the mount that follows the attach.
+    let own = disk.grant_of(record).and_then(|grant| grant.epoch);
+    let epoch = own.map_or_else(|| epochs::latest(disk, &out.grants), |own| own.saturating_sub(1));
+    match ask(disk, out, &record.node, epoch, ops::publish_context(found, data_disk.lun)) {
+        PluginReply::Given(reply) => Ok(reply.outcome == ReleaseOutcome::Released),
+        PluginReply::Awaited if !disk.has_waited_for_plugin(record) => {
+            Err(Blocked::awaiting_plugin(&record.node).into())
+        }
+        PluginReply::Awaited | PluginReply::Overdue => Ok(false),
+    }
 }
 
 /// Gives the plugin its chance to unmount in order before the record's detach begins. Its word may also turn that

@@ -16,6 +16,7 @@ use crate::{
             disk_plan::DiskPlan,
             grants,
             observe::{self, NodeObservation},
+            release,
             rules::DiskFacts,
         },
     },
@@ -88,15 +89,17 @@ pub(super) fn attach(
     if record.state() == Some(State::Pending) && disk.content_for(record) == Some(Content::Blank) {
         out.require_fresh(Scope::Node(node))?;
     }
+    let unused = !seen.is_held()
+        || record.status.annotation.contains_key(names::UNUSED_NOTE)
+        || release::is_half_detached_and_released(disk, out, record, seen)?;
 
     draft.enter(State::Attaching)?;
     draft.status.detail = None;
     draft.status.annotation.remove(names::LATE_DETACH_NOTE);
     draft.status.vm = Some(VmRef { id: vm.id.to_string(), unique_id: Some(vm.unique_id.clone()) });
-    if !seen.is_held() {
+    if unused {
         draft.status.annotation.insert(names::UNUSED_NOTE.into(), "true".into());
     }
-    let unused = draft.status.annotation.contains_key(names::UNUSED_NOTE);
     // Without an operation, recovery finds the disk attached, or missing, and stores that result.
     draft.op = seen.disk.filter(|_| !adopted).map(|found| AttachmentOp {
         attempt: disk.now.0,
