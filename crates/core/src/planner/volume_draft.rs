@@ -14,8 +14,7 @@ use super::{
 use crate::{
     backoff,
     config::Config,
-    names,
-    objects::{AzVolume, Pv, RecordOrigin, StoredRequest, VolumeState, Wait},
+    objects::{AzVolume, RecordOrigin, StoredRequest, VolumeState, Wait},
     ops::{DiskAction, DiskOp, DiskResult, OpState, Operation, VolumeChange},
     plan::{Edit, Write},
     reason::{Blocked, Reason},
@@ -156,13 +155,13 @@ impl<'a> VolumeDraft<'a> {
     }
 
     /// Whether an AzVolume whose disk is gone stays, as the only note of a request that may yet make the disk again.
-    /// `claim_waits` is whether a claim still asks for a disk of that name.
+    /// `is_asked_for` is whether a claim or a PersistentVolume asks for a disk of that name.
     pub(super) fn outlives_its_disk(
         &self,
         out: &mut PlanBuilder<'_>,
         objects: &VolumeObjects,
         round: &Round,
-        claim_waits: bool,
+        is_asked_for: bool,
     ) -> Flow<bool> {
         let is_given_up = self.volume.meta.deleting || round.handing_back;
         let Some(until) = self.volume.late_disks_until().filter(|until| self.now.is_before(*until) && !is_given_up)
@@ -171,22 +170,13 @@ impl<'a> VolumeDraft<'a> {
         };
         // A late attach can put the late disk on a node. The record that clears that does not want the disk.
         let has_record = objects.records.iter().any(|record| record.origin != RecordOrigin::Cleanup);
-        let has_pv = objects.pvs.iter().any(|pv| !pv.meta.deleting && !self.is_written_by_request(pv));
-        let is_wanted_again = claim_waits || has_pv || has_record || !objects.volume_attachments.is_empty();
+        let is_wanted_again = is_asked_for || has_record || !objects.volume_attachments.is_empty();
         if is_wanted_again {
             // A claim that has been deleted can still be in the cache.
             return out.require_fresh(Scope::AllRecords).map(|_| false);
         }
         out.requeue_at(until);
         Ok(true)
-    }
-
-    /// Whether we have written the PersistentVolume for the request that made this AzVolume. That write can land, or land
-    /// again, after the disk was deleted, and then asks for no other disk.
-    fn is_written_by_request(&self, pv: &Pv) -> bool {
-        let identity = names::provisioner_identity(&self.config.driver);
-        self.volume.made_for.as_ref().is_some_and(|name| pv.meta.name == *name)
-            && pv.source.attributes.get(names::PROVISIONER_IDENTITY) == Some(&identity)
     }
 
     /// Writes the status if it has changed, or if an operation is to start.

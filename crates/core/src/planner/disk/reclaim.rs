@@ -39,7 +39,13 @@ pub(super) fn pursue(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut V
         out.request(Request::CancelDiskOp);
     }
     let Some(pv) = disk.pv_pending_deletion() else {
-        if draft.state() == VolumeState::Deleted && !draft.outlives_its_disk(out, disk, disk.round, false)? {
+        // The PersistentVolume that asked for the deletion lingers until Kubernetes has removed its own finalizer, and
+        // an unanswered request can create it once more, for the claim that has gone. The claim tells such a one from a new
+        // use of the disk, since either may have been written by us or by another provisioner.
+        let made_for = draft.volume.made_for.as_ref().and_then(|pv| pv.strip_prefix("pvc-"));
+        let is_late = |pv: &Pv| pv.claim.as_ref().is_some_and(|claim| Some(claim.uid.as_str()) == made_for);
+        let is_asked_for = disk.pvs.iter().any(|pv| !pv.meta.deleting && !is_late(pv));
+        if draft.state() == VolumeState::Deleted && !draft.outlives_its_disk(out, disk, disk.round, is_asked_for)? {
             out.edit(&draft.volume.meta, Edit::Delete(Kind::AzVolume));
             return Err(Stop::AfterWrite);
         }

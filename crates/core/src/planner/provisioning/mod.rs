@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::Config,
     names,
-    objects::{AzVolume, Kind, Meta, StoredRequest, VolumeState},
+    objects::{AzVolume, Kind, Meta, Pv, StoredRequest, VolumeState},
     ops::{DiskOutput, DiskResult, OpState},
     plan::{Edit, Event, MetadataPatch, Plan},
     safeguard::Safeguard,
@@ -275,7 +275,9 @@ impl<'a> Provisioning<'a> {
             draft.settle(VolumeState::Deleted);
             return Ok(());
         }
-        if draft.outlives_its_disk(out, self.objects, &self.view.round, self.input.is_some())? {
+        let is_asked_for =
+            self.input.is_some() || self.objects.pvs.iter().any(|pv| !pv.meta.deleting && !self.is_our_own(pv));
+        if draft.outlives_its_disk(out, self.objects, &self.view.round, is_asked_for)? {
             // Where the request names the disk, a late PersistentVolume needs this AzVolume's name for its own deletion.
             if self.has_pv && !stored.handle.is_empty() {
                 if draft.volume.handle.is_some() {
@@ -300,6 +302,13 @@ impl<'a> Provisioning<'a> {
         }
         out.edit(meta, Edit::Delete(Kind::AzVolume));
         Err(Stop::AfterWrite)
+    }
+
+    /// Whether we have written the PersistentVolume for this request. That write can land after the request's disk was deleted,
+    /// and then asks for no other.
+    fn is_our_own(&self, pv: &Pv) -> bool {
+        let identity = names::provisioner_identity(&self.config.driver);
+        pv.meta.name == self.view.objects.pv && pv.source.attributes.get(names::PROVISIONER_IDENTITY) == Some(&identity)
     }
 
     /// Has the scheduler choose a node for the claim's pod again.
