@@ -28,8 +28,7 @@ pub const PODS_GONE_NOTE: &str = "diskmoor.io/pods-gone-at";
 pub const STAGED_ON_NOTE: &str = "diskmoor.io/also-staged-on";
 /// In the `status.annotation` of a record that waits for an attach or a detach: when that operation was decided on.
 pub const ATTEMPT_NOTE: &str = "diskmoor.io/attempt";
-/// In a record's `status.annotation`, from an attach that finds the disk off the VM, or half detached and released by the
-/// plugin, until the record is Attached.
+/// In a record's `status.annotation`, from an attach that finds the disk off the VM until the record is Attached.
 pub const UNUSED_NOTE: &str = "diskmoor.io/not-yet-used";
 /// In a record's `status.annotation`: until when a ControllerPublishVolume call that got no answer may still take
 /// effect.

@@ -57,8 +57,8 @@ pub enum AttachmentAction {
         disk: Disk,
         /// The volume's attributes.
         context: Attributes,
-        /// The record has found the disk off this VM, or released by its plugin, and has not been Attached since. So nothing
-        /// has the disk mounted.
+        /// Nothing has the disk mounted: the plugin has just released it, or the record has found it off this VM and has not
+        /// been Attached since.
         unused: bool,
     },
     Detach {

@@ -101,7 +101,9 @@ impl World {
             let user = (report.staged_epoch > Some(request.epoch)).then_some(ReleaseOutcome::Published).or(plugin.user);
             let outcome = user.unwrap_or(ReleaseOutcome::Released);
             let earlier = report.reply.filter(|reply| reply.request_time == request.time).map(|reply| reply.outcome);
-            if earlier == Some(outcome) || earlier == Some(ReleaseOutcome::Released) {
+            // The plugin tries a refused request again for a minute.
+            let has_given_up = earlier.is_some() && self.now.duration_since(request.time.0).as_secs() > 60;
+            if earlier == Some(outcome) || earlier == Some(ReleaseOutcome::Released) || has_given_up {
                 continue;
             }
             if user.is_none() {

@@ -114,6 +114,9 @@ pub(super) fn is_half_detached_and_released(
     let data_disk = seen.vm.and_then(|vm| vm.data_disk(&disk.id)).filter(|data_disk| data_disk.leaving);
     let can_be_finished = disk.config.capabilities.reapply && disk.has_plugin(&record.node);
     let Some((data_disk, found)) = data_disk.zip(seen.disk).filter(|_| can_be_finished) else { return Ok(false) };
+    seen.vm_id.map_or(Ok(()), |vm| await_other_user(disk, out, record, vm))?;
+    // The attach goes on past a refusal, so the read that a new request needs is made first.
+    out.require_fresh(Scope::Node(&record.node))?;
     // The record's own epoch is for the mount that follows the attach.
     let own = disk.grant_of(record).and_then(|grant| grant.epoch);
     let epoch = own.map_or_else(|| epochs::latest(disk, &out.grants), |own| own.saturating_sub(1));

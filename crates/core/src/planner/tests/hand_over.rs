@@ -324,24 +324,6 @@ fn a_dangling_disk_stays_while_the_plugin_finds_it_open_or_does_not_answer() {
 }
 
 #[test]
-fn a_detach_that_failed_halfway_is_finished_once_the_plugin_has_released_the_disk() {
-    for (hangs, user) in [(false, Some(Held)), (false, Some(Published)), (true, None)] {
-        let mut world = World::new(1).with_plugins();
-        (world.plugin("a").hangs, world.plugin("a").user) = (hangs, user);
-        world.holders.insert("a".into());
-        world.half_detached.insert("a".into());
-        world.publish("a");
-        world.run_for(HOUR);
-        assert_eq!((world.role("a"), world.half_detached.len()), (None, 1));
-
-        (world.plugin("a").hangs, world.plugin("a").user) = (false, None);
-        world.run_for(10 * MINUTE);
-        assert_eq!(world.driver_node("a").requests[0].publish_context[keys::LUN], "0");
-        assert!(world.half_detached.is_empty() && world.mount("a"), "{:#?}", world.disk);
-    }
-}
-
-#[test]
 fn a_read_only_volume_is_marked_so_for_its_node_before_it_is_attached() {
     let mut world = World::new(1);
     Arc::make_mut(&mut world.disk.pvs[0]).source.capability.read_only = true;

@@ -7,6 +7,7 @@ mod direct;
 mod direct_mounts;
 mod drills;
 mod failover;
+mod half_detached;
 mod hand_over;
 mod holds;
 mod inline;

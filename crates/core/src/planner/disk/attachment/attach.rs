@@ -97,7 +97,8 @@ pub(super) fn attach(
     draft.status.detail = None;
     draft.status.annotation.remove(names::LATE_DETACH_NOTE);
     draft.status.vm = Some(VmRef { id: vm.id.to_string(), unique_id: Some(vm.unique_id.clone()) });
-    if unused {
+    // The plugin's release is not noted: someone may open the device before the next attempt.
+    if !seen.is_held() {
         draft.status.annotation.insert(names::UNUSED_NOTE.into(), "true".into());
     }
     // Without an operation, recovery finds the disk attached, or missing, and stores that result.
