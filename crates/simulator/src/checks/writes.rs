@@ -181,10 +181,14 @@ impl World {
             let now = self.now();
             self.history.primary_removed_at.insert((record.node().into(), record.disk().into()), now);
         }
-        // A restore of etcd can bring back a record for the same attachment, which then stands for it.
+        // A restore of etcd can bring back a record for the same attachment, which then stands for it. One that names the
+        // same VM and has yet to begin its detach has to prove that detach before it goes.
         let has_twin = self.api.iter(Kind::Record).any(|other| {
             let is_same_attachment = (other.disk(), other.node()) == (record.disk(), record.node());
-            other.uid() != record.uid() && is_same_attachment && other.state() == Some(State::Attached)
+            let will_detach = other.at("status.vm") == record.at("status.vm")
+                && self.history.attach_began.contains_key(other.uid())
+                && !other.has("status.detach");
+            other.uid() != record.uid() && is_same_attachment && (other.state() == Some(State::Attached) || will_detach)
         });
         if self.history.attach_began.contains_key(record.uid()) && record.state() != Some(State::Detached) && !has_twin
         {

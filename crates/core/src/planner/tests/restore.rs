@@ -1,6 +1,6 @@
 //! A restore of etcd, after which the records can miss a mount that a node really has.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use diskmoor_api::{AzVolumeAttachmentStatus, DiskReport, ReleaseOutcome::Published, Role::*, State};
 use diskmoor_types::{CloudError, Code, ErrorKind};
@@ -213,4 +213,27 @@ fn after_a_restore_a_primary_takes_on_the_later_epoch_of_its_own_mount() {
     world.disk_report("a").staged_epoch = Some(7);
     world.settle();
     assert!(epoch(&world, "a") == 7 && world.mount("a"));
+}
+
+#[test]
+fn a_restored_record_answers_for_the_running_attach_of_the_duplicate_that_it_displaces() {
+    let mut world = World::new(2);
+    world.request("a", Replica);
+    world.reconcile();
+    world.delete("a");
+    let mut restored = world.disk.records.remove(0);
+    Arc::make_mut(&mut restored).meta.name = "restored".into();
+    world.crash(false);
+
+    world.run_for(MINUTE);
+    world.request("a", Replica);
+    world.reconcile();
+    world.delete("a");
+    world.disk.records.push(restored);
+    world.reconcile();
+    assert_eq!((world.disk.records.len(), world.controller.running.len()), (1, 1));
+    assert_eq!((world.record("a").unwrap().meta.name.as_str(), world.blocked("a")), ("restored", Some("DiskBusy")));
+
+    world.run_for(MINUTE);
+    assert!(world.holders.is_empty() && world.disk.records.is_empty(), "{:#?}", world.disk);
 }
