@@ -40,8 +40,11 @@ pub(super) const ACTIONS: &[Action] = &[
     ("remove a record with its finalizer", 1, |world, _| world.erase_any(Kind::Record)),
     ("delete an AzVolume", 1, |world, _| world.delete_any(Kind::Volume)),
     ("remove an AzVolume with its finalizer", 1, |world, _| {
-        // The AzVolume of an open provisioning is the only trace of a disk that is being made.
-        let open = world.api.iter(Kind::Volume).any(|volume| volume.has_finalizer(names::PROVISIONING_FINALIZER));
+        // An AzVolume is the only trace of a request to make its disk that is open, or unanswered and may still land.
+        let may_land = |until: &str| until.parse().is_ok_and(|until| world.timestamp() < until);
+        let open = world.api.iter(Kind::Volume).any(|volume| {
+            volume.has_finalizer(names::PROVISIONING_FINALIZER) || may_land(volume.text("status.unsettledUntil"))
+        });
         (!open).then(|| world.erase_any(Kind::Volume))?
     }),
     ("delete an AzDriverNode", 1, |world, _| world.delete_any(Kind::Report)),
