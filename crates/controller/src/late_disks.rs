@@ -4,9 +4,10 @@ use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 
 use diskmoor_cloud::Secrets;
 use diskmoor_core::{
-    audit::{LateDiskSearch, late_disk_search},
+    audit::{LateDiskSearch, end_of_late_disk_search, late_disk_search},
     objects::{AzVolume, Kind},
-    plan::Event,
+    plan::{Event, Write},
+    view::Key,
 };
 use diskmoor_types::{CloudError, DiskId, Priority, Uid};
 use jiff::Timestamp;
@@ -39,9 +40,11 @@ impl LateDisks {
             next_search.retain(|uid, due| *due > self.clock.now() && volumes.iter().any(|it| it.meta.uid == *uid));
             for volume in &volumes {
                 let now = self.clock.now();
-                let is_due = self.cluster.states.may_plan() && !next_search.contains_key(&volume.meta.uid);
+                let end = end_of_late_disk_search(volume, now, self.executor.deadline.0);
+                let is_due =
+                    self.cluster.states.may_plan() && (end.is_some() || !next_search.contains_key(&volume.meta.uid));
                 let Some(search) = late_disk_search(volume, now).filter(|_| is_due) else { continue };
-                if let Err(error) = self.delete_found(volume, &search).await {
+                if let Err(error) = self.search(volume, &search, end).await {
                     warn!(pv = search.pv, %error, "the search for a disk that a late request has made failed");
                 }
                 let age = now.duration_since(volume.meta.created);
@@ -51,7 +54,13 @@ impl LateDisks {
         }
     }
 
-    async fn delete_found(&self, volume: &AzVolume, search: &LateDiskSearch<'_>) -> Result<(), SearchError> {
+    /// Deletes the late disks that the cloud has now, and then makes the write that ends the search, if this is the last.
+    async fn search(
+        &self,
+        volume: &AzVolume,
+        search: &LateDiskSearch<'_>,
+        end: Option<Write>,
+    ) -> Result<(), SearchError> {
         let Executor { cloud, deadline, .. } = &*self.executor;
         let kept = search.keeps_one.then(|| cloud.disk_id(search.handle)).transpose()?;
         let found = deadline.read(cloud.disks_made_for(search.pv, search.handle)).await?;
@@ -67,6 +76,9 @@ impl LateDisks {
                     Event::normal("LateDiskDeleted", message),
                 );
             }
+        }
+        if let Some(write) = end {
+            self.cluster.apply(&Key::Provisioning(search.pv.into()), &write).await?;
         }
         Ok(())
     }

@@ -1,14 +1,16 @@
 //! Compares what the cloud lists with the records. It only suspects drift: the planner settles each suspicion with
 //! fresh reads.
 
-use std::{collections::BTreeSet, fmt::Debug};
+use std::{collections::BTreeSet, fmt::Debug, time::Duration};
 
 use diskmoor_api::{State, keys};
 use diskmoor_types::{DiskId, NodeName, ProvisioningState, Vm, VmId};
 use jiff::Timestamp;
 
 use crate::{
-    objects::{AzAttachment, AzVolume, VolumeState},
+    objects::{AzAttachment, AzVolume, VolumeState, Wait},
+    plan::{Edit, Write},
+    reason::Reason,
     view::VolumeObjects,
 };
 
@@ -74,6 +76,15 @@ pub fn late_disk_search(volume: &AzVolume, now: Timestamp) -> Option<LateDiskSea
     let handle = volume.handle.as_deref().or(volume.provisioning.as_ref().map(|stored| stored.handle.as_str()))?;
     let pv = volume.made_for.as_deref().filter(|_| is_due)?;
     Some(LateDiskSearch { pv, handle, keeps_one: volume.state() == VolumeState::Created })
+}
+
+/// The write that ends the search, if a deleted AzVolume waits for nothing else and a search that begins at `now` would find
+/// the disk of any request that lands in time. It is made once that search has succeeded.
+pub fn end_of_late_disk_search(volume: &AzVolume, now: Timestamp, cloud_timeout: Duration) -> Option<Write> {
+    let mut status = volume.status.clone().filter(|_| volume.meta.deleting)?;
+    let is_awaited = Wait::of_volume(&status).is_some_and(|wait| wait.reason == Reason::CreateMayLand);
+    let settled_at = status.unanswered_at.take()?.0.checked_add(cloud_timeout).ok()?;
+    (is_awaited && now >= settled_at).then(|| Write::edit(&volume.meta, Edit::VolumeStatus(status.into())))
 }
 
 /// The record on `node`, if an attach has been begun or asked for through it.

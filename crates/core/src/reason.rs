@@ -407,6 +407,12 @@ impl Blocked {
         Self::new(Reason::CreateMayLand, message)
     }
 
+    pub(crate) fn last_search() -> Self {
+        let message = "A request to create the disk got no answer. The deletion ends after --cloud-timeout, once the next audit \
+                       has looked for a disk that it made. If this lasts, see the controller's log.";
+        Self::new(Reason::CreateMayLand, message)
+    }
+
     pub(crate) fn detach_may_land(node: &str, until: jiff::Timestamp) -> Self {
         let message = format!(
             "An unanswered request to detach the disk from node {node} could land until {until:.0}, so the disk is attached \

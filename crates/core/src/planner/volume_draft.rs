@@ -3,6 +3,7 @@
 
 use diskmoor_api::AzVolumeStatus;
 use diskmoor_types::{CloudError, Priority, SecretRef, VolumeRequest};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     retry,
 };
 use crate::{
-    backoff,
+    audit, backoff,
     config::Config,
     objects::{AzVolume, RecordOrigin, StoredRequest, VolumeState, Wait},
     ops::{DiskAction, DiskOp, DiskResult, OpState, Operation, VolumeChange},
@@ -163,9 +164,8 @@ impl<'a> VolumeDraft<'a> {
         round: &Round,
         is_asked_for: bool,
     ) -> Flow<bool> {
-        let is_given_up = self.volume.meta.deleting || round.handing_back;
-        let Some(until) = self.volume.late_disks_until().filter(|until| self.now.is_before(*until) && !is_given_up)
-        else {
+        let is_open = |until: &Timestamp| self.now.is_before(*until) && !round.handing_back;
+        let Some(until) = self.volume.late_disks_until().filter(is_open) else {
             return Ok(false);
         };
         // A late attach can put the late disk on a node. The record that clears that does not want the disk.
@@ -174,6 +174,9 @@ impl<'a> VolumeDraft<'a> {
         if is_wanted_again {
             // A claim that has been deleted can still be in the cache.
             return out.require_fresh(Scope::AllRecords).map(|_| false);
+        }
+        if self.volume.meta.deleting {
+            return await_last_search(out, self.volume, round, self.now).map(|()| false);
         }
         out.requeue_at(until);
         Ok(true)
@@ -189,4 +192,13 @@ impl<'a> VolumeDraft<'a> {
             out.write(write.with_event(event).then(self.op.map(|op| Operation::Disk(op.into()))));
         }
     }
+}
+
+/// Passes once a deleted AzVolume need not wait for the audit to search for late disks a last time. Where the cloud names its
+/// disks itself, nothing else finds the disk of an unanswered request, even one that lands in time.
+pub(super) fn await_last_search(out: &mut PlanBuilder<'_>, volume: &AzVolume, round: &Round, now: Now) -> Flow {
+    let is_due = audit::late_disk_search(volume, now.0).is_some() && !round.handing_back;
+    let Some(until) = volume.late_disks_until().filter(|_| is_due) else { return Ok(()) };
+    out.requeue_at(until);
+    Err(Blocked::last_search().into())
 }

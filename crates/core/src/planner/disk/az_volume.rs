@@ -16,7 +16,7 @@ use crate::{
     plan::{Edit, MetadataPatch},
     planner::{
         builder::{Flow, Stop, blocked_or_done},
-        volume_draft::VolumeDraft,
+        volume_draft::{VolumeDraft, await_last_search},
     },
     reason::{Blocked, Reason},
 };
@@ -168,6 +168,9 @@ fn release_deleted(
     }
     if volume.is_changing() || out.starts_change {
         return Ok(None);
+    }
+    if let Some(blocked) = blocked_or_done(await_last_search(out, volume, disk.round, disk.now))? {
+        return Ok(Some(blocked));
     }
     out.remove_finalizer(Kind::AzVolume, &volume.meta, keys::VOLUME_FINALIZER);
     Err(Stop::AfterWrite)

@@ -4,9 +4,11 @@ use std::{collections::BTreeSet, fmt::Debug, sync::Arc, time::Duration};
 
 use diskmoor_types::{CloudError, Code, DiskId, ErrorKind, Topology, VolumeSpec};
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use proptest::prelude::*;
 
 use crate::{
+    audit,
     objects::{AzVolume, Meta, PendingPvc, Pv, ReclaimAction, StorageClass, VolumeState},
     ops::{DiskAction, DiskOutput, OpState, Operation},
     state::Input,
@@ -141,7 +143,39 @@ impl Provisioning {
             for event in [round(false), round(true), Event::Cloud(Reply::Done), Event::Bind, Event::Wait(60)] {
                 self.happen(event);
             }
+            self.search_for_late_disks();
         }
+    }
+
+    /// The audit's last search for a deleted AzVolume, which finds nothing. Says whether that was due.
+    fn search_for_late_disks(&mut self) -> bool {
+        let end = self.volume().and_then(|volume| audit::end_of_late_disk_search(volume, self.world.now, TIMEOUT));
+        let was_due = end.is_some();
+        self.world.apply_stale(end);
+        was_due
+    }
+}
+
+#[test]
+fn a_deleted_azvolume_with_an_unanswered_create_waits_for_one_search_after_the_cloud_timeout() {
+    for is_withdrawn in [false, true] {
+        let (mut claim, round) = (Provisioning::new(), |disk| Event::Round { disk, lands: true, lagging: false });
+        [round(false), round(false), Event::Cloud(Reply::Late)].into_iter().for_each(|event| claim.happen(event));
+        claim.claim_deleted = is_withdrawn;
+        claim.settle();
+        // The cloud names its disks itself, so the answer to a repeated request has ended the wait for this one.
+        let status = Arc::make_mut(&mut claim.world.disk.volumes[0]).status.as_mut().unwrap();
+        (status.unanswered_at, status.unsettled_until) = (Some(Time(claim.world.now)), None);
+        claim.happen(Event::DeleteVolume);
+        let reconcile = |claim: &mut Provisioning| (0..6).for_each(|nth| claim.happen(round(nth % 2 == 0)));
+        reconcile(&mut claim);
+        assert!(!claim.search_for_late_disks());
+
+        claim.happen(Event::Wait(3600));
+        reconcile(&mut claim);
+        assert!(claim.search_for_late_disks(), "{is_withdrawn}: {:#?}", claim.volume());
+        reconcile(&mut claim);
+        assert_eq!(claim.volume(), None);
     }
 }
 
