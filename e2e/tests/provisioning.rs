@@ -210,6 +210,15 @@ async fn a_create_that_lands_long_after_the_cloud_timeout_leaves_no_disk() {
 }
 
 #[tokio::test]
+async fn an_azvolume_that_is_deleted_after_a_late_create_takes_that_disk_with_it() {
+    let (mut rig, claim) = create_lands_in_state("Deleted", "--cloud-timeout=3s").await;
+    rig.volumes.delete(&pv_name(&claim), &Default::default()).await.unwrap();
+    rig.restart(&["--audit-interval=1s", "--cloud-timeout=3s"]).await;
+    rig.gone(&rig.volumes, &pv_name(&claim)).await;
+    assert_eq!(rig.disks_made(), BTreeSet::new());
+}
+
+#[tokio::test]
 async fn someone_elses_disk_of_the_same_name_is_neither_taken_nor_deleted() {
     let (rig, _) = with_class(&[]).await;
     let theirs = rig.azure.add_disk(DiskSpec::new("theirs"));
