@@ -59,7 +59,7 @@ impl LateDisks {
         &self,
         volume: &AzVolume,
         search: &LateDiskSearch<'_>,
-        end: Option<Write>,
+        mut end: Option<Write>,
     ) -> Result<(), SearchError> {
         let Executor { cloud, deadline, .. } = &*self.executor;
         let kept = search.keeps_one.then(|| cloud.disk_id(search.handle)).transpose()?;
@@ -75,12 +75,20 @@ impl LateDisks {
                     &volume.meta.uid,
                     Event::normal("LateDiskDeleted", message),
                 );
+            } else if self.is_being_cleaned_up(&disk) {
+                end = None;
             }
         }
         if let Some(write) = end {
             self.cluster.apply(&Key::Provisioning(search.pv.into()), &write).await?;
         }
         Ok(())
+    }
+
+    /// Whether a late attach has put the disk on a node, from which it is being detached. It can be deleted after that.
+    fn is_being_cleaned_up(&self, disk: &DiskId) -> bool {
+        let objects = self.cluster.cache.read().disk(disk);
+        !objects.records.is_empty() && !objects.is_asked_for_by_a_node()
     }
 
     /// Whether fresh reads show the AzVolume as it was, no claim that waits for a disk of that name, and nothing naming `disk`.

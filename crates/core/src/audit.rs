@@ -71,11 +71,13 @@ pub struct LateDiskSearch<'a> {
 /// The search that is due for the AzVolume. There is none while the planner is still making or deleting the disk, or
 /// once the time for late disks is over.
 pub fn late_disk_search(volume: &AzVolume, now: Timestamp) -> Option<LateDiskSearch<'_>> {
-    let is_due =
-        [VolumeState::Created, VolumeState::Deleted].contains(&volume.state()) && now < volume.late_disks_until()?;
+    // The planner leaves the disk of a deleted AzVolume as it is, unless its request is still open.
+    let is_at_rest = [VolumeState::Created, VolumeState::Deleted].contains(&volume.state())
+        || (volume.meta.deleting && volume.provisioning.is_none());
+    let is_due = is_at_rest && now < volume.late_disks_until()?;
     let handle = volume.handle.as_deref().or(volume.provisioning.as_ref().map(|stored| stored.handle.as_str()))?;
     let pv = volume.made_for.as_deref().filter(|_| is_due)?;
-    Some(LateDiskSearch { pv, handle, keeps_one: volume.state() == VolumeState::Created })
+    Some(LateDiskSearch { pv, handle, keeps_one: volume.state() != VolumeState::Deleted })
 }
 
 /// The write that ends the search, if a deleted AzVolume waits for nothing else and a search that begins at `now` would find

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     audit, backoff,
     config::Config,
-    objects::{AzVolume, RecordOrigin, StoredRequest, VolumeState, Wait},
+    objects::{AzVolume, StoredRequest, VolumeState, Wait},
     ops::{DiskAction, DiskOp, DiskResult, OpState, Operation, VolumeChange},
     plan::{Edit, Write},
     reason::{Blocked, Reason},
@@ -168,10 +168,7 @@ impl<'a> VolumeDraft<'a> {
         let Some(until) = self.volume.late_disks_until().filter(is_open) else {
             return Ok(false);
         };
-        // A late attach can put the late disk on a node. The record that clears that does not want the disk.
-        let has_record = objects.records.iter().any(|record| record.origin != RecordOrigin::Cleanup);
-        let is_wanted_again = is_asked_for || has_record || !objects.volume_attachments.is_empty();
-        if is_wanted_again {
+        if is_asked_for || objects.is_asked_for_by_a_node() {
             // A claim that has been deleted can still be in the cache.
             return out.require_fresh(Scope::AllRecords).map(|_| false);
         }

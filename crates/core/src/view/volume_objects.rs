@@ -31,6 +31,11 @@ impl VolumeObjects {
         here.min_by_key(|record| (!record.has_begun(), record.meta.created, &record.meta.name)).map(Arc::as_ref)
     }
 
+    /// Whether a VolumeAttachment or a record wants the disk. A record that only clears a dangling attachment does not.
+    pub fn is_asked_for_by_a_node(&self) -> bool {
+        !self.volume_attachments.is_empty() || self.records.iter().any(|record| record.origin != RecordOrigin::Cleanup)
+    }
+
     pub fn volume_attachments_on(&self, node: &str) -> impl Iterator<Item = &VolumeAttachment> {
         self.volume_attachments.iter().map(Arc::as_ref).filter(move |va| va.node == node)
     }

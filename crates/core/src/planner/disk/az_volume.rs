@@ -122,7 +122,9 @@ fn decide(
     if first {
         migration::report(disk, out, status);
     }
-    delete_if_unused(disk, out, volume, status)?;
+    if !volume.meta.deleting {
+        delete_if_unused(disk, out, volume, status)?;
+    }
 
     // A new AzVolume's first status waits for its first grant, which saves a write.
     let overdue = disk.records.iter().any(|record| record.state().is_some_and(|state| state != State::Detached));
@@ -169,7 +171,8 @@ fn release_deleted(
     if volume.is_changing() || out.starts_change {
         return Ok(None);
     }
-    if let Some(blocked) = blocked_or_done(await_last_search(out, volume, disk.round, disk.now))? {
+    let is_wanted_again = volume.state() == VolumeState::Deleted && disk.is_asked_for_by_a_node();
+    if !is_wanted_again && let Some(blocked) = blocked_or_done(await_last_search(out, volume, disk.round, disk.now))? {
         return Ok(Some(blocked));
     }
     out.remove_finalizer(Kind::AzVolume, &volume.meta, keys::VOLUME_FINALIZER);

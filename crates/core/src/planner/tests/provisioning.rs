@@ -179,6 +179,44 @@ fn a_deleted_azvolume_with_an_unanswered_create_waits_for_one_search_after_the_c
     }
 }
 
+/// A claim whose disk was made by a second request, after the first had got no answer.
+fn served_after_an_unanswered_create() -> Provisioning {
+    let (mut claim, round) = (Provisioning::new(), Event::Round { disk: false, lands: true, lagging: false });
+    [round, round, Event::Cloud(Reply::Late)].into_iter().for_each(|event| claim.happen(event));
+    claim.settle();
+    claim
+}
+
+#[test]
+fn an_unused_azvolume_with_an_unanswered_create_goes_after_its_last_search() {
+    let mut claim = served_after_an_unanswered_create();
+    claim.world.disk.pvs.clear();
+    claim.claim_deleted = true;
+    claim.settle();
+    assert!(claim.disk_exists && claim.volume().is_none(), "{:#?}", claim.volume());
+}
+
+#[test]
+fn an_azvolume_that_is_deleted_while_its_disks_deletion_fails_waits_for_a_search_that_spares_that_disk() {
+    let mut claim = served_after_an_unanswered_create();
+    Arc::make_mut(&mut claim.world.disk.volumes[0]).status.as_mut().unwrap().state = "DeletionFailed".into();
+    claim.happen(Event::DeleteVolume);
+    claim.world.reconcile();
+    assert!(audit::late_disk_search(claim.volume().unwrap(), claim.world.now).unwrap().keeps_one);
+}
+
+#[test]
+fn a_node_that_asks_for_a_deleted_disk_again_does_not_wait_for_the_last_search() {
+    let mut claim = served_after_an_unanswered_create();
+    let (uid, pv) = (claim.volume().unwrap().meta.uid.clone(), claim.pv().unwrap().clone());
+    claim.happen(Event::DeleteClaim);
+    claim.settle();
+    claim.world.disk.pvs.push(Pv { meta: Meta { name: "pv".into(), ..pv.meta }, claim: None, ..pv }.into());
+    claim.world.publish("a");
+    claim.world.settle();
+    assert!(claim.volume().is_some_and(|it| it.meta.uid != uid) && claim.world.attachment("a").unwrap().attached);
+}
+
 #[test]
 fn an_azvolume_with_an_unanswered_create_outlasts_a_persistent_volume_that_lingers() {
     let (mut claim, round) = (Provisioning::new(), Event::Round { disk: false, lands: true, lagging: false });
