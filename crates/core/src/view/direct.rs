@@ -38,6 +38,7 @@ impl DiskObjects {
             || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
             || self.volume_attachments.iter().any(|attachment| self.may_be_orphaned(attachment))
             || self.writers().any(|writer| self.may_have_unreported_mount(&writer.node_name))
+            || self.records.iter().any(|record| self.leaves_without_report(record))
             || self.nodes_with_unmet_release().next().is_some()
     }
 
@@ -51,6 +52,22 @@ impl DiskObjects {
         self.nodes.get(name).is_some_and(is_unreported)
             && (self.record_on(name).is_some_and(may_have_mount)
                 || self.writers().any(|writer| writer.node_name == name && has_lost_record(writer)))
+    }
+
+    /// Whether the record is to take the disk from a Ready node, while only a pod there could hint at a mount from direct mode.
+    /// The record may have taken the place of one that was removed by force, or be going with its namespace. The plugin's report,
+    /// which tells, is missing.
+    pub fn leaves_without_report(&self, record: &AzAttachment) -> bool {
+        let node = &record.node;
+        let has_deleted_attachment = || self.volume_attachments_on(node).any(|attachment| attachment.meta.deleting);
+        let is_leaving = match record.effective_role() {
+            None => record.meta.deleting || record.origin == RecordOrigin::Cleanup || has_deleted_attachment(),
+            Some(role) => role == Role::Primary && record.meta.deleting,
+        };
+        is_leaving
+            && !record.detach_has_begun()
+            && self.nodes.get(node).is_some_and(|it| it.ready && it.csi_id.is_some() && !it.in_use)
+            && !self.has_plugin_status(node)
     }
 
     /// Whether the node has an AzDriverNode in which its plugin has described itself.

@@ -136,6 +136,9 @@ pub(super) fn await_release(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record
     let may_be_mounted =
         disk.is_staged(node) || (record.effective_role() == Some(Role::Primary) && disk.is_released(record));
     let overridden = record.force_detach || record.status.fence.is_some() || disk.former_vm(record).is_some();
+    if !overridden && disk.has_roles() && disk.leaves_without_report(record) && disk.pod_on(node).is_some() {
+        return Err(Blocked::plugin_silent(node).into());
+    }
     if !may_be_mounted || overridden || !disk.has_plugin(node) || disk.has_released_record(record) {
         return Ok(());
     }

@@ -185,6 +185,28 @@ fn a_pod_keeps_its_disk_after_direct_mode_although_its_record_and_its_plugins_re
 }
 
 #[test]
+fn a_pod_on_a_ready_node_keeps_its_disk_until_the_plugin_reports_although_every_object_of_ours_has_gone() {
+    for has_volume_attachment in [true, false] {
+        let mut world = writing_unreported();
+        if has_volume_attachment {
+            world.publish("a");
+            world.settle();
+            world.unpublish("a");
+        }
+        world.disk.records.clear();
+        world.disk.volumes.clear();
+        world.send(Input::SuspectDrift("a".into()));
+        world.run_for(HOUR);
+        assert!(world.holders.contains("a") && world.disk.depends_on_pods(), "{has_volume_attachment}");
+        assert_eq!(world.blocked("a"), Some("HeldOpen"));
+
+        world.remove_pod("a");
+        world.run_for(HOUR);
+        assert!(world.holders.is_empty(), "{has_volume_attachment}");
+    }
+}
+
+#[test]
 fn a_silent_plugin_does_not_lose_its_pod_a_mount_that_nothing_lists() {
     let mut world = World::new(1).with_plugins().direct();
     world.disk.is_direct = false;
