@@ -38,7 +38,8 @@ impl DiskObjects {
             || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
             || self.volume_attachments.iter().any(|attachment| self.may_be_orphaned(attachment))
             || self.writers().any(|writer| self.may_have_unreported_mount(&writer.node_name))
-            || self.records.iter().any(|record| self.leaves_without_report(record))
+            // Another driver's plugin never reports, and its ordinary detaches must not each cost a list of pods.
+            || self.records.iter().any(|record| record.effective_role().is_none() && self.leaves_without_report(record))
             || self.nodes_with_unmet_release().next().is_some()
     }
 
@@ -54,17 +55,13 @@ impl DiskObjects {
                 || self.writers().any(|writer| writer.node_name == name && has_lost_record(writer)))
     }
 
-    /// Whether the record is to take the disk from a Ready node, while only a pod there could hint at a mount from direct mode.
-    /// The record may have taken the place of one that was removed by force, or be going with its namespace. The plugin's report,
-    /// which tells, is missing.
+    /// Whether the record is to take the disk from a Ready node whose plugin's report is missing. It may have taken the place of
+    /// a record that was removed by force, and then only a pod there hints at a mount from direct mode.
     pub fn leaves_without_report(&self, record: &AzAttachment) -> bool {
         let node = &record.node;
         let has_deleted_attachment = || self.volume_attachments_on(node).any(|attachment| attachment.meta.deleting);
-        let is_leaving = match record.effective_role() {
-            None => record.meta.deleting || record.origin == RecordOrigin::Cleanup || has_deleted_attachment(),
-            Some(role) => role == Role::Primary && record.meta.deleting,
-        };
-        is_leaving
+        (record.meta.deleting || record.origin == RecordOrigin::Cleanup || has_deleted_attachment())
+            && record.effective_role() != Some(Role::Replica)
             && !record.detach_has_begun()
             && self.nodes.get(node).is_some_and(|it| it.ready && it.csi_id.is_some() && !it.in_use)
             && !self.has_plugin_status(node)

@@ -207,6 +207,21 @@ fn a_pod_on_a_ready_node_keeps_its_disk_until_the_plugin_reports_although_every_
 }
 
 #[test]
+fn a_mount_that_was_adopted_without_a_report_outlasts_the_deletion_of_its_volume_attachment() {
+    let mut world = writing_unreported();
+    world.disk.records.clear();
+    world.disk.volumes.clear();
+    world.publish("a");
+    world.settle();
+    world.unpublish("a");
+    world.run_for(HOUR);
+    assert!(world.holders.contains("a") && world.blocked("a") == Some("HeldOpen"));
+    world.remove_pod("a");
+    world.run_for(HOUR);
+    assert!(world.holders.is_empty());
+}
+
+#[test]
 fn a_silent_plugin_does_not_lose_its_pod_a_mount_that_nothing_lists() {
     let mut world = World::new(1).with_plugins().direct();
     world.disk.is_direct = false;
