@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 
 use diskmoor_cloud::Secrets;
 use diskmoor_core::{
-    audit::{LateDiskSearch, end_of_late_disk_search, late_disk_search},
-    objects::{AzVolume, Kind},
+    audit::end_of_late_disk_search,
+    objects::{AzVolume, Kind, LateDiskSearch, late_disk_search},
     plan::{Event, Write},
     view::Key,
 };

@@ -8,6 +8,7 @@ mod az_attachment;
 mod az_volume;
 mod driver_node;
 mod in_tree;
+mod late_disks;
 mod lease;
 mod meta;
 pub mod mistakes;
@@ -27,6 +28,7 @@ mod volume_attachment;
 mod wait;
 
 pub use self::{
-    az_attachment::*, az_volume::*, driver_node::*, lease::*, meta::*, node::*, pod::*, pod_terms::*, publication::*,
-    pv::*, pvc::*, resources::*, scheduled_pod::*, snapshot::*, storage_class::*, volume_attachment::*, wait::*,
+    az_attachment::*, az_volume::*, driver_node::*, late_disks::*, lease::*, meta::*, node::*, pod::*, pod_terms::*,
+    publication::*, pv::*, pvc::*, resources::*, scheduled_pod::*, snapshot::*, storage_class::*, volume_attachment::*,
+    wait::*,
 };

@@ -13,9 +13,9 @@ use super::{
     retry,
 };
 use crate::{
-    audit, backoff,
+    backoff,
     config::Config,
-    objects::{AzVolume, StoredRequest, VolumeState, Wait},
+    objects::{AzVolume, StoredRequest, VolumeState, Wait, late_disk_search},
     ops::{DiskAction, DiskOp, DiskResult, OpState, Operation, VolumeChange},
     plan::{Edit, Write},
     reason::{Blocked, Reason},
@@ -194,7 +194,7 @@ impl<'a> VolumeDraft<'a> {
 /// Passes once a deleted AzVolume need not wait for the audit to search for late disks a last time. Where the cloud names its
 /// disks itself, nothing else finds the disk of an unanswered request, even one that lands in time.
 pub(super) fn await_last_search(out: &mut PlanBuilder<'_>, volume: &AzVolume, round: &Round, now: Now) -> Flow {
-    let is_due = audit::late_disk_search(volume, now.0).is_some() && !round.handing_back;
+    let is_due = late_disk_search(volume, now.0).is_some() && !round.handing_back;
     let Some(until) = volume.late_disks_until().filter(|_| is_due) else { return Ok(()) };
     out.requeue_at(until);
     Err(Blocked::last_search().into())

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 
 use crate::{
     audit,
-    objects::{AzVolume, Meta, PendingPvc, Pv, ReclaimAction, StorageClass, VolumeState},
+    objects::{AzVolume, Meta, PendingPvc, Pv, ReclaimAction, StorageClass, VolumeState, late_disk_search},
     ops::{DiskAction, DiskOutput, OpState, Operation},
     state::Input,
     testing::{ALL_LAND, HANDLE, TIMEOUT, World},
@@ -202,7 +202,7 @@ fn an_azvolume_that_is_deleted_while_its_disks_deletion_fails_waits_for_a_search
     Arc::make_mut(&mut claim.world.disk.volumes[0]).status.as_mut().unwrap().state = "DeletionFailed".into();
     claim.happen(Event::DeleteVolume);
     claim.world.reconcile();
-    assert!(audit::late_disk_search(claim.volume().unwrap(), claim.world.now).unwrap().keeps_one);
+    assert!(late_disk_search(claim.volume().unwrap(), claim.world.now).unwrap().keeps_one);
 }
 
 #[test]
