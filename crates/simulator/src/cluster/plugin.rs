@@ -64,7 +64,7 @@ impl World {
         let requests = report.list("spec.releaseRequests").iter().filter(|_| !is_old);
         requests.for_each(|request| self.answer(name, request));
         let disks = if is_old { Vec::new() } else { self.disk_reports(name) };
-        let is_current = report.has("status")
+        let is_current = report.has("status.lastHeartbeatTime")
             && report.has("status.reportsDisksSince") != is_old
             && cleaned == report.list("status.cleaned")
             && disks == report.list("status.disks");
