@@ -75,7 +75,8 @@ impl LateDisks {
                     &volume.meta.uid,
                     Event::normal("LateDiskDeleted", message),
                 );
-            } else if self.is_being_cleaned_up(&disk) {
+            } else if self.cluster.cache.read().disk(&disk).is_only_dangling() {
+                // A late attach has put the disk on a node. A later search deletes it, once it has been detached.
                 end = None;
             }
         }
@@ -83,12 +84,6 @@ impl LateDisks {
             self.cluster.apply(&Key::Provisioning(search.pv.into()), &write).await?;
         }
         Ok(())
-    }
-
-    /// Whether a late attach has put the disk on a node, from which it is being detached. It can be deleted after that.
-    fn is_being_cleaned_up(&self, disk: &DiskId) -> bool {
-        let objects = self.cluster.cache.read().disk(disk);
-        !objects.records.is_empty() && !objects.is_asked_for_by_a_node()
     }
 
     /// Whether fresh reads show the AzVolume as it was, no claim that waits for a disk of that name, and nothing naming `disk`.

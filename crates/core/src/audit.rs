@@ -57,8 +57,8 @@ pub fn examine_holders(objects: &VolumeObjects, holders: &[(VmId, Option<&str>)]
     lost.map(|record| record.node.as_str()).chain(unrecorded).map(Into::into).collect()
 }
 
-/// The write that ends the search, if a deleted AzVolume waits for nothing else and a search that begins at `now` would find
-/// the disk of any request that lands in time. It is made once that search has succeeded.
+/// The write that lets a deleted AzVolume go after its last search for disks from unanswered requests. There is none while
+/// the AzVolume waits for something else, or such a request could still land within `cloud_timeout`.
 pub fn end_of_late_disk_search(volume: &AzVolume, now: Timestamp, cloud_timeout: Duration) -> Option<Write> {
     let mut status = volume.status.clone().filter(|_| volume.meta.deleting)?;
     let is_awaited = Wait::of_volume(&status).is_some_and(|wait| wait.reason == Reason::CreateMayLand);

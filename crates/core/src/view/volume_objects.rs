@@ -36,6 +36,11 @@ impl VolumeObjects {
         !self.volume_attachments.is_empty() || self.records.iter().any(|record| record.origin != RecordOrigin::Cleanup)
     }
 
+    /// Whether the disk has records, and all that they do is clear dangling attachments.
+    pub fn is_only_dangling(&self) -> bool {
+        !self.records.is_empty() && !self.is_asked_for_by_a_node()
+    }
+
     pub fn volume_attachments_on(&self, node: &str) -> impl Iterator<Item = &VolumeAttachment> {
         self.volume_attachments.iter().map(Arc::as_ref).filter(move |va| va.node == node)
     }

@@ -40,8 +40,8 @@ pub(super) fn pursue(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut V
     }
     let Some(pv) = disk.pv_pending_deletion() else {
         // The PersistentVolume that asked for the deletion lingers until Kubernetes has removed its own finalizer, and
-        // an unanswered request can create it once more, for the claim that has gone. The claim tells such a one from a new
-        // use of the disk, since either may have been written by us or by another provisioner.
+        // an unanswered request can create it once more, for the claim that has gone. Only the claim's uid tells that copy
+        // from a PersistentVolume for a new use of the disk, since we or another provisioner may have written either.
         let made_for = draft.volume.made_for.as_ref().and_then(|pv| pv.strip_prefix("pvc-"));
         let is_late = |pv: &Pv| pv.claim.as_ref().is_some_and(|claim| Some(claim.uid.as_str()) == made_for);
         let is_asked_for = disk.pvs.iter().any(|pv| !pv.meta.deleting && !is_late(pv));

@@ -97,7 +97,7 @@ pub(super) fn attach(
     draft.status.detail = None;
     draft.status.annotation.remove(names::LATE_DETACH_NOTE);
     draft.status.vm = Some(VmRef { id: vm.id.to_string(), unique_id: Some(vm.unique_id.clone()) });
-    // The plugin's release is not noted: someone may open the device before the next attempt.
+    // A release by the plugin serves one attempt and gets no note, since someone may open the device before the next.
     if !seen.is_held() {
         draft.status.annotation.insert(names::UNUSED_NOTE.into(), "true".into());
     }
