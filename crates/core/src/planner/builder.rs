@@ -2,6 +2,7 @@
 
 use std::{fmt::Debug, time::Duration};
 
+use diskmoor_api::Writer;
 use diskmoor_types::{NodeName, Uid};
 use jiff::Timestamp;
 
@@ -68,8 +69,8 @@ pub(super) enum Scope<'a> {
     AllRecords,
     /// What `AllRecords` covers, and this PersistentVolume.
     Pv(&'a str),
-    /// The record of the grant with this uid.
-    Writer(&'a str),
+    /// The record of this grant.
+    Writer(&'a Writer),
     /// The VolumeSnapshot with this `namespace/name`.
     Snapshot(&'a str),
 }
@@ -176,7 +177,7 @@ impl<'a> PlanBuilder<'a> {
             Scope::NodeAndAllRecords(node) => (fresh.listed && fresh.nodes.contains(node), ReadExtent::Listed),
             Scope::AllRecords => (fresh.listed, ReadExtent::Listed),
             Scope::Pv(pv) => (fresh.listed && fresh.pvs.contains(pv), ReadExtent::Listed),
-            Scope::Writer(uid) => (fresh.writers.contains(uid), ReadExtent::Known),
+            Scope::Writer(writer) => (fresh.writers.contains(writer), ReadExtent::Known),
             Scope::Snapshot(key) => (fresh.snapshots.contains(key), ReadExtent::Known),
         };
         let is_read = is_read && (fresh.pods || !self.needs_fresh_pods);

@@ -5,7 +5,8 @@
 
 use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
-use diskmoor_types::{DiskId, NodeName, PvName, Uid};
+use diskmoor_api::Writer;
+use diskmoor_types::{DiskId, NodeName, PvName};
 
 use super::{
     DiskView, FreshRead, NodeObjects, ProvisioningObjects, SnapshotView, UnresolvedObjects, VolumeObjects,
@@ -61,8 +62,8 @@ pub struct VolumeReadSet {
     pub list_records_of: Option<DiskId>,
     extent: ReadExtent,
     requested_on: BTreeSet<NodeName>,
-    /// The grants that were stored before their records are read. Only for these does a missing record prove anything.
-    writers: BTreeSet<Uid>,
+    /// The grants that were stored before their records are read. Only for these does a missing or earlier record prove anything.
+    writers: Vec<Writer>,
 }
 
 /// A search for pods that have not started and that need a disk.
@@ -202,7 +203,7 @@ impl VolumeReadSet {
             list_records_of: None,
             extent,
             requested_on: BTreeSet::new(),
-            writers: volume.writers().map(|writer| Uid::from(&writer.uid)).collect(),
+            writers: volume.writers().cloned().collect(),
         }
     }
 }

@@ -5,7 +5,8 @@ use std::{
     fmt::Debug,
 };
 
-use diskmoor_types::{NodeName, PvName, Uid};
+use diskmoor_api::Writer;
+use diskmoor_types::{NodeName, PvName};
 
 use crate::objects::{Meta, Sharing};
 
@@ -26,8 +27,8 @@ pub struct FreshRead {
     pub nodes: BTreeSet<NodeName>,
     /// The nodes on which something still asked for the disk when the read began.
     pub requested_on: BTreeSet<NodeName>,
-    /// The grants, by their records' uids, whose records were looked up.
-    pub writers: BTreeSet<Uid>,
+    /// The grants whose records were looked up.
+    pub writers: Vec<Writer>,
     /// The PersistentVolumes that were looked up. For one that is being provisioned, so was its claim.
     pub pvs: BTreeSet<PvName>,
     /// Those of `pvs` whose claim still waited when they were looked up. Such a one may have been made and bound since.

@@ -4,7 +4,7 @@
 //! a record becomes Primary only by a compare-and-swap of that generation. So once a later generation has been
 //! seen not to be Primary, the grant is dead for every controller, however stale its cache, and can be removed.
 
-use std::{sync::Arc, time::Duration};
+use std::{cmp::Ordering, sync::Arc, time::Duration};
 
 use diskmoor_api::{Role, State, Writer};
 use diskmoor_types::{NodeName, Priority};
@@ -140,13 +140,21 @@ pub(super) fn keeps_grant(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, writer: 
     }
     let Some(record) = disk.records.iter().find(|record| record.meta.uid == writer.uid) else {
         let is_harmless = is_harmless_orphan(disk, out, &NodeName::from(&writer.node_name));
-        return !(is_harmless && out.require_fresh(Scope::Writer(&writer.uid)).is_ok());
+        return !(is_harmless && out.require_fresh(Scope::Writer(writer)).is_ok());
     };
-    let gave_it_up = record.meta.generation > writer.generation
-        && record.effective_role() != Some(Role::Primary)
-        && !record.detach_has_begun()
-        && !disk.desired_state(record).wants_primary();
-    !(gave_it_up || record.is_cut_off())
+    if record.is_cut_off() {
+        return false;
+    }
+    let may_write = record.effective_role() == Some(Role::Primary)
+        || record.detach_has_begun()
+        || disk.desired_state(record).wants_primary();
+    match record.meta.generation.cmp(&writer.generation) {
+        _ if may_write => true,
+        Ordering::Equal => true,
+        Ordering::Greater => false,
+        // Either the cache is behind, or a restore of etcd has taken the record back to before the grant.
+        Ordering::Less => out.require_fresh(Scope::Writer(writer)).is_err(),
+    }
 }
 
 /// Whether a grant on `node` whose record has vanished, its finalizer removed by hand, protects nothing any more.

@@ -7,7 +7,7 @@ use diskmoor_types::{CloudError, Code, ErrorKind};
 
 use super::hand_over::{HOUR, MINUTE, epoch, start_pod, writing};
 use crate::{
-    objects::RecordOrigin,
+    objects::{Kind, RecordOrigin},
     testing::{ALL_LAND, World},
     view::DiskObjects,
 };
@@ -236,4 +236,27 @@ fn a_restored_record_answers_for_the_running_attach_of_the_duplicate_that_it_dis
 
     world.run_for(MINUTE);
     assert!(world.holders.is_empty() && world.disk.records.is_empty(), "{:#?}", world.disk);
+}
+
+#[test]
+fn after_a_restore_a_grant_of_a_generation_that_its_record_no_longer_has_ends_once_that_record_has_been_read() {
+    let mut world = World::new(3).with_plugins();
+    world.request("a", Replica);
+    world.request("b", Replica);
+    world.settle();
+    let records = world.disk.records.clone();
+    start_pod(&mut world, "a");
+    world.unpublish("a");
+    world.disk.volume_attachments.clear();
+    world.disk.records = records;
+    let unread = world.next_plan();
+    assert!(unread.writes.iter().all(|write| write.target().0 != Kind::AzVolume), "{unread:#?}");
+
+    world.publish("b");
+    world.run_for(MINUTE);
+    // Node a still has its mount, which keeps b out where the grant no longer does.
+    assert_eq!((world.disk.writers().count(), world.blocked("b")), (0, Some("Contended")));
+    world.unmount("a");
+    world.run_for(MINUTE);
+    assert!(world.mount("b"), "{:#?}", world.disk);
 }
