@@ -6,6 +6,7 @@ use diskmoor_api::{Role, Writer};
 
 use super::{DiskObjects, Node};
 use crate::{
+    config::Config,
     objects::{AzAttachment, Pod, Pv, RecordOrigin},
     safeguard::Safeguard,
 };
@@ -33,13 +34,13 @@ impl DiskObjects {
     }
 
     /// Whether pods decide anything for this disk, so that a fresh read has to cover them.
-    pub fn depends_on_pods(&self) -> bool {
+    pub fn depends_on_pods(&self, config: &Config) -> bool {
         self.is_direct
             || self.records.iter().any(|record| record.is_used_directly() || self.has_unlisted_mount(record))
             || self.volume_attachments.iter().any(|attachment| self.may_be_orphaned(attachment))
             || self.writers().any(|writer| self.may_have_unreported_mount(&writer.node_name))
             // Another driver's plugin never reports, and its ordinary detaches must not each cost a list of pods.
-            || self.records.iter().any(|record| record.effective_role().is_none() && self.leaves_without_report(record))
+            || (config.capabilities.roles && self.records.iter().any(|record| self.leaves_without_report(record)))
             || self.nodes_with_unmet_release().next().is_some()
     }
 

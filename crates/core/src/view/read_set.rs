@@ -102,7 +102,8 @@ impl ReadSet {
         let nodes = deleted.map(|va| va.node.clone()).filter(is_in_use).collect();
         set.pending_pods = Some(PendingPodSearch { disk: disk.id.clone(), pvs: disk.pvs.clone(), nodes });
         set.csi_driver = config.capabilities.roles.then(|| config.driver.clone());
-        set.pod_namespaces = disk.depends_on_pods().then(|| disk.claims().map(|it| it.namespace.clone()).collect());
+        set.pod_namespaces =
+            disk.depends_on_pods(config).then(|| disk.claims().map(|it| it.namespace.clone()).collect());
         set.snapshots = owners_of_deleted(&disk.snapshots);
         set.driver_nodes.extend(disk.nodes_with_unmet_release().cloned());
         set.requested_on = disk.requesting_nodes().cloned().collect();

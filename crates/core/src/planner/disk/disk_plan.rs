@@ -38,13 +38,13 @@ pub(super) struct DiskPlan<'a> {
 }
 
 impl<'a> DiskPlan<'a> {
-    pub(super) fn new(view: &'a DiskView, now: Now) -> Self {
+    pub(super) fn new(view: &'a DiskView, config: &Config, now: Now) -> Self {
         let requested = view.pending.csi_calls.iter().filter_map(|call| match &call.request {
             CsiRequest::Change(change) => Some(change.clone()),
             _ => None,
         });
         let mut builder = PlanBuilder::new(&view.round, now);
-        builder.needs_fresh_pods = view.objects.depends_on_pods();
+        builder.needs_fresh_pods = view.objects.depends_on_pods(config);
         Self {
             builder,
             query: None,

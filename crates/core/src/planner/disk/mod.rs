@@ -36,7 +36,7 @@ use crate::{config::Config, plan::Plan, view::DiskView};
 /// rule to want the disk's one cloud operation gets it. And a later rule can read what an earlier one has decided.
 pub(super) fn plan(view: &DiskView, config: &Config, now: Now) -> Plan {
     let disk = DiskFacts::new(view, config, now);
-    let mut out = DiskPlan::new(view, now);
+    let mut out = DiskPlan::new(view, config, now);
 
     // A refused inline volume is in no other rule's view, so its place does not matter.
     inline::refuse(&disk, &disk.attacher, &mut out);

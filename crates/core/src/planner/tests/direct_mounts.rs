@@ -10,7 +10,7 @@ use crate::{
     objects::DriverNode,
     state::Input,
     testing::{ALL_LAND, World},
-    view::Node,
+    view::{Node, ReadSet},
 };
 
 #[test]
@@ -174,7 +174,7 @@ fn a_pod_keeps_its_disk_after_direct_mode_although_its_record_and_its_plugins_re
         world.send(Input::SuspectDrift("a".into()));
         world.run_for(HOUR);
         assert!(world.holders.contains("a"), "{has_successor}");
-        assert!(world.disk.depends_on_pods(), "{has_successor}");
+        assert!(world.disk.depends_on_pods(&world.config), "{has_successor}");
         assert_eq!(world.record("a").and_then(|_| world.blocked("a")), has_successor.then_some("Claimed"));
 
         world.remove_pod("a");
@@ -197,7 +197,7 @@ fn a_pod_on_a_ready_node_keeps_its_disk_until_the_plugin_reports_although_every_
         world.disk.volumes.clear();
         world.send(Input::SuspectDrift("a".into()));
         world.run_for(HOUR);
-        assert!(world.holders.contains("a") && world.disk.depends_on_pods(), "{has_volume_attachment}");
+        assert!(world.holders.contains("a") && world.disk.depends_on_pods(&world.config), "{has_volume_attachment}");
         assert_eq!(world.blocked("a"), Some("HeldOpen"));
 
         world.remove_pod("a");
@@ -217,6 +217,8 @@ fn a_mount_that_was_adopted_without_a_report_outlasts_the_deletion_of_its_volume
     world.run_for(HOUR);
     assert!(world.holders.contains("a") && world.blocked("a") == Some("HeldOpen"));
     world.remove_pod("a");
+    let Some(ReadSet::Volume(set)) = world.next_plan().api_read().cloned() else { panic!("no fresh read") };
+    assert!(set.pod_namespaces.is_some(), "the pod's absence is taken from the cache");
     world.run_for(HOUR);
     assert!(world.holders.is_empty());
 }
