@@ -71,7 +71,13 @@ fn decide(
 ) -> Flow<Option<Blocked>> {
     let volume = draft.volume;
     let stored = draft.status.clone();
-    let mut flow = if first { change::pursue_all(disk, out, draft) } else { Ok(()) };
+    let mut flow = Ok(());
+    if first {
+        flow = change::pursue_all(disk, out, draft);
+    } else if !draft.is_op_running() {
+        // A restore of etcd can bring back an older AzVolume. That one repeats whatever change is still wanted.
+        (draft.status.resize, draft.status.modify, draft.status.share) = (None, None, None);
+    }
     if first && !volume.meta.deleting && !volume.is_changing() && !out.starts_change {
         flow = reclaim::pursue(disk, out, draft).and(flow);
     }
@@ -87,9 +93,10 @@ fn decide(
             status.cleanups = cleanups;
         }
         status.late_detaches = disk.late_detaches();
-        if let Some(until) = status.late_detaches.values().map(|until| until.0).min() {
-            out.requeue_at(until);
-        }
+    }
+    status.late_detaches.retain(|_, until| disk.now.is_before(until.0));
+    if let Some(until) = status.late_detaches.values().map(|until| until.0).min() {
+        out.requeue_at(until);
     }
     status.replicas = replicas;
     if let Some(found) = disk.observed_disk().filter(|_| status.max_shares.is_some() && !volume.is_changing()) {

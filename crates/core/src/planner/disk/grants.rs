@@ -161,7 +161,7 @@ pub(super) fn keeps_grant(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, writer: 
 fn is_harmless_orphan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeName) -> bool {
     let volume_is_going = disk.volumes.iter().all(|volume| volume.meta.deleting);
     match disk.record_on(node) {
-        Some(successor) if successor.state() == Some(State::Detached) => true,
+        Some(successor) if successor.state() == Some(State::Detached) || disk.grant_of(successor).is_some() => true,
         Some(successor) => {
             disk.has_roles() && successor.status.usable_as() == Some(Role::Replica) && !disk.is_required_on(node)
         }

@@ -21,5 +21,6 @@ mod reservations;
 mod resizing;
 mod restore;
 mod roles;
+mod second_volume;
 mod snapshots;
 mod stale_nodes;
