@@ -101,6 +101,11 @@ impl<T> Store<T> {
             .is_some_and(|slot| slot.list_number != self.list_number && listed.version < slot.version)
     }
 
+    /// If the store has no object of this name: the version up to which the watch has reported everything.
+    pub(crate) fn absent_at(&self, name: &str) -> Option<u64> {
+        (!self.slots.contains_key(name)).then_some(self.watermark)
+    }
+
     /// The name, for an index to keep without a copy of its own.
     pub(super) fn shared(&self, name: &str) -> Arc<str> {
         self.slots.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone())

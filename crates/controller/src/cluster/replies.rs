@@ -4,6 +4,8 @@
 //! list began: an earlier reply may be from before a restore of etcd, and would outrank the restored object. So the object
 //! of such a reply is read again.
 
+use diskmoor_core::objects;
+
 use super::Cluster;
 use crate::{
     api_server::{ApiError, call},
@@ -55,6 +57,19 @@ impl Cluster {
                 return Ok(());
             }
         }
+    }
+
+    /// Fails if one of our custom resources has this name although the watch has shown it to be gone, as only a restore of
+    /// etcd makes it. A restore that only brings objects back shows in no version that the cache has.
+    pub(super) async fn check_not_brought_back<K: Cached>(&self, name: &str) -> Result<(), ApiError> {
+        let Some(absent_at) = K::store(&mut self.cache.write()).absent_at(name) else { return Ok(()) };
+        let found = call(self.api::<K>().get_opt(name)).await?;
+        let own = found.filter(|found| objects::belongs_to(found.meta(), &self.driver()));
+        if own.is_some_and(|own| cache::version_of(&own).version <= absent_at) {
+            self.relist.note_restore();
+            return Err(ApiError::Restored);
+        }
+        Ok(())
     }
 }
 

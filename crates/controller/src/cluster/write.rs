@@ -198,6 +198,7 @@ impl Cluster {
                     if exists() {
                         return Ok(());
                     }
+                    self.check_not_brought_back::<DeserializeGuard<K>>(&name).await?;
                     if name == spare_name {
                         return Err(error);
                     }

@@ -1,6 +1,6 @@
 //! Outages of the API server, restores of etcd, and controllers that are elected or that both act.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use diskmoor_core::{names::RESTORING_FINALIZER, safeguard::Safeguard};
 use serde_json::json;
@@ -150,6 +150,36 @@ fn a_restore_that_takes_back_only_a_pods_move_is_noticed() {
         assert!(primaries.all(|record| world.has_pod_with(record.node(), record.disk())));
     };
     let outcome = run_script(0, true, |world| (world.candidates, world.starts_direct) = (0, true), script);
+    assert!(outcome.violation.is_none(), "{}", outcome.trace);
+}
+
+#[test]
+fn a_record_that_a_restore_brings_back_unseen_gets_no_duplicate_under_another_name() {
+    let script = async |shared: &Shared| {
+        sleep(Duration::from_secs(120)).await;
+        let backup = {
+            let mut world = shared.lock();
+            let backup = world.api.back_up();
+            // The controller sees the records go, and cannot make them again before the restore.
+            world.api.down_until = world.now() + Duration::from_secs(1);
+            for record in world.api.all(Kind::Record) {
+                world.delete(Operator, Kind::Record, record.name());
+                world.patch(Operator, Kind::Record, record.name(), &json!({"metadata": {"finalizers": null}}));
+            }
+            backup
+        };
+        let restored = BTreeSet::from_iter(backup.iter(Kind::Record).map(|record| record.uid().to_owned()));
+        assert!(!restored.is_empty());
+        sleep(Duration::from_millis(500)).await;
+        shared.lock().api.restore(backup, false);
+        shared.lock().api.down_until = Duration::ZERO;
+        for _ in 0..600 {
+            sleep(Duration::from_millis(100)).await;
+            let records = shared.lock().api.all(Kind::Record);
+            assert_eq!(BTreeSet::from_iter(records.iter().map(|record| record.uid().to_owned())), restored);
+        }
+    };
+    let outcome = run_script(0, true, |world| world.candidates = 0, script);
     assert!(outcome.violation.is_none(), "{}", outcome.trace);
 }
 
