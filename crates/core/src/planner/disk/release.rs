@@ -3,17 +3,17 @@
 use std::{fmt::Debug, time::Duration};
 
 use diskmoor_api::{ReleaseOutcome, ReleaseReply, ReleaseRequest, Role};
-use diskmoor_types::{Attributes, NodeName, VmId};
+use diskmoor_types::{Attributes, NodeName, Priority, VmId};
 
 use super::{
     disk_plan::DiskPlan,
     epochs,
-    observe::NodeObservation,
+    observe::{self, NodeObservation},
     rules::{DiskFacts, REPLY_TIMEOUT},
 };
 use crate::{
     objects::AzAttachment,
-    ops,
+    ops::{self, Freshness},
     plan::Edit,
     planner::builder::{Flow, Scope},
     reason::Blocked,
@@ -94,6 +94,11 @@ fn publish_context_of(record: &AzAttachment) -> Attributes {
 /// Passes if no other node on the record's VM may have the disk mounted. A mount that is left over there has no Primary whose
 /// detach would have it released, so its plugin is asked here.
 pub(super) fn await_other_user(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, record: &AzAttachment, vm: &VmId) -> Flow {
+    for other in disk.users_on_unknown_vms(&record.node) {
+        if observe::on_node(disk, out, other, Freshness::Recent, Priority::Primary)?.vm_id == Some(vm) {
+            return Err(Blocked::same_vm(&record.node, other, vm).into());
+        }
+    }
     let Some(other) = disk.other_user_on(vm, &record.node) else { return Ok(()) };
     let may_write = disk.record_on(other).is_some_and(|own| disk.is_writing(own))
         || disk.volume_attachments_on(other).any(|attachment| attachment.attached);

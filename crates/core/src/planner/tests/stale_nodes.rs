@@ -2,7 +2,10 @@
 
 use diskmoor_api::{ReleaseOutcome, Role::*};
 
-use super::hand_over::{HOUR, start_pod};
+use super::{
+    direct,
+    hand_over::{HOUR, MINUTE, start_pod},
+};
 use crate::{ops::AttachmentAction, state::Input, testing::World, view::Node};
 
 /// Node c is a stale Node for the VM of a, on which a pod writes.
@@ -105,5 +108,38 @@ fn a_stale_nodes_record_has_a_leftover_mount_of_the_other_node_released() {
         world.run_for(HOUR);
         assert!(world.record("c").is_none(), "{has_pod}: {:#?}", world.disk);
         assert_eq!(world.role("a"), has_pod.then_some(Primary));
+    }
+}
+
+#[test]
+fn a_stale_nodes_record_neither_adopts_nor_detaches_a_mount_whose_record_was_removed_on_a_node_that_is_down_or_gone() {
+    for (has_node, is_attached) in [(false, false), (true, false), (false, true), (true, true)] {
+        let mut world = direct::writing(1);
+        *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+        world.plugins.remove("c");
+        world.request("c", Replica);
+        if is_attached {
+            let mut status = world.record("a").unwrap().status.clone();
+            status.annotation.clear();
+            status.detail.as_mut().unwrap().role = Replica;
+            world.edit("c", |record| record.status = status);
+        }
+        world.settle();
+        world.disk.records.retain(|record| record.node != "a");
+        // Without its plugin's registration, the node's pod gets no new record.
+        (world.node("a").ready, world.node("a").csi_id) = (false, None);
+        if !has_node {
+            world.delete_node("a");
+        }
+        world.run_for(MINUTE);
+        assert_eq!(world.role("c").is_some(), is_attached, "{has_node} {is_attached}");
+        world.delete("c");
+        world.run_for(HOUR);
+        assert!(world.holders.contains("a") && world.blocked("c") == Some("DuplicateNode"), "{has_node} {is_attached}");
+
+        world.remove_pod("a");
+        world.plugin("a").can_write = false;
+        world.run_for(HOUR);
+        assert!(world.record("c").is_none(), "{has_node} {is_attached}: {:#?}", world.disk);
     }
 }

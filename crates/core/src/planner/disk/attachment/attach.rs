@@ -75,6 +75,10 @@ pub(super) fn attach(
         return Err(Blocked::no_vm(node, seen.vm_id).into());
     };
     check_sole_record(disk, out, record, role, &vm.id)?;
+    // An attachment that another node on the VM uses is for that node's record to adopt.
+    if seen.is_held() && !(record.has_begun() || disk.is_writing(record) || disk.is_staged(node)) {
+        release::await_other_user(disk, out, record, &vm.id)?;
+    }
     if let Some(Time(until)) = disk.late_detaches().remove(vm.id.as_str()) {
         out.requeue_at(until);
         return Err(Blocked::detach_may_land(node, until).into());

@@ -82,12 +82,29 @@ impl<'a> DiskFacts<'a> {
             match self.record_on(other) {
                 _ if is_up && self.is_staged(other) => true,
                 Some(own) if self.is_writing(own) => self.desired_state(own) != DesiredState::Detached,
+                _ if self.has_mount_without_record(other) => true,
                 // A pod that waits for its record has mounted nothing.
                 Some(_) => false,
                 None => is_attached || (is_up && self.is_in_use(other)),
             }
         };
         self.others_on(vm, node).into_iter().find(may_have_mount)
+    }
+
+    /// Whether the node still asks for a disk that its plugin reports as staged, and no record stands for that attachment. That
+    /// is so after a record has been removed by force.
+    fn has_mount_without_record(&self, node: &NodeName) -> bool {
+        self.is_staged(node) && self.is_requested_on(node) && !self.record_on(node).is_some_and(AzAttachment::has_begun)
+    }
+
+    /// The nodes, other than `node`, that have such a mount on a VM that only the cloud can name.
+    pub fn users_on_unknown_vms(&self, node: &NodeName) -> impl Iterator<Item = &'a NodeName> {
+        self.objects.reporting_nodes().filter(move |other| {
+            *other != node
+                && self.has_mount_without_record(other)
+                && !matches!(self.vm_lookup(other), VmLookup::Known(_))
+                && Safeguard::SameVm.stands()
+        })
     }
 
     /// Whether another record's detach is taking, or has taken, the disk from this record's VM.
