@@ -1,6 +1,6 @@
 //! Two Nodes that name one VM.
 
-use diskmoor_api::{ReleaseOutcome, Role::*};
+use diskmoor_api::{Fence, FenceStep, ReleaseOutcome, Role::*};
 
 use super::{
     direct,
@@ -111,21 +111,28 @@ fn a_stale_nodes_record_has_a_leftover_mount_of_the_other_node_released() {
     }
 }
 
+/// A pod writes on node a in direct mode, and its record has been removed by force. Node c is a stale Node for the VM of a, and
+/// has a Replica's record, which `is_attached` already.
+fn with_mount_whose_record_was_removed(is_attached: bool) -> World {
+    let mut world = direct::writing(1);
+    *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
+    world.plugins.remove("c");
+    world.request("c", Replica);
+    if is_attached {
+        let mut status = world.record("a").unwrap().status.clone();
+        status.annotation.clear();
+        status.detail.as_mut().unwrap().role = Replica;
+        world.edit("c", |record| record.status = status);
+    }
+    world.settle();
+    world.disk.records.retain(|record| record.node != "a");
+    world
+}
+
 #[test]
 fn a_stale_nodes_record_neither_adopts_nor_detaches_a_mount_whose_record_was_removed_on_a_node_that_is_down_or_gone() {
     for (has_node, is_attached) in [(false, false), (true, false), (false, true), (true, true)] {
-        let mut world = direct::writing(1);
-        *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
-        world.plugins.remove("c");
-        world.request("c", Replica);
-        if is_attached {
-            let mut status = world.record("a").unwrap().status.clone();
-            status.annotation.clear();
-            status.detail.as_mut().unwrap().role = Replica;
-            world.edit("c", |record| record.status = status);
-        }
-        world.settle();
-        world.disk.records.retain(|record| record.node != "a");
+        let mut world = with_mount_whose_record_was_removed(is_attached);
         // Without its plugin's registration, the node's pod gets no new record.
         (world.node("a").ready, world.node("a").csi_id) = (false, None);
         if !has_node {
@@ -141,5 +148,22 @@ fn a_stale_nodes_record_neither_adopts_nor_detaches_a_mount_whose_record_was_rem
         world.plugin("a").can_write = false;
         world.run_for(HOUR);
         assert!(world.record("c").is_none(), "{has_node} {is_attached}: {:#?}", world.disk);
+    }
+}
+
+#[test]
+fn a_fence_or_a_forced_detach_takes_a_mount_whose_record_was_removed_although_a_stale_nodes_record_has_the_disk() {
+    for is_fenced in [true, false] {
+        let mut world = with_mount_whose_record_was_removed(true);
+        world.node("a").ready = false;
+        world.delete("c");
+        world.run_for(MINUTE);
+        assert!(world.holders.contains("a"));
+
+        let since = world.now.into();
+        let fence = Fence { since, step: FenceStep::Detach, pods: Vec::new(), preemption: None, start: None };
+        world.edit("a", |record| (record.status.fence, record.force_detach) = (is_fenced.then_some(fence), !is_fenced));
+        world.run_for(MINUTE);
+        assert!(!world.plugin("a").can_write && world.record("c").is_none(), "{is_fenced}: {:#?}", world.disk);
     }
 }

@@ -64,8 +64,10 @@ impl<'a> DiskFacts<'a> {
     pub fn has_nothing_to_detach(&self, record: &AzAttachment) -> bool {
         let vm = self.nodes.get(&record.node).and_then(|node| node.vm.as_ref());
         let is_anothers = vm.is_some_and(|vm| self.other_record_on(vm, &record.node).is_some());
+        // The other record waits for the node's mount, which only a fence or an operator's force can end.
+        let ends_mount = (record.status.fence.is_some() || record.force_detach) && self.is_staged(&record.node);
         record.publication.is_none()
-            && ((self.is_untouched(record) && is_anothers) || self.is_new_for_foreign_disk(record))
+            && ((self.is_untouched(record) && is_anothers && !ends_mount) || self.is_new_for_foreign_disk(record))
     }
 
     /// Whether the record is one that a deleted AzVolume waits for, rather than one that it refuses. A grant counts by node,
