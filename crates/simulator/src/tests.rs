@@ -1,6 +1,7 @@
 //! A fixed set of seeds, and the proof that the checks can fail.
 
 mod control_plane;
+mod removed_objects;
 mod reservations;
 
 use std::time::Duration;

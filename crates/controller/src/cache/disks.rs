@@ -1,6 +1,6 @@
 //! Gathers the objects of one disk.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
 use diskmoor_core::{
     state::MoreNodes,
@@ -79,14 +79,21 @@ impl Cache {
             self.nodes_by_use.get(&disk.id).iter().chain(more.vms.iter().flat_map(|vm| self.nodes_by_vm.get(vm)));
         names.extend(others.cloned().map(NodeName::from));
         names.extend(disk.requesting_nodes().cloned());
-        // A dead node's last report would stand for as long as its Node does.
-        let is_ready = |name: &&Arc<str>| self.nodes.get(name).is_some_and(|node| node.scheduling.ready);
-        names.extend(self.nodes_by_stage.get(&disk.id).iter().filter(is_ready).cloned().map(NodeName::from));
+        let staging = self.nodes_by_stage.get(&disk.id).iter().filter(|name| self.may_still_have_mount(name, disk));
+        names.extend(staging.cloned().map(NodeName::from));
         names.extend(self.names_of_same_vms(&names, &disk.records));
         let without_node = names.iter().filter(|name| self.nodes.get(name).is_none());
         disk.driver_nodes_without_node =
             without_node.filter_map(|name| Some((name.clone(), self.driver_nodes.get(name)?.clone()))).collect();
         disk.nodes = names.into_iter().filter_map(|name| self.node(&name, &disk.id).map(|node| (name, node))).collect();
+    }
+
+    /// Whether the mount that the node has reported counts. A dead node's last report stands for as long as its Node does, so
+    /// it counts only if the AzVolume has lost that epoch. Otherwise the grant names the node until the mount has ended.
+    fn may_still_have_mount(&self, node: &str, disk: &DiskObjects) -> bool {
+        let staged = || self.driver_nodes.get(node)?.disks.get(&disk.id)?.staged_epoch;
+        self.nodes.get(node).is_some_and(|node| node.scheduling.ready)
+            || staged() > disk.status().and_then(|status| status.epoch)
     }
 }
 
