@@ -7,12 +7,17 @@ use std::{
         OnceLock,
         atomic::{AtomicU32, Ordering},
     },
+    time::Duration,
 };
 
 use diskmoor_sandbox::{Binaries, CONTROLLER_USER, ControlPlane, ControlPlaneOptions, apply_crds};
-use k8s_openapi::api::{
-    apps::v1::StatefulSet,
-    core::v1::{Node, Pod},
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::{
+        apps::v1::StatefulSet,
+        core::v1::{Node, Pod},
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
     Api,
@@ -47,11 +52,23 @@ pub fn shared() -> &'static ControlPlane {
             let plane = ControlPlane::start(&binaries, work_dir().join("plane"), options).await?;
             let crds = diskmoor_api::crds().into_iter().chain(super::snapshots::crds());
             apply_crds(&plane.client().await?, crds).await?;
+            await_prompt_creates(&plane).await?;
             anyhow::Ok(plane)
         };
         std::thread::spawn(move || runtime().block_on(start).map_err(|error| format!("{error:#}"))).join().unwrap()
     });
     plane.as_ref().unwrap()
+}
+
+/// For 2 s after a CRD is established, the API server holds each create of its kind for 2 s, and later creates overtake it.
+async fn await_prompt_creates(plane: &ControlPlane) -> anyhow::Result<()> {
+    let crds = Api::<CustomResourceDefinition>::all(plane.client().await?).list(&ListParams::default()).await?;
+    let conditions = crds.into_iter().filter_map(|crd| crd.status?.conditions).flatten();
+    let last_change = conditions.filter_map(|condition| condition.last_transition_time).max();
+    while last_change.as_ref().is_some_and(|time| Timestamp::now() <= time.0 + Duration::from_secs(2)) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 /// A control plane for one test, without the controller-manager.
