@@ -32,7 +32,7 @@ pub(super) fn highest_believed(disk: &DiskFacts<'_>, grants: &[Writer]) -> i64 {
 /// An epoch that no node is known to have seen. Nodes and the disk's reservation remember epochs that a restored or deleted
 /// AzVolume does not.
 pub(in crate::planner) fn next(disk: &DiskFacts<'_>, grants: &[Writer]) -> i64 {
-    let on_nodes = disk.nodes.keys().flat_map(|node| {
+    let on_nodes = disk.reporting_nodes().flat_map(|node| {
         let (report, request) = (disk.disk_report(node), disk.release_request(node));
         let (staged, released) = (report.and_then(|it| it.staged_epoch), report.and_then(|it| it.released_epoch));
         [staged, released, request.map(|it| it.epoch), disk.reserved_epoch_seen_by(node)]

@@ -181,6 +181,17 @@ fn epochs_rise_past_those_that_nodes_remember_but_not_past_an_absurd_one() {
 }
 
 #[test]
+fn epochs_rise_past_the_report_of_a_node_whose_node_is_gone() {
+    let mut world = writing();
+    world.disk_report("c").staged_epoch = Some(40);
+    world.delete_node("c");
+    world.unmount("a");
+    world.mount("a");
+    world.settle();
+    assert_eq!(epoch(&world, "a"), 41);
+}
+
+#[test]
 fn a_pod_restarts_on_its_node_while_the_cloud_cannot_be_read() {
     let mut world = writing();
     world.read_failure = Some(CloudError::new(ErrorKind::Retryable, Code::Unavailable, "no"));
