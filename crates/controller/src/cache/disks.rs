@@ -91,9 +91,8 @@ impl Cache {
     /// Whether the mount that the node has reported counts. A dead node's last report stands for as long as its Node does, so
     /// it counts only if the AzVolume has lost that epoch. Otherwise the grant names the node until the mount has ended.
     fn may_still_have_mount(&self, node: &str, disk: &DiskObjects) -> bool {
-        let staged = || self.driver_nodes.get(node)?.disks.get(&disk.id)?.staged_epoch;
         self.nodes.get(node).is_some_and(|node| node.scheduling.ready)
-            || staged() > disk.status().and_then(|status| status.epoch)
+            || self.driver_nodes.get(node).is_some_and(|driver_node| disk.has_lost_epoch_of(driver_node))
     }
 }
 

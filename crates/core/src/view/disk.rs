@@ -177,6 +177,12 @@ impl DiskObjects {
         self.driver_node_of(node)?.disks.get(&self.id)
     }
 
+    /// Whether `driver_node` reports a mount of a later epoch than the AzVolume has, as after that was restored or removed.
+    pub fn has_lost_epoch_of(&self, driver_node: &DriverNode) -> bool {
+        let staged = driver_node.disks.get(&self.id).and_then(|report| report.staged_epoch);
+        staged > self.status().and_then(|status| status.epoch)
+    }
+
     /// Whether the node's plugin has said that it has no mount of `epoch`, and will never make one.
     pub fn has_released(&self, node: &str, epoch: i64) -> bool {
         self.nodes.contains_key(node)

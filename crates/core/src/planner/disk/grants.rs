@@ -111,7 +111,12 @@ fn check_no_unknown_use(disk: &DiskFacts<'_>, record: &AzAttachment) -> Flow {
 }
 
 /// Passes if every other holder of a single-node disk is one whose role we control.
-pub(super) fn check_holders(disk: &DiskFacts<'_>, record: &AzAttachment, seen: NodeObservation<'_>) -> Flow {
+pub(super) fn check_holders(
+    disk: &DiskFacts<'_>,
+    out: &mut DiskPlan<'_>,
+    record: &AzAttachment,
+    seen: NodeObservation<'_>,
+) -> Flow {
     if disk.is_multi_node() {
         return Ok(());
     }
@@ -126,8 +131,16 @@ pub(super) fn check_holders(disk: &DiskFacts<'_>, record: &AzAttachment, seen: N
             return Err(Blocked::held_by_node(node).into());
         }
         // After a restore of etcd, a record can still be attaching a disk that its node has long had mounted.
-        if contention::unconfirmed_users(disk, record).contains(&node) {
+        let users = contention::unconfirmed_users(disk, record);
+        if users.contains(&node) {
             return Err(contention::blocked_by(disk, node).into());
+        }
+        // The record can be a stale Node's, on the VM of a node whose mount has lost both its record and its grant.
+        let has_lost_grant = |user: &&NodeName| disk.driver_node_of(user).is_some_and(|it| disk.has_lost_epoch_of(it));
+        for user in users.into_iter().filter(has_lost_grant).filter(|_| !disk.can_ask(node)) {
+            if observe::on_node(disk, out, user, Freshness::Recent, Priority::Primary)?.vm_id == Some(holder) {
+                return Err(contention::blocked_by(disk, user).into());
+            }
         }
     }
     Ok(())

@@ -113,8 +113,9 @@ fn a_stale_nodes_record_has_a_leftover_mount_of_the_other_node_released() {
 
 /// A pod writes on node a in direct mode, and its record has been removed by force. Node c is a stale Node for the VM of a, and
 /// has a Replica's record, which `is_attached` already.
-fn with_mount_whose_record_was_removed(is_attached: bool) -> World {
-    let mut world = direct::writing(1);
+fn with_mount_whose_record_was_removed(shares: u32, is_attached: bool) -> World {
+    let mut world = direct::writing(shares);
+    world.disk.pvc_options.clear();
     *world.node("c") = Node { ready: false, driver_node: None, ..world.node("a").clone() };
     world.plugins.remove("c");
     world.request("c", Replica);
@@ -132,7 +133,7 @@ fn with_mount_whose_record_was_removed(is_attached: bool) -> World {
 #[test]
 fn a_stale_nodes_record_neither_adopts_nor_detaches_a_mount_whose_record_was_removed_on_a_node_that_is_down_or_gone() {
     for (has_node, is_attached) in [(false, false), (true, false), (false, true), (true, true)] {
-        let mut world = with_mount_whose_record_was_removed(is_attached);
+        let mut world = with_mount_whose_record_was_removed(1, is_attached);
         // Without its plugin's registration, the node's pod gets no new record.
         (world.node("a").ready, world.node("a").csi_id) = (false, None);
         if !has_node {
@@ -152,9 +153,29 @@ fn a_stale_nodes_record_neither_adopts_nor_detaches_a_mount_whose_record_was_rem
 }
 
 #[test]
+fn a_stale_nodes_replica_does_not_hide_a_mount_whose_record_and_azvolume_were_removed() {
+    for has_node in [true, false] {
+        let mut world = with_mount_whose_record_was_removed(3, true);
+        world.node("a").ready = false;
+        world.remove_pod("a");
+        if !has_node {
+            world.delete_node("a");
+        }
+        world.disk.volumes.clear();
+        world.bind_pod("b");
+        world.run_for(MINUTE);
+        assert_eq!((world.role("b"), world.blocked("b")), (None, Some("Contended")), "{has_node}");
+
+        world.delete("c");
+        world.run_for(HOUR);
+        assert_eq!((world.role("b"), world.holders.contains("a")), (Some(Primary), false), "{has_node}");
+    }
+}
+
+#[test]
 fn a_fence_or_a_forced_detach_takes_a_mount_whose_record_was_removed_although_a_stale_nodes_record_has_the_disk() {
     for is_fenced in [true, false] {
-        let mut world = with_mount_whose_record_was_removed(true);
+        let mut world = with_mount_whose_record_was_removed(1, true);
         world.node("a").ready = false;
         world.delete("c");
         world.run_for(MINUTE);

@@ -176,12 +176,12 @@ fn take_share_and_grant(
     seen: NodeObservation<'_>,
 ) -> Flow {
     if !seen.is_held() {
-        grants::check_holders(disk, record, seen)?;
+        grants::check_holders(disk, out, record, seen)?;
         check_shares(disk, record, role, found)?;
     } else if role == Role::Replica && !record.has_begun() && disk.is_in_use(&record.node) {
         return Err(Blocked::still_mounted(&record.node).into());
     } else if role == Role::Primary && !disk.is_writing(record) {
-        grants::check_holders(disk, record, seen)?;
+        grants::check_holders(disk, out, record, seen)?;
     }
     out.take_slot(&record.node);
     if role == Role::Primary { grants::take_right_to_write(disk, out, record) } else { Ok(()) }

@@ -65,7 +65,7 @@ fn promote(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentD
         || !contention::unconfirmed_users(disk, record).is_empty();
     if unrecorded && !disk.attaches_by_publish() && !disk.is_multi_node() && !disk.holds_right_to_write(record) {
         let seen = observe::on_node(disk, out, &record.node, Freshness::Recent, Priority::Primary)?;
-        grants::check_holders(disk, record, seen)?;
+        grants::check_holders(disk, out, record, seen)?;
     }
     grants::take_right_to_write(disk, out, record)?;
     draft.promote(disk.grant_of(record));
@@ -93,7 +93,7 @@ fn renew_epoch(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut Attachm
             let changed = verify::compare_with_cloud(disk, out, draft, Freshness::Settled)?;
             return if changed { Ok(()) } else { Err(Blocked::unproven(&record.node).into()) };
         }
-        Ok(seen) => grants::check_holders(disk, record, seen)?,
+        Ok(seen) => grants::check_holders(disk, out, record, seen)?,
         // A cloud that cannot be read does not keep a pod from restarting where it is, unless another node may have the disk.
         Err(Stop::Blocked(_)) if contention::unconfirmed_users(disk, record).is_empty() => {}
         Err(stop) => return Err(stop),
