@@ -17,8 +17,9 @@ fn remove(world: &mut World, kind: Kind, name: &str) {
     world.patch(Operator, kind, name, &json!({"metadata": {"finalizers": null}}));
 }
 
-#[test]
-fn no_replica_is_promoted_beside_a_mount_that_only_the_report_of_a_node_that_is_not_ready_shows() {
+/// Cuts off the node of a Primary, removes its record and all AzVolumes, and moves its pod to the replica's node.
+/// With `deletes_node`, its Node and its AzDriverNode go too.
+fn assert_no_promotion_beside_the_mount(deletes_node: bool) {
     let script = async |shared: &Shared| {
         sleep(Duration::from_secs(60)).await;
         let (records, claims) = {
@@ -37,6 +38,10 @@ fn no_replica_is_promoted_beside_a_mount_that_only_the_report_of_a_node_that_is_
         sleep(Duration::from_secs(60)).await;
         {
             let world = &mut *shared.lock();
+            if deletes_node {
+                world.delete_node(primary.node());
+                remove(world, Kind::Report, primary.node());
+            }
             let pods = world.api.all(Kind::Pod);
             let pod = pods.iter().find(|pod| world.pvs_of(pod).any(|pv| pv.disk() == primary.disk())).unwrap();
             world.patch(Operator, Kind::Pod, pod.name(), &json!({"spec": {"nodeName": replica.node()}}));
@@ -49,4 +54,14 @@ fn no_replica_is_promoted_beside_a_mount_that_only_the_report_of_a_node_that_is_
     };
     let outcome = run_script(0, true, |world| (world.candidates, world.starts_direct) = (0, true), script);
     assert!(outcome.violation.is_none(), "{}", outcome.trace);
+}
+
+#[test]
+fn no_replica_is_promoted_beside_a_mount_that_only_the_report_of_a_node_that_is_not_ready_shows() {
+    assert_no_promotion_beside_the_mount(false);
+}
+
+#[test]
+fn no_replica_is_promoted_beside_a_mount_that_only_the_cloud_shows() {
+    assert_no_promotion_beside_the_mount(true);
 }

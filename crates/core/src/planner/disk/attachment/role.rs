@@ -61,7 +61,9 @@ fn promote(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentD
     // Records tell who writes, so the cloud is asked only about a node that requires or uses the disk without one.
     let lacks_record =
         |node: &NodeName| disk.is_required_on(node) && !disk.record_on(node).is_some_and(AzAttachment::has_begun);
-    let unrecorded = disk.node_names(disk.pending).iter().any(lacks_record)
+    // An AzVolume that has stored no grant yet may succeed one that was removed by force, along with its Primary's record.
+    let unrecorded = disk.status().is_none_or(|status| status.epoch.is_none())
+        || disk.node_names(disk.pending).iter().any(lacks_record)
         || !contention::unconfirmed_users(disk, record).is_empty();
     if unrecorded && !disk.attaches_by_publish() && !disk.is_multi_node() && !disk.holds_right_to_write(record) {
         let seen = observe::on_node(disk, out, &record.node, Freshness::Recent, Priority::Primary)?;
