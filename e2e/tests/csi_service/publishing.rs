@@ -100,7 +100,7 @@ async fn work_goes_on_when_its_caller_gives_up_and_a_timeout_says_what_it_waits_
 }
 
 #[tokio::test]
-async fn a_replica_is_promoted_without_the_cloud_and_demoted_only_on_the_plugins_word() {
+async fn a_replica_is_promoted_without_a_vm_update_and_demoted_only_on_the_plugins_word() {
     let (rig, service) = Rig::serving(&[]).await;
     let (node, disk) = (rig.node("a").await, rig.shared_disk("d", 2));
     let record = rig.attach(&disk, &node, Replica).await;

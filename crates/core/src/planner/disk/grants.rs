@@ -179,7 +179,7 @@ fn is_harmless_orphan(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, node: &NodeN
             disk.has_roles() && successor.status.usable_as() == Some(Role::Replica) && !disk.is_required_on(node)
         }
         // A namespace that is being deleted takes no new record, and goes only once the AzVolume has. Until the record can
-        // be made again, the disk's holders and the node's signs of use are what keeps other writers out. A promotion does
+        // be made again, the disk's holders and the node's signs of use are what keeps other writers out. A promotion need
         // not read the holders, so the grant stays for as long as another node may have the disk as a replica.
         None if disk.round.create_refusal.is_some() && volume_is_going && !disk.attaches_by_publish() => {
             !disk.records.iter().any(|other| other.has_begun())
