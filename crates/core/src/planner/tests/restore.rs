@@ -254,7 +254,7 @@ fn after_a_restore_a_grant_of_a_generation_that_its_record_no_longer_has_ends_on
 
     world.publish("b");
     world.run_for(MINUTE);
-    // Node a still has its mount, which keeps b out where the grant no longer does.
+    // The AzVolume has no grant, so only the mount on node a keeps b out.
     assert_eq!((world.disk.writers().count(), world.blocked("b")), (0, Some("Contended")));
     world.unmount("a");
     world.run_for(MINUTE);

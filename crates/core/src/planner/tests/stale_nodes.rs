@@ -112,7 +112,7 @@ fn a_stale_nodes_record_has_a_leftover_mount_of_the_other_node_released() {
 }
 
 /// A pod writes on node a in direct mode, and its record has been removed by force. Node c is a stale Node for the VM of a, and
-/// has a Replica's record, which `is_attached` already.
+/// has a Replica's record, which `is_attached` already. `shares` is the disk's `maxShares`.
 fn with_mount_whose_record_was_removed(shares: u32, is_attached: bool) -> World {
     let mut world = direct::writing(shares);
     world.disk.pvc_options.clear();

@@ -61,7 +61,7 @@ fn promote(disk: &DiskFacts<'_>, out: &mut DiskPlan<'_>, draft: &mut AttachmentD
     // Records tell who writes, so the cloud is asked only about a node that requires or uses the disk without one.
     let lacks_record =
         |node: &NodeName| disk.is_required_on(node) && !disk.record_on(node).is_some_and(AzAttachment::has_begun);
-    // An AzVolume that has no epoch yet may succeed one that was removed by force, along with its Primary's record.
+    // An AzVolume with no epoch may be the replacement of one that was removed by force, along with its Primary's record.
     let unrecorded = disk.status().is_none_or(|status| status.epoch.is_none())
         || disk.node_names(disk.pending).iter().any(lacks_record)
         || !contention::unconfirmed_users(disk, record).is_empty();
